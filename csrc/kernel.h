@@ -1,0 +1,75 @@
+// What the thread pool knows of a kernel: a few stages, each a number of independent tiles.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace ritorno {
+
+using std::int32_t, std::int64_t, std::uint16_t, std::uint32_t, std::uint64_t;
+
+// Private to one worker, for a tile's intermediate values. Nothing in it outlives a tile.
+inline constexpr std::size_t kWorkspaceBytes = 1 << 20;
+
+struct Worker {
+  int index;
+  std::byte* workspace;
+};
+
+struct Tiles {
+  int64_t count;
+  // Tiles of equal cost may be claimed in runs, which keeps a worker's reads contiguous.
+  bool claim_in_runs = false;
+};
+
+struct Stage {
+  // Runs once, on one thread, after every earlier stage has ended.
+  Tiles (*open)(const void* arguments, int threads) = nullptr;
+  void (*run)(const void* arguments, int64_t begin, int64_t end, const Worker& worker) = nullptr;
+};
+
+// A kernel's arguments are a struct of 8-byte fields: pointers, int64_t and double.
+struct Kernel {
+  const char* name;
+  std::size_t argument_bytes;
+  std::array<Stage, 2> stages;
+  // The bytes that a launch needs at its `scratch` argument.
+  int64_t (*scratch_bytes)(const void* arguments, int threads) = nullptr;
+};
+
+struct Launch {
+  const Kernel* kernel;
+  std::vector<uint64_t> arguments;
+};
+
+struct InstructionSet {
+  const char* name;
+  std::span<const Kernel* const> kernels;
+  int64_t (*packed_matrix_bytes)(int64_t format, int64_t columns, int64_t depth, int64_t gated);
+  int64_t (*cache_block_bytes)(int64_t format, int64_t block_size, int64_t heads,
+                               int64_t head_size);
+};
+
+// Those that this processor can run, fastest first.
+std::vector<const InstructionSet*> supported_instruction_sets();
+
+// Binds a stage to functions that take the kernel's own argument struct.
+template <class Arguments, Tiles (*Open)(const Arguments&, int),
+          void (*Run)(const Arguments&, int64_t, int64_t, const Worker&)>
+inline constexpr Stage kStage = {
+    [](const void* arguments, int threads) {
+      return Open(*static_cast<const Arguments*>(arguments), threads);
+    },
+    [](const void* arguments, int64_t begin, int64_t end, const Worker& worker) {
+      Run(*static_cast<const Arguments*>(arguments), begin, end, worker);
+    }};
+
+template <class Arguments, int64_t (*Bytes)(const Arguments&, int)>
+int64_t scratch_of(const void* arguments, int threads) {
+  return Bytes(*static_cast<const Arguments*>(arguments), threads);
+}
+
+}  // namespace ritorno

@@ -1,0 +1,81 @@
+// Storage formats for the right-hand side of a product: weights, keys and values.
+//
+// All are stored as cells. A cell holds two consecutive steps of the reduction (a pair) for kLanes
+// output columns. A format says how a cell is ordered and how it decodes.
+#pragma once
+
+#include <bit>
+#include <type_traits>
+
+#include "kernels/views.h"
+#include "simd/vector.h"
+
+namespace ritorno::RITORNO_ISA {
+
+inline constexpr int kCell = 2 * kLanes;  // Elements.
+// Reductions are zero-padded to whole chunks.
+inline constexpr int kChunk = 16;
+inline constexpr int kPairsPerChunk = kChunk / 2;
+
+struct Float32 {
+  using Stored = float;
+  using Operand = float;  // What the left-hand side is converted to.
+
+  static constexpr int place(int half, int lane) { return half * kLanes + lane; }
+  static Floats decode(const Stored* cell, int half) { return load(cell + half * kLanes); }
+  static void encode(Stored* target, Floats values) { store(target, values); }
+  static float widen(Stored value) { return value; }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Operand = float;
+
+  static constexpr int place(int half, int lane) { return half * kLanes + lane; }
+  static Floats decode(const Stored* cell, int half) {
+    return from_float16(load<Halves>(cell + half * kLanes));
+  }
+  static void encode(Stored* target, Floats values) { store(target, to_float16(values)); }
+  static float widen(Stored value) { return from_float16(Halves{value})[0]; }
+};
+
+// A lane holds both halves of its pair: the order that dot-product instructions take, and one that
+// widens with a shift or a mask elsewhere.
+struct BFloat16 {
+  using Stored = uint16_t;
+#ifdef RITORNO_BF16_DOT
+  using Operand = uint16_t;
+#else
+  using Operand = float;
+#endif
+
+  static constexpr int place(int half, int lane) { return 2 * lane + half; }
+  static Floats decode(const Stored* cell, int half) {
+    const Words pairs = load<Words>(cell);
+    return Floats(half ? pairs & 0xffff0000u : pairs << 16);
+  }
+  static void encode(Stored* target, Floats values) {
+    const Words bits = Words(values);
+    const Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const Words narrow = values == values ? nearest_even : Words{} + 0x7fc0;
+    store(target, __builtin_convertvector(narrow, Halves));
+  }
+  static float widen(Stored value) { return std::bit_cast<float>(uint32_t{value} << 16); }
+};
+
+// The codes are FORMAT_CODES in backends/cpu/lowering.py.
+template <class Function>
+inline auto with_format(int64_t code, Function function) {
+  if (code == 0) return function(Float32{});
+  if (code == 1) return function(Float16{});
+  return function(BFloat16{});
+}
+
+inline int64_t stored_bytes(int64_t code) {
+  return with_format(code, []<class Format>(Format) { return sizeof(typename Format::Stored); });
+}
+
+inline void store_operand(float* target, Floats values) { store(target, values); }
+inline void store_operand(uint16_t* target, Floats values) { BFloat16::encode(target, values); }
+
+}  // namespace ritorno::RITORNO_ISA

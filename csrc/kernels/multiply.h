@@ -1,0 +1,108 @@
+// The one register-tiled product, behind linear layers and both halves of attention.
+//
+// Layout: the left-hand side is [chunk][row][kChunk] operands; the right-hand side is cells,
+// wherever the caller keeps them.
+// Reduction order: each sum is a single chain along the reduction, in order, whatever the tile's
+// shape. A product cut into several calls continues the chain, so the cuts change no bit.
+#pragma once
+
+#include <utility>
+
+#include "kernels/formats.h"
+
+namespace ritorno::RITORNO_ISA {
+
+// `cell(chunk, pair, vector)` locates the right-hand side; `prefetch(chunk, pair)` asks for memory
+// that the caller will need later. With `resume`, sums start from their stored values.
+template <class Format, int Height, int Vectors, class Cell, class Prefetch>
+[[gnu::always_inline]] inline void multiply_tile(const typename Format::Operand* left,
+                                                 int64_t chunks, Cell cell, Prefetch prefetch,
+                                                 Rows<float> result, bool resume) {
+  Floats sums[Height][Vectors];
+#pragma GCC unroll 16
+  for (int row = 0; row < Height; ++row) {
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v) {
+      sums[row][v] = resume ? load(result[row] + v * kLanes) : Floats{};
+    }
+  }
+
+  for (int64_t chunk = 0; chunk < chunks; ++chunk, left += Height * kChunk) {
+#pragma GCC unroll 1
+    for (int pair = 0; pair < kPairsPerChunk; ++pair) {
+      prefetch(chunk, pair);
+#ifdef RITORNO_BF16_DOT
+      if constexpr (std::is_same_v<typename Format::Operand, uint16_t>) {
+        Words right[Vectors];
+#pragma GCC unroll 16
+        for (int v = 0; v < Vectors; ++v) right[v] = load<Words>(cell(chunk, pair, v));
+#pragma GCC unroll 16
+        for (int row = 0; row < Height; ++row) {
+          const Words factors = Words{} + load<uint32_t>(left + row * kChunk + 2 * pair);
+#pragma GCC unroll 16
+          for (int v = 0; v < Vectors; ++v) {
+            sums[row][v] = dot_pairs(factors, right[v], sums[row][v]);
+          }
+        }
+        continue;
+      }
+#endif
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        // Makes the compiler load a cell twice, where keeping it in a register would spill a sum.
+        asm volatile("" ::: "memory");
+        Floats right[Vectors];
+#pragma GCC unroll 16
+        for (int v = 0; v < Vectors; ++v) right[v] = Format::decode(cell(chunk, pair, v), half);
+#pragma GCC unroll 16
+        for (int row = 0; row < Height; ++row) {
+          const Floats factor = broadcast(left[row * kChunk + 2 * pair + half]);
+#pragma GCC unroll 16
+          for (int v = 0; v < Vectors; ++v) {
+            sums[row][v] = multiply_add(factor, right[v], sums[row][v]);
+          }
+        }
+      }
+    }
+  }
+
+#pragma GCC unroll 16
+  for (int row = 0; row < Height; ++row) {
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v) store(result[row] + v * kLanes, sums[row][v]);
+  }
+}
+
+// Calls `function` with a height from 1 to Most as a compile-time constant.
+template <int Most, class Function>
+inline void with_height(int64_t height, Function function) {
+  if constexpr (Most > 1) {
+    if (height < Most) return with_height<Most - 1>(height, function);
+  }
+  function(std::integral_constant<int, Most>{});
+}
+
+// `total` items cut into as few parts of at most `most` as will do, of nearly equal size.
+struct EvenSplit {
+  int64_t total;
+  int64_t count;
+  int64_t size;
+
+  EvenSplit(int64_t total, int64_t most)
+      : total(total), count(divide_up(total, most)), size(total ? divide_up(total, count) : 0) {}
+
+  int64_t first(int64_t part) const { return part * size; }
+  int64_t size_of(int64_t part) const { return std::min(size, total - part * size); }
+};
+
+// Writes `depth` scaled values as one row of a left-hand side tile, padded with zeros.
+template <class Operand>
+inline void pack_row(Operand* tile, int64_t height, int64_t row, const float* values, int64_t depth,
+                     float scale = 1) {
+  for (int64_t step = 0; step < round_up(depth, kChunk); step += kLanes) {
+    store_operand(tile + (step / kChunk * height + row) * kChunk + step % kChunk,
+                  load_first(values + step, depth - step) * scale);
+  }
+}
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,273 @@
+// Attention of a few query rows over one head's keys: the routine that prefill and decode share.
+//
+// Reduction order: key block b (kBlockKeys absolute positions) feeds accumulator b mod kStripes, in
+// order of b, and the accumulators merge in order. A masked key adds exactly zero and an empty
+// accumulator merges exactly, so a row's result is the same whichever rows share its tile, and
+// whether one thread runs the stripes or eight do. Scores are in base 2.
+#pragma once
+
+#include "kernels/kv_cache.h"
+#include "kernels/multiply.h"
+
+namespace ritorno::RITORNO_ISA {
+
+inline constexpr int kBlockKeys = 64;
+inline constexpr int kBlockPages = kBlockKeys / kPageTokens;
+inline constexpr int kStripes = 8;
+inline constexpr int kMaxQueryRows = 48;
+
+// For each row, the largest score so far and the sums of weighted values and of weights.
+// Layout: [kMaxQueryRows peaks][row][padded head size + one vector of partial weight sums].
+class Accumulator {
+ public:
+  static constexpr int64_t floats(int64_t rows, int64_t padded_size) {
+    return kMaxQueryRows + rows * (padded_size + kLanes);
+  }
+
+  Accumulator(float* memory, int64_t rows, int64_t padded_size)
+      : peaks(memory), sums{memory + kMaxQueryRows, padded_size + kLanes}, rows_(rows) {}
+
+  void clear() {
+    // Finite, so that the difference of two empty peaks is 0 and not NaN.
+    std::fill_n(peaks, kMaxQueryRows, -1e30f);
+    std::fill_n(sums.data, rows_ * sums.stride, 0.0f);
+  }
+
+  float* weight_sums(int64_t row) const { return sums[row] + sums.stride - kLanes; }
+
+  void merge(const Accumulator& other) {
+    for (int64_t first = 0; first < rows_; first += kLanes) {
+      const Floats ours = load(peaks + first), theirs = load(other.peaks + first);
+      const Floats peak = maximum(ours, theirs);
+      const Floats our_scale = exp2(ours - peak), their_scale = exp2(theirs - peak);
+      store(peaks + first, peak);
+      for (int64_t row = first; row < std::min(rows_, first + kLanes); ++row) {
+        const float keep = our_scale[row - first], take = their_scale[row - first];
+        for (int64_t at = 0; at < sums.stride; at += kLanes) {
+          store(sums[row] + at, load(sums[row] + at) * keep + load(other.sums[row] + at) * take);
+        }
+      }
+    }
+  }
+
+  void write_row(int64_t row, float* output, int64_t head_size) const {
+    const float scale = 1 / sum_lanes(load(weight_sums(row)));
+    for (int64_t at = 0; at < head_size; at += kLanes) {
+      store_first(output + at, load(sums[row] + at) * scale, head_size - at);
+    }
+  }
+
+  float* const peaks;
+  const Rows<float> sums;
+
+ private:
+  const int64_t rows_;
+};
+
+// Lives in a worker's workspace.
+template <class Format>
+class QueryTile {
+  using Stored = typename Format::Stored;
+  using Operand = typename Format::Operand;
+  using Pages = std::array<const Stored*, kBlockPages>;
+
+  static constexpr int kVectors = kAccumulators >= 24 ? 4 : 2;
+  static constexpr int kTileHeight = kAccumulators / kVectors;
+
+ public:
+  QueryTile(const KvCache& cache, const int32_t* blocks, int64_t head, int64_t rows)
+      : cache_(cache), blocks_(blocks), head_(head), tiles_(rows, kTileHeight) {}
+
+  // The row attends to the keys [first_key, end_key). Rows come in order of position.
+  void set_row(int64_t row, const float* query, float scale, int64_t first_key, int64_t end_key) {
+    const int64_t tile = row / tiles_.size, first = tiles_.first(tile);
+    pack_row(queries_ + first * cache_.padded_size(), tiles_.size_of(tile), row - first, query,
+             cache_.head_size, scale * kLog2E);
+    first_keys_[row] = first_key;
+    end_keys_[row] = end_key;
+  }
+
+  bool has_keys(int stripe) const { return first_block(stripe) * kBlockKeys < end_key(); }
+
+  void accumulate(int stripe, Accumulator& accumulator) {
+    accumulator.clear();
+    for (int64_t block = first_block(stripe); block * kBlockKeys < end_key(); block += kStripes) {
+      const bool last = (block + kStripes) * kBlockKeys >= end_key();
+      const Pages pages = pages_of(block);
+      score(pages);
+      weigh(block * kBlockKeys, accumulator);
+      add_values(block, pages, pages_of(last ? first_block(stripe + 1) : block + kStripes),
+                 accumulator);
+    }
+  }
+
+ private:
+  int64_t first_key() const { return first_keys_[0]; }
+  int64_t end_key() const { return end_keys_[tiles_.total - 1]; }
+
+  int64_t first_block(int stripe) const {
+    const int64_t block = first_key() / kBlockKeys;
+    return block + ((stripe - block) & (kStripes - 1));
+  }
+
+  // A page outside the tile's keys may not exist. The nearest one stands in, and is masked.
+  Pages pages_of(int64_t block) const {
+    Pages pages;
+    const uint32_t block_size = cache_.block_size;
+    for (int page = 0; page < kBlockPages; ++page) {
+      const uint32_t key =
+          std::clamp(block * kBlockKeys + page * kPageTokens, first_key(), end_key() - 1);
+      pages[page] = cache_.page<Stored>(blocks_[key / block_size], head_, key % block_size);
+    }
+    return pages;
+  }
+
+  static void prefetch_cell(const Stored* cell) {
+    for (unsigned at = 0; at < kCell; at += 64 / sizeof(Stored)) __builtin_prefetch(cell + at);
+  }
+
+  // scores_ = queries x keys, while the values of the same pages are fetched.
+  void score(const Pages& pages) {
+    const int64_t size = cache_.padded_size(), to_values = cache_.half_page_elements();
+    for (int key = 0; key < kBlockKeys; key += kVectors * kLanes) {
+      const Stored* keys[kVectors];
+      for (int v = 0; v < kVectors; ++v) {
+        const int token = key + v * kLanes;
+        keys[v] = pages[token / kPageTokens] + token % kPageTokens * size;
+      }
+      const auto cell = [=](int64_t chunk, int pair, int v) {
+        return keys[v] + (chunk * kPairsPerChunk + pair) * kCell;
+      };
+      const auto prefetch = [=](int64_t chunk, int pair) {
+        for (int v = 0; v < kVectors; ++v) prefetch_cell(cell(chunk, pair, v) + to_values);
+      };
+      for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+        const int64_t first = tiles_.first(tile);
+        with_height<kTileHeight>(tiles_.size_of(tile), [&](auto height) {
+          multiply_tile<Format, height, kVectors>(queries_ + first * size, size / kChunk, cell,
+                                                  prefetch, {scores_[first] + key, kBlockKeys},
+                                                  false);
+        });
+      }
+    }
+  }
+
+  // Masks a row's scores by selection, since an unwritten key may be NaN. Returns the largest.
+  float mask_row(int64_t row, int64_t block_key) {
+    const int32_t first = first_keys_[row] - block_key, end = end_keys_[row] - block_key;
+    const bool whole = first <= 0 && end >= kBlockKeys;
+    Floats peak = broadcast(-kInfinity);
+    for (int key = 0; key < kBlockKeys; key += kLanes) {
+      Floats scores = load(scores_[row] + key);
+      if (!whole) {
+        const Ints keys = lane_numbers() + key;
+        scores = (keys >= first) & (keys < end) ? scores : broadcast(-kInfinity);
+        store(scores_[row] + key, scores);
+      }
+      peak = maximum(peak, scores);
+    }
+    return max_lanes(peak);
+  }
+
+  // weights_ = 2^(scores_ - peak), and the accumulator is rescaled to the new peak.
+  void weigh(int64_t block_key, Accumulator& accumulator) {
+    alignas(64) float block_peaks[kMaxQueryRows] = {}, rescales[kMaxQueryRows];
+    for (int64_t row = 0; row < tiles_.total; ++row) block_peaks[row] = mask_row(row, block_key);
+    for (int64_t row = 0; row < tiles_.total; row += kLanes) {
+      const Floats old_peaks = load(accumulator.peaks + row);
+      const Floats peaks = maximum(old_peaks, load(block_peaks + row));
+      store(rescales + row, exp2(old_peaks - peaks));
+      store(accumulator.peaks + row, peaks);
+    }
+    const Rows<float> sums = accumulator.sums;
+    for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+      const int64_t first = tiles_.first(tile), height = tiles_.size_of(tile);
+      for (int64_t row = first; row < first + height; ++row) {
+        const float rescale = rescales[row], peak = accumulator.peaks[row];
+        for (int64_t at = 0; at < sums.stride; at += kLanes) {
+          store(sums[row] + at, load(sums[row] + at) * rescale);
+        }
+        Operand* target = weights_ + first * kBlockKeys + (row - first) * kChunk;
+        Floats total = load(accumulator.weight_sums(row));
+        for (int key = 0; key < kBlockKeys; key += kLanes) {
+          const Floats weights = exp2(load(scores_[row] + key) - peak);
+          total += weights;
+          store_operand(target + key / kChunk * height * kChunk + key % kChunk, weights);
+        }
+        store(accumulator.weight_sums(row), total);
+      }
+    }
+  }
+
+  // A page's values, or a copy with zeros outside the tile's keys: a weight of 0 times NaN is NaN.
+  const Stored* clean_values(const Stored* values, int64_t page_key, Stored* copy) const {
+    if (page_key >= first_key() && page_key + kPageTokens <= end_key()) return values;
+    constexpr int kStrip = kPairsPerChunk * kCell;
+    Stored keep[kStrip];
+    for (int token = 0; token < kPageTokens; ++token) {
+      const bool inside = page_key + token >= first_key() && page_key + token < end_key();
+      for (int lane = 0; lane < kLanes; ++lane) {
+        keep[KvCache::value_index<Format>(token, lane)] = inside;
+      }
+    }
+    const int64_t elements = cache_.half_page_elements();
+    for (int64_t strip = 0; strip < elements; strip += kStrip) {
+      for (int at = 0; at < kStrip; ++at) {
+        const Stored value = values[strip + at];
+        copy[strip + at] = keep[at] ? value : Stored{};
+      }
+    }
+    return copy;
+  }
+
+  // accumulator += weights_ x values, while the keys of the next block are fetched.
+  void add_values(int64_t block, Pages pages, const Pages& next, Accumulator& accumulator) {
+    const int64_t block_key = block * kBlockKeys;
+    const int64_t first_page = std::max<int64_t>(first_key() - block_key, 0) / kPageTokens;
+    const int64_t end_page =
+        std::min<int64_t>(divide_up(end_key() - block_key, kPageTokens), kBlockPages);
+    for (int64_t page = first_page; page < end_page; ++page) {
+      pages[page] = clean_values(pages[page] + cache_.half_page_elements(),
+                                 block_key + page * kPageTokens, edges_[page != first_page]);
+    }
+    const auto add_columns = [&](int64_t column, auto vectors) {
+      const auto offset = [=](int pair, int v) {
+        return column * kPageTokens + (v * kPairsPerChunk + pair) * kCell;
+      };
+      const auto cell = [&](int64_t page, int pair, int v) {
+        return pages[first_page + page] + offset(pair, v);
+      };
+      const auto prefetch = [&](int64_t page, int pair) {
+        for (int v = 0; v < vectors; ++v) prefetch_cell(next[page] + offset(pair, v));
+      };
+      for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+        const int64_t first = tiles_.first(tile);
+        with_height<kTileHeight>(tiles_.size_of(tile), [&](auto height) {
+          multiply_tile<Format, height, vectors>(
+              weights_ + first * kBlockKeys + first_page * height * kChunk, end_page - first_page,
+              cell, prefetch, {accumulator.sums[first] + column, accumulator.sums.stride}, true);
+        });
+      }
+    };
+    int64_t column = 0;
+    for (; column + kVectors * kLanes <= cache_.padded_size(); column += kVectors * kLanes) {
+      add_columns(column, std::integral_constant<int, kVectors>{});
+    }
+    for (; column < cache_.padded_size(); column += kLanes) {
+      add_columns(column, std::integral_constant<int, 1>{});
+    }
+  }
+
+  const KvCache cache_;
+  const int32_t* const blocks_;
+  const int64_t head_;
+  const EvenSplit tiles_;
+  int64_t first_keys_[kMaxQueryRows];
+  int64_t end_keys_[kMaxQueryRows];
+  alignas(64) float scores_[kMaxQueryRows][kBlockKeys];
+  alignas(64) Operand weights_[kMaxQueryRows * kBlockKeys];
+  alignas(64) Operand queries_[kMaxQueryRows * kMaxHeadSize];
+  alignas(64) Stored edges_[2][kPageTokens * kMaxHeadSize];
+};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,203 @@
+// Causal attention over the paged cache, for any mix of prefill and decode and for any length.
+//
+// A sequence's rows are (token, query head of one KV head), so a KV head is read once for all its
+// query heads. A tile is up to kMaxQueryRows of them, or, where a few long sequences would leave
+// threads idle, a single stripe of them; stage two then merges the stripes.
+// Layout of scratch: a SequencePlan for each sequence and one more, then the stripes' accumulators.
+// Reduction order: see online_softmax.h.
+#include <new>
+
+#include "kernels/online_softmax.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct Arguments {
+  LiveRows sequences;
+  const int32_t* query_offsets;
+  const int32_t* context_lengths;  // Including this step's tokens.
+  const int32_t* table_rows;
+  Rows<const int32_t> block_table;
+  Rows<const float> queries;
+  int64_t query_heads;
+  KvCache cache;
+  double scale;
+  int64_t window;  // Keys that a token sees, itself included; 0 for all.
+  Rows<float> output;
+  std::byte* scratch;
+
+  int64_t group() const { return query_heads / cache.heads; }
+  int64_t rows(int64_t sequence) const {
+    return (query_offsets[sequence + 1] - query_offsets[sequence]) * group();
+  }
+  int64_t first_key(int64_t end_key) const {
+    return window ? std::max<int64_t>(0, end_key - window) : 0;
+  }
+};
+
+// Running totals, so a sequence's own counts are the next plan's less its own.
+struct SequencePlan {
+  int64_t first_tile;
+  int64_t first_split;  // In KV heads that are run stripe by stripe.
+};
+
+// A KV head is split if it is more than 1 / (kSharesPerThread * threads) of the launch's work,
+// which also bounds how many can be.
+constexpr int64_t kSharesPerThread = 8;
+constexpr int64_t kMaxSplitRows = 16;
+constexpr int64_t kMinSplitKeys = kStripes * kBlockKeys;
+
+SequencePlan* plans(const Arguments& arguments) {
+  return reinterpret_cast<SequencePlan*>(arguments.scratch);
+}
+
+int64_t plan_bytes(const Arguments& arguments) {
+  return round_up((arguments.sequences.capacity + 1) * sizeof(SequencePlan), 64);
+}
+
+int64_t stripe_floats(const Arguments& arguments) {
+  return Accumulator::floats(kMaxSplitRows, arguments.cache.padded_size());
+}
+
+int64_t scratch_bytes(const Arguments& arguments, int threads) {
+  return plan_bytes(arguments) +
+         kSharesPerThread * threads * kStripes * stripe_floats(arguments) * sizeof(float);
+}
+
+Accumulator stripe_accumulator(const Arguments& arguments, int64_t split, int stripe,
+                               int64_t rows) {
+  float* stripes = reinterpret_cast<float*>(arguments.scratch + plan_bytes(arguments));
+  return {stripes + (split * kStripes + stripe) * stripe_floats(arguments), rows,
+          arguments.cache.padded_size()};
+}
+
+Tiles plan_tiles(const Arguments& arguments, int threads) {
+  const int64_t sequences = arguments.sequences.count(), heads = arguments.cache.heads;
+  const auto keys = [&](int64_t sequence) {
+    const int64_t length = arguments.context_lengths[sequence];
+    return length - arguments.first_key(length);
+  };
+  int64_t all_work = 0;
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    all_work += heads * arguments.rows(sequence) * keys(sequence);
+  }
+  SequencePlan next{0, 0};
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    plans(arguments)[sequence] = next;
+    const int64_t rows = arguments.rows(sequence);
+    const bool split = threads > 1 && rows <= kMaxSplitRows && keys(sequence) >= kMinSplitKeys &&
+                       rows * keys(sequence) * kSharesPerThread * threads > all_work;
+    next.first_tile += heads * (split ? kStripes : divide_up(rows, kMaxQueryRows));
+    next.first_split += split ? heads : 0;
+  }
+  plans(arguments)[sequences] = next;
+  return {next.first_tile};
+}
+
+// The sequence that owns item `index` of the running total `field`.
+int64_t owner(const Arguments& arguments, int64_t SequencePlan::* field, int64_t index) {
+  const SequencePlan* first = plans(arguments);
+  return std::partition_point(first, first + arguments.sequences.count(),
+                              [&](const SequencePlan& plan) { return plan.*field <= index; }) -
+         first - 1;
+}
+
+// Some rows of one sequence and KV head.
+struct RowRange {
+  int64_t sequence, head, first, count;
+
+  template <class T>
+  T* locate(const Arguments& arguments, Rows<T> buffer, int64_t row) const {
+    const int64_t group = arguments.group();
+    return buffer[arguments.query_offsets[sequence] + (first + row) / group] +
+           (head * group + (first + row) % group) * arguments.cache.head_size;
+  }
+
+  void write(const Arguments& arguments, const Accumulator& total) const {
+    for (int64_t row = 0; row < count; ++row) {
+      total.write_row(row, locate(arguments, arguments.output, row), arguments.cache.head_size);
+    }
+  }
+};
+
+template <class Format>
+struct Workspace {
+  QueryTile<Format> tile;
+  alignas(64) float accumulators[2][Accumulator::floats(kMaxQueryRows, kMaxHeadSize)];
+
+  Workspace(const Arguments& arguments, const RowRange& range)
+      : tile(arguments.cache, arguments.block_table[arguments.table_rows[range.sequence]],
+             range.head, range.count) {
+    const int64_t earlier_tokens = arguments.context_lengths[range.sequence] -
+                                   arguments.rows(range.sequence) / arguments.group();
+    for (int64_t row = 0; row < range.count; ++row) {
+      const int64_t end_key = earlier_tokens + (range.first + row) / arguments.group() + 1;
+      tile.set_row(row, range.locate(arguments, arguments.queries, row), float(arguments.scale),
+                   arguments.first_key(end_key), end_key);
+    }
+  }
+};
+
+template <class Format>
+void attend_tile(const Arguments& arguments, int64_t index, const Worker& worker) {
+  static_assert(sizeof(Workspace<Format>) <= kWorkspaceBytes);
+  const int64_t sequence = owner(arguments, &SequencePlan::first_tile, index);
+  const SequencePlan plan = plans(arguments)[sequence], next = plans(arguments)[sequence + 1];
+  const int64_t per_head = (next.first_tile - plan.first_tile) / arguments.cache.heads;
+  const int64_t head = (index - plan.first_tile) / per_head;
+  const int64_t part = (index - plan.first_tile) % per_head;
+  const int64_t rows = arguments.rows(sequence);
+
+  if (next.first_split > plan.first_split) {
+    auto* work = new (worker.workspace) Workspace<Format>(arguments, {sequence, head, 0, rows});
+    Accumulator stripe = stripe_accumulator(arguments, plan.first_split + head, part, rows);
+    return work->tile.accumulate(part, stripe);
+  }
+
+  // Later rows see more keys. They go first, so that the stage ends on its cheapest tiles.
+  const int64_t first = (per_head - 1 - part) * kMaxQueryRows;
+  const RowRange range{sequence, head, first, std::min<int64_t>(kMaxQueryRows, rows - first)};
+  auto* work = new (worker.workspace) Workspace<Format>(arguments, range);
+  Accumulator total(work->accumulators[0], range.count, arguments.cache.padded_size());
+  Accumulator stripe(work->accumulators[1], range.count, arguments.cache.padded_size());
+  work->tile.accumulate(0, total);
+  for (int number = 1; number < kStripes; ++number) {
+    if (!work->tile.has_keys(number)) continue;
+    work->tile.accumulate(number, stripe);
+    total.merge(stripe);
+  }
+  range.write(arguments, total);
+}
+
+void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  with_format(arguments.cache.format, [&]<class Format>(Format) {
+    for (int64_t tile = begin; tile < end; ++tile) attend_tile<Format>(arguments, tile, worker);
+  });
+}
+
+Tiles count_splits(const Arguments& arguments, int) {
+  return {plans(arguments)[arguments.sequences.count()].first_split};
+}
+
+void merge_stripes(const Arguments& arguments, int64_t begin, int64_t end, const Worker&) {
+  for (int64_t split = begin; split < end; ++split) {
+    const int64_t sequence = owner(arguments, &SequencePlan::first_split, split);
+    const RowRange range{sequence, split - plans(arguments)[sequence].first_split, 0,
+                         arguments.rows(sequence)};
+    Accumulator total = stripe_accumulator(arguments, split, 0, range.count);
+    for (int stripe = 1; stripe < kStripes; ++stripe) {
+      total.merge(stripe_accumulator(arguments, split, stripe, range.count));
+    }
+    range.write(arguments, total);
+  }
+}
+
+}  // namespace
+
+extern const Kernel kPagedAttention{
+    "paged_attention",
+    sizeof(Arguments),
+    {kStage<Arguments, plan_tiles, attend>, kStage<Arguments, count_splits, merge_stripes>},
+    scratch_of<Arguments, scratch_bytes>};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,65 @@
+// The hardware's two limits, for benchmarks: how fast it reads memory, and how fast it multiplies.
+#include "kernels/multiply.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct ReadArguments {
+  const std::byte* data;
+  int64_t megabytes;
+  int64_t streams;  // A power of two: parts of a run that are read side by side.
+};
+
+constexpr int64_t kMegabyte = 1 << 20;
+
+Tiles open_read(const ReadArguments& arguments, int) { return {arguments.megabytes, true}; }
+
+void read_memory(const ReadArguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  // An odd number of lines, so that the streams use different cache sets.
+  const int64_t part = (end - begin) * kMegabyte / arguments.streams - 64;
+  const std::byte* data = arguments.data + begin * kMegabyte;
+  Words bits{};
+  for (int64_t at = 0; at < part; at += 64) {
+    for (int64_t stream = 0; stream < arguments.streams; ++stream) {
+      __builtin_prefetch(data + stream * part + at + 2048);
+      bits |= load<Words>(data + stream * part + at);
+    }
+  }
+  store(worker.workspace, bits);
+}
+
+struct MultiplyArguments {
+  int64_t millions;  // Of multiply-adds, by the instruction that bfloat16 weights use.
+};
+
+Tiles open_multiply(const MultiplyArguments& arguments, int) { return {arguments.millions, true}; }
+
+void multiply_registers(const MultiplyArguments&, int64_t begin, int64_t end,
+                        const Worker& worker) {
+  constexpr int kPerLane = sizeof(float) / sizeof(BFloat16::Operand);
+  Floats sums[kAccumulators], factor = broadcast(1.0f / float(end + 1));
+  for (int at = 0; at < kAccumulators; ++at) sums[at] = broadcast(float(at));
+  const int64_t rounds = (end - begin) * 1'000'000 / (kAccumulators * kLanes * kPerLane);
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 32
+    for (Floats& sum : sums) {
+#ifdef RITORNO_BF16_DOT
+      sum = dot_pairs(Words(factor), Words(factor), sum);
+#else
+      sum = multiply_add(sum, factor, factor);
+#endif
+    }
+  }
+  for (const Floats sum : sums) factor += sum;
+  store(worker.workspace, factor);
+}
+
+}  // namespace
+
+extern const Kernel kReadProbe{
+    "read_probe", sizeof(ReadArguments), {kStage<ReadArguments, open_read, read_memory>}};
+extern const Kernel kMultiplyProbe{"multiply_probe",
+                                   sizeof(MultiplyArguments),
+                                   {kStage<MultiplyArguments, open_multiply, multiply_registers>}};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,35 @@
+// output[row] = the cosines, then the sines, of positions[row] * frequencies.
+// Computed once a step for all layers, so no table grows with the longest context.
+#include <cmath>
+
+#include "kernels/views.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct Arguments {
+  LiveRows rows;
+  const int32_t* positions;
+  const float* frequencies;
+  int64_t frequency_count;
+  double scale;
+  Rows<float> output;
+};
+
+void fill_row(const Arguments& arguments, int64_t row, const Worker&) {
+  float* cosines = arguments.output[row];
+  float* sines = cosines + arguments.frequency_count;
+  for (int64_t index = 0; index < arguments.frequency_count; ++index) {
+    // Rounded to float32, as it was when the models were trained.
+    const float angle = float(arguments.positions[row]) * arguments.frequencies[index];
+    cosines[index] = std::cos(angle) * float(arguments.scale);
+    sines[index] = std::sin(angle) * float(arguments.scale);
+  }
+}
+
+}  // namespace
+
+extern const Kernel kRopeAngles{
+    "rope_angles", sizeof(Arguments), {EachRow<Arguments, fill_row>::stage}};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,48 @@
+// The pieces that kernels' argument structs are made of. backends/cpu/lowering.py fills them.
+#pragma once
+
+#include <algorithm>
+
+#include "kernel.h"
+
+namespace ritorno::RITORNO_ISA {
+
+constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// A launch freezes a capacity; how many of its rows are live is read when it runs.
+struct LiveRows {
+  const int32_t* total;
+  int64_t skipped;
+  int64_t capacity;
+
+  int64_t count() const { return std::clamp<int64_t>(*total - skipped, 0, capacity); }
+};
+
+// A stage that calls `Row` for each live row of `arguments.rows`. A tile is enough rows to be worth
+// handing to another thread.
+template <class Arguments, void (*Row)(const Arguments&, int64_t, const Worker&)>
+struct EachRow {
+  static constexpr int64_t kRowsPerTile = 8;
+
+  static Tiles open(const Arguments& arguments, int) {
+    return {divide_up(arguments.rows.count(), kRowsPerTile), true};
+  }
+
+  static void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+    const int64_t last = std::min(end * kRowsPerTile, arguments.rows.count());
+    for (int64_t row = begin * kRowsPerTile; row < last; ++row) Row(arguments, row, worker);
+  }
+
+  static constexpr Stage stage = kStage<Arguments, open, run>;
+};
+
+}  // namespace ritorno::RITORNO_ISA

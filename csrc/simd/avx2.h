@@ -1,0 +1,37 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernel.h"
+
+namespace ritorno::RITORNO_ISA {
+
+inline constexpr int kLanes = 8;
+inline constexpr int kAccumulators = 12;  // Of 16 registers.
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+using Halves = uint16_t __attribute__((vector_size(16)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+inline float sum_lanes(Floats a) {
+  __m128 four = _mm256_castps256_ps128(a) + _mm256_extractf128_ps(a, 1);
+  four += _mm_movehl_ps(four, four);
+  return four[0] + four[1];
+}
+
+inline float max_lanes(Floats a) {
+  __m128 four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+  four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_max_ss(four, _mm_movehdup_ps(four))[0];
+}
+
+inline bool any_lane(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
+inline Floats from_float16(Halves a) { return _mm256_cvtph_ps(__m128i(a)); }
+inline Halves to_float16(Floats a) { return Halves(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,39 @@
+// AVX-512 F, BW, DQ and VL, and under RITORNO_BF16_DOT the bfloat16 dot product.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernel.h"
+
+namespace ritorno::RITORNO_ISA {
+
+inline constexpr int kLanes = 16;
+inline constexpr int kAccumulators = 24;  // Of 32 registers.
+
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Words = uint32_t __attribute__((vector_size(64)));
+using Halves = uint16_t __attribute__((vector_size(32)));
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a); }
+inline float max_lanes(Floats a) { return _mm512_reduce_max_ps(a); }
+inline bool any_lane(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
+inline Floats from_float16(Halves a) { return _mm512_cvtph_ps(__m256i(a)); }
+inline Halves to_float16(Floats a) { return Halves(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+
+#ifdef RITORNO_BF16_DOT
+// Adds to each lane the dot product of its two bfloat16 pairs.
+inline Floats dot_pairs(Words a, Words b, Floats sums) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+  // The instruction's documented steps: the upper halves first, each product fused with its add.
+  sums = multiply_add(Floats(a & 0xffff0000u), Floats(b & 0xffff0000u), sums);
+  return multiply_add(Floats(a << 16), Floats(b << 16), sums);
+#endif
+}
+#endif
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,3 @@
+from ritorno.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Runs launch lists on the native thread pool."""

@@ -1,0 +1,115 @@
+"""The Backend interface on the native core. Everything it does is finished when the call returns."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix
+from ritorno.backends.cpu import _native, host
+from ritorno.backends.cpu.lowering import LOWERINGS, Fields, format_code, matrix_fields
+from ritorno.backends.cpu.memory import Allocator, bytes_of
+from ritorno.backends.interface import HOST_DTYPES, HostArray
+from ritorno.backends.launches import Launch
+from ritorno.core.errors import ConfigError, GraphError
+
+
+def instruction_set_names() -> list[str]:
+    """Those that this processor runs, fastest first."""
+    return [candidate.name for candidate in _native.supported_instruction_sets()]
+
+
+class CpuBackend:
+    activation_dtype = DType.FLOAT32
+    steps_in_flight = 1
+
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        names = instruction_set_names()
+        name = instruction_set or os.environ.get("RITORNO_ISA") or names[0]
+        if name not in names:
+            raise ConfigError(f"RITORNO_ISA is {name!r}; this processor runs {', '.join(names)}")
+        self._kernels = _native.supported_instruction_sets()[names.index(name)]
+        self._pool = _native.ThreadPool(threads or host.usable_cores())
+        self._allocator = Allocator()
+        self.description = f"cpu ({name}, {self._pool.threads} threads)"
+
+    def available_bytes(self) -> int:
+        return host.available_memory_bytes()
+
+    def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
+        storage = self._allocator.allocate(rows * columns * dtype.itemsize)
+        return Buffer(storage, rows, columns, dtype)
+
+    def allocate_matrix(self, outputs: int, inputs: int, dtype: DType, gated: bool) -> Matrix:
+        nbytes = self._kernels.packed_matrix_bytes(format_code(dtype), outputs, inputs, gated)
+        return Matrix(self.allocate(1, nbytes, DType.BYTE), outputs, inputs, dtype, gated)
+
+    def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
+        values = np.ascontiguousarray(values, HOST_DTYPES[dtype])
+        rows, inputs = values.shape
+        if inputs != matrix.inputs or not 0 <= first_row <= matrix.stored_rows - rows:
+            raise ValueError(f"{rows} x {inputs} values do not fit at row {first_row} of {matrix}")
+        source = values.ctypes.data, format_code(dtype), rows, first_row
+        self.run_kernel("pack", (*source, *matrix_fields(matrix)))
+
+    def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:
+        code = format_code(dtype)
+        return self._kernels.cache_block_bytes(code, block_size, shape.heads, shape.head_size)
+
+    def allocate_cache(
+        self, shape: CacheShape, blocks: int, block_size: int, dtype: DType
+    ) -> KVCache:
+        elements = self.cache_block_bytes(shape, block_size, dtype) // dtype.itemsize
+        return KVCache(self.allocate(blocks, elements, dtype), shape, block_size)
+
+    def write(self, buffer: Buffer, values: HostArray, row: int = 0, column: int = 0) -> None:
+        start = row * buffer.columns + column
+        _elements_of(buffer)[start : start + values.size] = values.reshape(-1)
+
+    def fill_with_nan(self, buffer: Buffer) -> None:
+        bytes_of(buffer).fill(0xFF)
+
+    def read(self, buffer: Buffer) -> Callable[[], HostArray]:
+        values = _elements_of(buffer).reshape(buffer.rows, buffer.columns).copy()
+        return lambda: values
+
+    def checksum_rows(self, buffer: Buffer) -> HostArray:
+        if buffer.row_bytes % 4:
+            raise ValueError("only rows of whole 32-bit words have a checksum")
+        sums = np.empty(buffer.rows, np.uint64)
+        words = buffer.row_bytes // 4
+        self.run_kernel("checksum", (buffer.rows, buffer.address, words, sums.ctypes.data))
+        return sums
+
+    def scratch_bytes(self, launches: Sequence[Launch]) -> int:
+        return self._lower(launches, 0).scratch_bytes(self._pool.threads)
+
+    def compile(self, launches: Sequence[Launch], scratch: Buffer) -> _native.Program:
+        program = self._lower(launches, scratch.address)
+        needed = program.scratch_bytes(self._pool.threads)
+        if needed > scratch.rows * scratch.row_bytes:
+            raise GraphError(f"a launch needs {needed:,} bytes of scratch, more than was planned")
+        return program
+
+    def capture(self, launches: Sequence[Launch], scratch: Buffer) -> _native.Program:
+        return self.compile(launches, scratch)  # A native launch list can be run again as it is.
+
+    def split(self, program: _native.Program) -> list[_native.Program]:
+        return program.split()
+
+    def run(self, programs: Sequence[_native.Program]) -> None:
+        self._pool.run(programs)
+
+    def time(self, programs: Sequence[_native.Program]) -> list[float]:
+        return self._pool.time(programs)
+
+    def run_kernel(self, name: str, fields: Fields) -> None:
+        """Run a kernel that is no part of a step."""
+        self._pool.run([self._kernels.compile([(name, fields)])])
+
+    def _lower(self, launches: Sequence[Launch], scratch: int) -> _native.Program:
+        return self._kernels.compile([LOWERINGS[type(op)](op, scratch) for op in launches])
+
+
+def _elements_of(buffer: Buffer) -> HostArray:
+    return bytes_of(buffer).view(HOST_DTYPES[buffer.dtype])

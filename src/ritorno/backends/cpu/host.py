@@ -1,0 +1,68 @@
+"""How many cores and how much memory this process may use, inside a container too."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0] > 0:
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    kilobytes = _named_number(root / "proc/meminfo", "MemAvailable:")
+    limits = [kilobytes * 1024 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = _numbers(group / limit_file), _numbers(group / usage_file)
+            if limit and usage:
+                # Cached files, such as the checkpoint just read, give way under pressure.
+                cached = sum(
+                    _named_number(group / "memory.stat", prefix + name)
+                    for name in ("active_file", "inactive_file")
+                )
+                limits.append(max(0, limit[0] - usage[0] + cached))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in version 1 or 2."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            for group in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _text(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return path.read_text()
+    return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """Empty if the file is missing or says "max"."""
+    with contextlib.suppress(ValueError):
+        return [int(word) for word in _text(path).split()]
+    return []
+
+
+def _named_number(path: Path, name: str) -> int:
+    match = re.search(rf"^{name}\s+(\d+)", _text(path), re.MULTILINE)
+    return int(match[1]) if match else 0

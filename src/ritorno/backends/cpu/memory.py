@@ -1,0 +1,55 @@
+"""Host memory on huge pages, reserved now and touched on use."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ritorno.backends.buffers import Buffer, Storage
+from ritorno.core.errors import ConfigError
+
+_HUGE_PAGE_BYTES = 2 << 20
+_SLAB_BYTES = 64 << 20
+_ALIGNMENT_BYTES = 128
+
+
+class Region:
+    """One anonymous mapping, which starts on a huge page."""
+
+    def __init__(self, nbytes: int) -> None:
+        try:
+            mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise ConfigError(f"cannot reserve {nbytes / 2**30:,.1f} GiB of memory") from None
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and not always.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(mapping, np.uint8)
+        skip = -whole.ctypes.data % _HUGE_PAGE_BYTES
+        self.bytes = whole[skip : skip + nbytes]
+        self.address = self.bytes.ctypes.data
+
+
+class Allocator:
+    """Packs small allocations into slabs, so that they share huge pages. A slab is unmapped when
+    the last buffer in it is dropped."""
+
+    def __init__(self) -> None:
+        self._slab = Region(_SLAB_BYTES)
+        self._used_bytes = 0
+
+    def allocate(self, nbytes: int) -> Storage:
+        if nbytes > _SLAB_BYTES // 2:
+            region = Region(nbytes)
+            return Storage(nbytes, region, region.address)
+        if self._used_bytes + nbytes > _SLAB_BYTES:
+            self._slab, self._used_bytes = Region(_SLAB_BYTES), 0
+        storage = Storage(nbytes, self._slab, self._slab.address + self._used_bytes)
+        self._used_bytes += nbytes + -nbytes % _ALIGNMENT_BYTES
+        return storage
+
+
+def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
+    region: Region = buffer.storage.owner
+    start = buffer.address - region.address
+    return region.bytes[start : start + buffer.rows * buffer.row_bytes]

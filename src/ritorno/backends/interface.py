@@ -1,0 +1,75 @@
+"""What a device must offer. Writes, runs and reads take effect in the order they were called."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix
+from ritorno.backends.launches import Launch
+
+Program = Any
+"""Launches in the back end's own form, with every address and scalar frozen."""
+
+HostArray = NDArray[Any]
+
+# numpy has no bfloat16, so on the host its bits travel as uint16.
+HOST_DTYPES: dict[DType, type[np.generic]] = {
+    DType.FLOAT32: np.float32,
+    DType.FLOAT16: np.float16,
+    DType.BFLOAT16: np.uint16,
+    DType.INT32: np.int32,
+    DType.BYTE: np.uint8,
+}
+
+
+class Backend(Protocol):
+    description: str
+    activation_dtype: DType
+    steps_in_flight: int
+    """How many steps may be submitted before the first is collected."""
+
+    def available_bytes(self) -> int: ...
+
+    def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
+        """Zeroed memory that never moves."""
+
+    def allocate_matrix(self, outputs: int, inputs: int, dtype: DType, gated: bool) -> Matrix: ...
+
+    def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
+        """Store some of a matrix's rows, converting them from `dtype`."""
+
+    def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int: ...
+
+    def allocate_cache(
+        self, shape: CacheShape, blocks: int, block_size: int, dtype: DType
+    ) -> KVCache: ...
+
+    def write(self, buffer: Buffer, values: HostArray, row: int = 0, column: int = 0) -> None:
+        """Store `values` from (row, column) on, in row order. The caller may reuse them at once."""
+
+    def fill_with_nan(self, buffer: Buffer) -> None:
+        """Set every bit, which is NaN in each float format and -1 as an integer."""
+
+    def read(self, buffer: Buffer) -> Callable[[], HostArray]:
+        """Start a copy to the host. The function returned waits for it."""
+
+    def checksum_rows(self, buffer: Buffer) -> HostArray: ...
+
+    def scratch_bytes(self, launches: Sequence[Launch]) -> int:
+        """The most working memory that any one of the launches needs."""
+
+    def compile(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
+        """Make a program to run once. The caller keeps its buffers alive."""
+
+    def capture(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
+        """Make a program to replay. No kernel runs."""
+
+    def split(self, program: Program) -> list[Program]:
+        """A program for each launch, exactly as it was frozen."""
+
+    def run(self, programs: Sequence[Program]) -> None: ...
+
+    def time(self, programs: Sequence[Program]) -> list[float]:
+        """Run, and return each launch's seconds."""

@@ -1,0 +1,78 @@
+"""The rows that the sample op reads and writes, as 32-bit words."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ritorno.core.messages import EngineRequest, TokenLogprobs
+from ritorno.core.sampling_params import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+
+_HEADER = np.dtype(
+    [
+        ("noise_key", "<u8"),
+        ("prompt_tokens", "<i4"),
+        ("min_length", "<i4"),
+        ("top_k", "<i4"),
+        ("logprobs", "<i4"),
+        ("prompt_logprobs", "<i4"),
+        ("bias_count", "<i4"),
+        ("stop_count", "<i4"),
+        ("temperature", "<f4"),
+        ("top_p", "<f4"),
+        ("min_p", "<f4"),
+        ("repetition_penalty", "<f4"),
+        ("presence_penalty", "<f4"),
+        ("frequency_penalty", "<f4"),
+    ]
+)
+_BIAS = np.dtype([("token", "<i4"), ("value", "<f4")])
+_RESULT = np.dtype(
+    [
+        ("token", "<i4"),
+        ("rank", "<i4"),
+        ("logprob", "<f4"),
+        ("top_tokens", "<i4", MAX_TOP_LOGPROBS),
+        ("top_logprobs", "<f4", MAX_TOP_LOGPROBS),
+    ]
+)
+
+# A request's stop tokens and the model's own are limited to MAX_STOP_TOKENS each.
+SETTINGS_WORDS = (_HEADER.itemsize + MAX_LOGIT_BIASES * _BIAS.itemsize) // 4 + 2 * MAX_STOP_TOKENS
+RESULT_WORDS = _RESULT.itemsize // 4
+
+_GREEDY_BELOW = 1e-5
+
+
+def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32]:
+    """The header, then the logit biases, then the stop tokens."""
+    params = request.params
+    biases = np.array(list((params.logit_bias or {}).items()), _BIAS)
+    stops = np.array(sorted(request.stop_tokens), np.int32)
+    header = (
+        request.noise_key,
+        len(request.prompt),
+        len(request.prompt) + min(params.min_tokens, request.max_tokens),
+        params.top_k if 0 < params.top_k < vocab_size else 0,
+        -1 if params.logprobs is None else min(params.logprobs, vocab_size),
+        -1 if params.prompt_logprobs is None else min(params.prompt_logprobs, vocab_size),
+        len(biases),
+        len(stops),
+        0 if params.temperature < _GREEDY_BELOW else params.temperature,
+        params.top_p,
+        params.min_p,
+        params.repetition_penalty,
+        params.presence_penalty,
+        params.frequency_penalty,
+    )
+    parts = np.array([header], _HEADER), biases, stops
+    return np.frombuffer(b"".join(part.tobytes() for part in parts), np.int32)
+
+
+def decode_tokens(results: NDArray[np.int32]) -> list[int]:
+    tokens: list[int] = results[:, 0].tolist()
+    return tokens
+
+
+def decode_logprobs(row: NDArray[np.int32], listed: int) -> TokenLogprobs:
+    token, rank, logprob, top_tokens, top_logprobs = row.view(_RESULT).item()
+    top = zip(top_tokens[:listed].tolist(), top_logprobs[:listed].tolist(), strict=True)
+    return TokenLogprobs(token, logprob, rank, list(top))

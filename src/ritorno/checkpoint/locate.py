@@ -1,0 +1,67 @@
+"""Finds a checkpoint's folder, and downloads it from the hub if need be."""
+
+import logging
+from pathlib import Path
+
+from ritorno.checkpoint.safetensors import INDEX_FILE, weight_files
+from ritorno.core.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger(__name__)
+
+_NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+_OTHER_FILES = [INDEX_FILE, "generation_config.json", "special_tokens_map.json", "chat_template.*"]
+
+
+def locate(model: str, revision: str | None = None, need_weights: bool = True) -> Path:
+    """A complete copy in the hub's cache is used as it is, with no request to the network."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision:
+            raise ConfigError(f"--revision applies to hub names, and {model} is a folder")
+        return path
+    if path.exists():
+        raise CheckpointError(f"{model} is a file; give the folder that holds config.json")
+    if not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise CheckpointError(f"the folder {model!r} does not exist")
+    cached = _cached_snapshot(model, revision or "main")
+    if _is_complete(cached, need_weights):
+        return cached
+    return _download(model, revision, need_weights)
+
+
+def _cached_snapshot(model: str, revision: str) -> Path:
+    # The cache's documented layout. The library's own look-up would import its HTTP stack, which
+    # takes a sixth of the server's start-up.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return repository / "snapshots" / commit
+
+
+def _is_complete(folder: Path, need_weights: bool) -> bool:
+    files = [folder / name for name in _NEEDED_FILES]
+    if need_weights:
+        files += weight_files(folder)
+    return all(file.is_file() for file in files)
+
+
+def _download(model: str, revision: str | None, need_weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str]) -> Path:
+        try:
+            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+        except Exception as problem:  # The hub's errors have no common base but this one.
+            reason = " ".join(str(problem).split())
+            raise CheckpointError(
+                f"{model!r} is not a folder, and downloading it failed: {reason}"
+            ) from None
+
+    logger.info("downloading %s", model)
+    # The weights come last, so that their presence shows a finished download.
+    folder = fetch(_NEEDED_FILES + _OTHER_FILES)
+    if need_weights:
+        fetch([file.name for file in weight_files(folder)])
+    return folder

@@ -1,0 +1,71 @@
+"""Typed access to a checkpoint's JSON settings, in their published spelling or transformers 5's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from ritorno.backends.buffers import DType
+from ritorno.core.errors import CheckpointError
+from ritorno.core.fields import convert, read_json_object
+
+_Size = Annotated[int, Meta(ge=1, lt=2**31)]
+_DTYPES = {dtype.label: dtype for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)}
+
+
+class ModelConfig:
+    """A key that is absent or null takes the default, and is an error if there is none."""
+
+    def __init__(self, values: Mapping[str, Any], file_name: str = "config.json") -> None:
+        self.values = values
+        self._file_name = file_name
+
+    @classmethod
+    def read(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> "ModelConfig":
+        values = read_json_object(folder / "config.json", CheckpointError)
+        return cls({**values, **(overrides or {})})
+
+    @classmethod
+    def read_optional(cls, path: Path) -> "ModelConfig":
+        return cls(read_json_object(path, CheckpointError) if path.is_file() else {}, path.name)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        if self.has(key):
+            return convert(self.values[key], kind, f"{key} in {self._file_name}", CheckpointError)
+        if default is None:
+            raise CheckpointError(f"{self._file_name} has no {key}")
+        return default
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return int(self.get(key, _Size, default))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return float(self.get(key, Annotated[float, Meta(gt=0)], default))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.get(key, bool, default))
+
+    def token_ids(self, key: str) -> list[int]:
+        ids = self.get(key, int | list[int], [])
+        return [ids] if isinstance(ids, int) else list(ids)
+
+    def dtype(self, requested: str) -> DType:
+        """What `--dtype` means for this checkpoint."""
+        if requested == "auto":
+            requested = self.get("dtype", str, self.get("torch_dtype", str, "bfloat16"))
+        if requested not in _DTYPES:
+            raise CheckpointError(f"the checkpoint's dtype {requested!r} is not supported")
+        return _DTYPES[requested]
+
+    def rope(self) -> "ModelConfig":
+        """The rotary settings, gathered from wherever they were written."""
+        outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+        values = {key: self.values.get(key) for key in outer}
+        for section in ("rope_parameters", "rope_scaling"):
+            inner = self.get(section, dict[str, Any], {})
+            values |= inner | {"rope_type": inner.get("rope_type", inner.get("type"))} if inner else {}
+        return ModelConfig(values, f"the rope settings of {self._file_name}")

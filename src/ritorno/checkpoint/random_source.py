@@ -1,0 +1,34 @@
+"""Random tensors of any name and shape, for `--load-format dummy`."""
+
+import math
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from ritorno.backends.buffers import DType
+from ritorno.backends.interface import HostArray
+
+_POOL_VALUES = 1 << 22
+
+
+class RandomSource:
+    """Cuts every tensor from one pool of values, since drawing billions would take minutes."""
+
+    def __init__(self) -> None:
+        values = np.random.default_rng(0).standard_normal(_POOL_VALUES, np.float32) * 0.02
+        self._pool = (values.view(np.uint32) >> 16).astype(np.uint16)
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Any tensor can be made."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[HostArray, DType]]:
+        rows, columns = math.prod(shape[:-1]), shape[-1]
+        if len(shape) == 1 and name.endswith("weight"):
+            yield np.ones((1, columns), np.float32), DType.FLOAT32  # A norm.
+            return
+        rows_per_read = _POOL_VALUES // 2 // columns
+        for first in range(0, rows, rows_per_read):
+            start = zlib.crc32(f"{name} {first}".encode()) % (_POOL_VALUES // 2)
+            count = min(rows_per_read, rows - first) * columns
+            yield self._pool[start : start + count].reshape(-1, columns), DType.BFLOAT16

@@ -1,0 +1,111 @@
+"""Reads tensors from safetensors files, a few rows at a time.
+
+The safetensors library maps whole files, whose pages would then count beside the packed weights.
+Reading into one reused buffer keeps a single copy resident, and holds no lock on the interpreter.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from ritorno.backends.buffers import DType
+from ritorno.backends.interface import HOST_DTYPES, HostArray
+from ritorno.core.errors import CheckpointError
+from ritorno.core.fields import convert, read_json_object
+
+INDEX_FILE = "model.safetensors.index.json"
+
+_DTYPES = {"F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16}
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_READ_BYTES = 8 << 20
+
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Size, ...]
+    data_offsets: tuple[_Size, _Size]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    file: Path
+    data_start: int
+    entry: _Entry
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should hold the weights, whether or not they exist."""
+    if (folder / INDEX_FILE).is_file():
+        weight_map = read_json_object(folder / INDEX_FILE, CheckpointError).get("weight_map")
+        names = convert(weight_map, dict[str, str], f"weight_map in {INDEX_FILE}", CheckpointError)
+        return [folder / Path(name).name for name in sorted(set(names.values()))]
+    single = folder / "model.safetensors"
+    return [single] if single.is_file() else sorted(folder.glob("*.safetensors")) or [single]
+
+
+class SafetensorsSource:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, _Tensor] = {}
+        for file in weight_files(folder):
+            self._tensors |= _read_header(file)
+        self._buffer = np.empty(_READ_BYTES, np.uint8)
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self._tensors:
+            raise CheckpointError(f"the tensor {name} is missing from {self._folder}")
+        entry = self._tensors[name].entry
+        if entry.shape != shape:
+            raise CheckpointError(
+                f"the tensor {name} has shape {list(entry.shape)}; config.json implies {list(shape)}"
+            )
+        if entry.dtype not in _DTYPES:
+            raise CheckpointError(f"the tensor {name} is {entry.dtype}, not BF16, F16 or F32")
+        begin, end = entry.data_offsets
+        if end - begin != math.prod(shape) * _DTYPES[entry.dtype].itemsize:
+            raise CheckpointError(f"the tensor {name} has {end - begin:,} bytes, not its shape's")
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[HostArray, DType]]:
+        tensor = self._tensors[name]
+        dtype = _DTYPES[tensor.entry.dtype]
+        rows, row_bytes = math.prod(shape[:-1]), shape[-1] * dtype.itemsize
+        if row_bytes > len(self._buffer):
+            self._buffer = np.empty(row_bytes, np.uint8)
+        rows_per_read = len(self._buffer) // row_bytes
+        with tensor.file.open("rb") as file:
+            file.seek(tensor.data_start + tensor.entry.data_offsets[0])
+            for first in range(0, rows, rows_per_read):
+                data = self._buffer[: min(rows_per_read, rows - first) * row_bytes]
+                if file.readinto(data.data) != len(data):
+                    raise CheckpointError(f"{tensor.file} ends inside the tensor {name}")
+                yield data.view(HOST_DTYPES[dtype]).reshape(-1, shape[-1]), dtype
+
+
+def _read_header(path: Path) -> dict[str, _Tensor]:
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - 8):
+                raise CheckpointError(f"{path} is truncated, or is not a safetensors file")
+            header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} is missing; only safetensors weights can be read") from None
+    except OSError as problem:
+        raise CheckpointError(f"cannot read {path}: {problem.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as problem:
+        raise CheckpointError(f"{path} has a damaged header: {problem}") from None
+    data_start = 8 + header_bytes
+    needed = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if needed > file_bytes:
+        raise CheckpointError(f"{path} is truncated: it has {file_bytes:,} of {needed:,} bytes")
+    return {name: _Tensor(path, data_start, entry) for name, entry in entries.items()}

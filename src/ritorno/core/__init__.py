@@ -1,0 +1,1 @@
+"""Configuration, messages and errors that every layer shares."""

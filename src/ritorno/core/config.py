@@ -1,0 +1,124 @@
+"""The flags of every command that loads a model, which are also the keywords of `LLM`."""
+
+import re
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from ritorno.core.errors import ConfigError
+from ritorno.core.fields import convert, flag_name, json_object, refuse_unknown
+from ritorno.core.foreign_options import FOREIGN_FLAGS, check_environment
+from ritorno.core.graph_config import GraphConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+JsonObject = dict[str, Any]
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _flag(default: Any, help: str, metavar: str | None = "N") -> Any:
+    """A field that the command line offers. One with no metavar is a switch."""
+    return field(default=default, metadata={"help": help, "metavar": metavar})
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
+        "auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16, float32.", "T"
+    )
+    device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto or cpu.", "DEVICE")
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
+        None, "Compute threads. By default, the cores that this process may use."
+    )
+    seed: int | None = _flag(None, "Seeds the requests that bring no seed of their own.")
+    max_model_len: Count | None = _flag(
+        None, "Most tokens in a prompt and its reply. By default, the model's."
+    )
+    max_num_seqs: Count = _flag(64, "Most requests in one step.")
+    max_num_batched_tokens: Count = _flag(512, "Most tokens in one step.")
+    block_size: Annotated[int, Meta(ge=16, le=2**20, multiple_of=16)] = _flag(
+        32, "Tokens in a KV block, a multiple of 16."
+    )
+    num_gpu_blocks_override: Count | None = _flag(None, "The KV cache's size in blocks.")
+    kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = _flag(
+        None, "The KV cache's size, such as 4G. By default, a quarter of the available memory."
+    )
+    enable_prefix_caching: bool = _flag(True, "Reuse the KV blocks of earlier prompts.", None)
+    enforce_eager: bool = _flag(False, "Use no graphs: record every step afresh.", None)
+    compilation_config: JsonObject | None = _flag(None, "Graph options, as in vLLM.", "JSON")
+    graph_optimization_config: JsonObject | None = _flag(
+        None, "The same options, as in FastDeploy.", "JSON"
+    )
+    verify_graphs: bool = _flag(False, "Check every graph against eager execution first.", None)
+    verify_graphs_every: Count | None = _flag(
+        None, "Check every Nth replay, and retire a graph that fails."
+    )
+    chat_template: str | None = _flag(None, "A Jinja chat template, or its file.", "TEXT")
+    revision: str | None = _flag(None, "A branch, tag or commit on the hub.", "TEXT")
+    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
+        "auto", "dummy makes random weights, for benchmarks.", "FORMAT"
+    )
+    hf_overrides: JsonObject | None = _flag(None, "Replaces keys of config.json.", "JSON")
+
+
+@dataclass(frozen=True)
+class EngineConfig(EngineFlags):
+    model: str = DEFAULT_MODEL
+    graphs: GraphConfig = field(default_factory=GraphConfig)
+
+    @classmethod
+    def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
+        """Check a user's flags. A flag that is None takes its default."""
+        ours = {flag.name: flag for flag in fields(EngineFlags)}
+        refuse_unknown(flags, [*ours, *FOREIGN_FLAGS], "flag")
+        values: dict[str, Any] = {}
+        for name, value in flags.items():
+            if value is None:
+                continue
+            if name in FOREIGN_FLAGS:
+                FOREIGN_FLAGS[name].check(flag_name(name), value)
+                continue
+            if ours[name].metadata["metavar"] == "JSON":
+                value = json_object(value, flag_name(name))
+            elif ours[name].metadata["metavar"] == "N" and isinstance(value, str):
+                value = _parse_count(value, flag_name(name))
+            elif name == "dtype":
+                value = _DTYPE_ALIASES.get(str(value), str(value).removeprefix("torch."))
+            values[name] = convert(value, ours[name].type, flag_name(name))
+        check_environment()
+        if {"num_gpu_blocks_override", "kv_cache_memory_bytes"} <= values.keys():
+            raise ConfigError("give --num-gpu-blocks-override or --kv-cache-memory-bytes, not both")
+        graphs = GraphConfig.parse(
+            values.get("compilation_config", {}),
+            values.get("graph_optimization_config", {}),
+            enforce_eager=values.get("enforce_eager", False),
+        )
+        return cls(model=str(model), graphs=graphs, **values)
+
+
+def _parse_count(text: str, name: str) -> int:
+    """A whole number. As in vLLM, k, m and g are powers of 1,000, and K, M and G of 1,024."""
+    if re.fullmatch(r"-?[0-9]+", text):
+        return int(text)
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgKMG])", text)
+    if not match:
+        raise ConfigError(f"{name} must be a whole number, such as 4096 or 4K, not {text!r}")
+    number, unit = match.groups()
+    return int(float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1))
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The engine's capacities, once the model and the machine are known."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

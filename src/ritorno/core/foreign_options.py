@@ -1,0 +1,70 @@
+"""Options of vLLM and FastDeploy that Ritorno lacks. None is ignored silently."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ritorno.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ForeignOption:
+    why: str
+    harmless: tuple[object, ...] | None = None
+    """The values that change nothing here, and are accepted. None accepts all."""
+    is_switch: bool = False
+
+    def check(self, name: str, value: object) -> None:
+        if self.harmless is not None and str(value) not in map(str, self.harmless):
+            raise ConfigError(f"{name} {value!r} is not supported: {self.why}")
+        logger.warning("%s has no effect: %s", name, self.why)
+
+
+_ONE_DEVICE = "a model runs on one device"
+_NO_COMPILER = "graphs are recorded, not compiled"
+_NO_IMAGES = "only text models are supported"
+_NO_TOOLS = "tool calls are not supported"
+
+FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
+    "cpu_offload_gb": ForeignOption(_ONE_DEVICE, (0,)),
+    "data_parallel_size": ForeignOption("a server runs one engine", (1,)),
+    "distributed_executor_backend": ForeignOption(_ONE_DEVICE, ("uni",)),
+    "enable_chunked_prefill": ForeignOption("prefill is always chunked", (True,), is_switch=True),
+    "enable_lora": ForeignOption("adapters are not supported", (False,), is_switch=True),
+    "gpu_memory_utilization": ForeignOption("on a CPU, use --kv-cache-memory-bytes"),
+    "kv_cache_dtype": ForeignOption("the KV cache follows --dtype", ("auto",)),
+    "limit_mm_per_prompt": ForeignOption(_NO_IMAGES),
+    "pipeline_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
+    "quantization": ForeignOption("weights run in bfloat16, float16 or float32", ()),
+    "speculative_config": ForeignOption("there is no speculative decoding", ()),
+    "swap_space": ForeignOption("a preempted request is recomputed, not swapped"),
+    "tensor_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
+    "tokenizer": ForeignOption("the tokenizer is the checkpoint's own", ()),
+    "trust_remote_code": ForeignOption("no code from a checkpoint ever runs", is_switch=True),
+}
+
+FOREIGN_SERVER_FLAGS: Mapping[str, ForeignOption] = {
+    "enable_auto_tool_choice": ForeignOption(_NO_TOOLS, (False,), is_switch=True),
+    "profiler_config": ForeignOption("there is no profiler; try `ritorno graphs show`", ()),
+    "reasoning_parser": ForeignOption("reasoning stays in the reply's content", ()),
+    "tool_call_parser": ForeignOption(_NO_TOOLS, ()),
+}
+
+FOREIGN_GRAPH_KEYS: Mapping[str, ForeignOption] = {
+    "compile_mm_encoder": ForeignOption(_NO_COMPILER),
+    "cudagraph_mm_encoder": ForeignOption(_NO_IMAGES),
+    "encoder_cudagraph_max_vision_items_per_batch": ForeignOption(_NO_IMAGES),
+    "encoder_cudagraph_token_budgets": ForeignOption(_NO_IMAGES),
+    "graph_opt_level": ForeignOption(_NO_COMPILER),
+    "level": ForeignOption(_NO_COMPILER),
+    "mode": ForeignOption(_NO_COMPILER),
+}
+
+
+def check_environment() -> None:
+    for variable in ("VLLM_USE_V1", "VLLM_ATTENTION_BACKEND"):
+        if variable in os.environ:
+            logger.warning("%s has no effect: there is one engine and attention kernel", variable)

@@ -1,0 +1,45 @@
+"""What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ritorno.core.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """One choice of one prompt, checked, and with every default filled in."""
+
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    noise_key: int
+    """64 bits that fix all of this choice's sampling noise."""
+    cache_salt: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """The model's own log probabilities at one position, before temperature and penalties."""
+
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+@dataclass(slots=True)
+class TokenEvent:
+    """A request's next token. `token` is None only when max_tokens is 0."""
+
+    request_id: int
+    token: int | None
+    logprobs: TokenLogprobs | None
+    finish_reason: FinishReason | None
+    cached_tokens: int
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """On the first event: an entry for each prompt token but the first."""

@@ -1,0 +1,19 @@
+"""A progress bar on standard error, if that is a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(label: str, total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
+    """Gives a function to call as each of `total` items ends."""
+    if not wanted or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda: progress.advance(task)

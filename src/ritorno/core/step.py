@@ -1,0 +1,40 @@
+"""What the scheduler hands the runner for one step, and what it gets back."""
+
+from dataclasses import dataclass
+
+from ritorno.core.messages import EngineRequest, TokenLogprobs
+
+
+@dataclass(slots=True)
+class Admission:
+    """What the runner must store when a request takes a row of its tables."""
+
+    request: EngineRequest
+    tokens: list[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One request's part of a step: the positions [start, end)."""
+
+    row: int
+    start: int
+    end: int
+    is_prefill: bool
+    logit_positions: range
+    """Positions whose logits are needed, each to score or sample the token after it."""
+    blocks: list[int]
+    new_blocks: int
+    """How many of the last `blocks` are not in the block table yet."""
+    admission: Admission | None = None
+
+
+@dataclass(slots=True)
+class StepResult:
+    """An entry for each logit position of each chunk, in order."""
+
+    tokens: list[int]
+    logprobs: dict[int, TokenLogprobs]
+    """By entry, for those that asked."""
+    state_lost: bool = False
+    """A faulty graph wrote outside the step, so no cached state can be trusted."""

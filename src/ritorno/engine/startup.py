@@ -1,0 +1,63 @@
+"""Builds an engine from flags and a checkpoint's folder."""
+
+import logging
+from pathlib import Path
+
+from ritorno.backends.devices import create_backend
+from ritorno.checkpoint.locate import locate
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.random_source import RandomSource
+from ritorno.checkpoint.safetensors import SafetensorsSource
+from ritorno.checkpoint.weights import Weights
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import GraphError
+from ritorno.engine.capacity import resolve_limits
+from ritorno.engine.engine import Engine
+from ritorno.models.registry import family_of
+from ritorno.runner.inspection import verify_graphs
+from ritorno.runner.runner import Runner
+from ritorno.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+
+def locate_checkpoint(config: EngineConfig) -> Path:
+    return locate(config.model, config.revision, need_weights=config.load_format != "dummy")
+
+
+def load_engine(config: EngineConfig, folder: Path) -> Engine:
+    """Everything that can be refused is, before the slow reading of the weights begins."""
+    backend = create_backend(config)
+    model_config = ModelConfig.read(folder, config.hf_overrides)
+    family = family_of(model_config)
+    dtype = model_config.dtype(config.dtype)
+    source = RandomSource() if config.load_format == "dummy" else SafetensorsSource(folder)
+    weights = Weights(backend, source, dtype)
+    model = family(model_config, weights)
+
+    shapes, block_size = model.cache_shapes, config.block_size
+    block_bytes = sum(backend.cache_block_bytes(shape, block_size, dtype) for shape in shapes)
+    available_bytes = backend.available_bytes() - weights.nbytes
+    limits = resolve_limits(config, model.max_positions, block_bytes, available_bytes)
+    caches = [backend.allocate_cache(shape, limits.num_blocks, block_size, dtype) for shape in shapes]
+
+    weights.load()
+    logger.info(
+        "%s: %.0f MB of %s weights on %s; KV cache of %d tokens, context of %d",
+        *(config.model, weights.nbytes / 1e6, dtype.label, backend.description),
+        *(limits.num_blocks * block_size, limits.max_model_len),
+    )
+    runner = Runner(backend, model, caches, limits, config)
+    if config.verify_graphs:
+        _require_sound_graphs(runner)
+    # A step that is already submitted could not be spared the damage that a check finds.
+    steps_in_flight = 1 if config.verify_graphs_every else backend.steps_in_flight
+    return Engine(runner, Scheduler(limits, config.enable_prefix_caching), steps_in_flight)
+
+
+def _require_sound_graphs(runner: Runner) -> None:
+    logger.info("checking %d graphs against eager execution", len(runner.executor.graphs))
+    for _, mismatch in verify_graphs(runner):
+        if mismatch:
+            raise GraphError(str(mismatch))
+    logger.info("every graph matches eager execution")

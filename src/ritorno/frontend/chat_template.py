@@ -1,0 +1,126 @@
+"""Renders messages with a checkpoint's Jinja template, in a sandbox."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.core.errors import CheckpointError, ConfigError, RequestError
+from ritorno.core.fields import read_text
+
+Message = Mapping[str, Any]
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training. Here it is just its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _compile(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as problem:
+        raise CheckpointError(
+            f"the chat template is invalid at line {problem.lineno}: {problem.message}"
+        ) from None
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, override: str | None = None) -> None:
+        settings = ModelConfig.read_optional(folder / "tokenizer_config.json")
+        older_settings = ModelConfig.read_optional(folder / "special_tokens_map.json")
+        self.special_tokens = _special_tokens(older_settings) | _special_tokens(settings)
+        source = _given_source(override) if override else _own_source(folder, settings)
+        self._template = _compile(source) if source else None
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise RequestError(
+                "the model has no chat template; pass one with --chat-template", "messages"
+            )
+        if not messages:
+            raise RequestError("messages is empty", "messages")
+        plain = [_with_plain_content(message) for message in messages]
+        context = {"add_generation_prompt": True, "tools": None, **self.special_tokens, **variables}
+        try:
+            return self._template.render(context | {"messages": plain})
+        except Exception as problem:  # A template is a program, and can fail in any way.
+            raise RequestError(f"the chat template failed: {problem}", "messages") from None
+
+
+def _special_tokens(settings: ModelConfig) -> dict[str, str]:
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.values.items()
+        if key.endswith("_token")
+    }
+    return {key: value for key, value in tokens.items() if isinstance(value, str)}
+
+
+def _given_source(text: str) -> str:
+    if os.path.isfile(text):
+        return read_text(Path(text), ConfigError)
+    if "{" not in text:
+        raise ConfigError(f"--chat-template {text!r} is neither a file nor a template")
+    return text
+
+
+def _own_source(folder: Path, settings: ModelConfig) -> str:
+    if (folder / "chat_template.jinja").is_file():
+        return read_text(folder / "chat_template.jinja", CheckpointError)
+    separate = ModelConfig.read_optional(folder / "chat_template.json")
+    holder = separate if separate.has("chat_template") else settings
+    source = holder.get("chat_template", str | list[dict[str, str]], "")
+    if isinstance(source, list):
+        source = next((one.get("template") for one in source if one.get("name") == "default"), "")
+    return str(source or "")
+
+
+def _with_plain_content(message: Message) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("each message must be an object with a role", "messages")
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "\n".join(map(_text_of, content))
+    elif content is not None and not isinstance(content, str):
+        raise RequestError("a message's content must be a string or a list of parts", "messages")
+    return {**message, "content": content or ""}
+
+
+def _text_of(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if not isinstance(part, Mapping) or kind != "text":
+        raise RequestError(f"content of type {kind!r} is not supported, only text", "messages")
+    if not isinstance(text := part.get("text"), str):
+        raise RequestError("a text part must have a string under 'text'", "messages")
+    return text

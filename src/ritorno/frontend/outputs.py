@@ -1,0 +1,79 @@
+"""What `LLM` returns, in vLLM's shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ritorno.core.messages import FinishReason, TokenLogprobs
+from ritorno.frontend.reply import Reply
+from ritorno.frontend.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PositionLogprobs = dict[int, Logprob]
+"""By token id: the token at this position first, then the most probable ones."""
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[PositionLogprobs] | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def position_logprobs(entry: TokenLogprobs, tokenizer: Tokenizer) -> PositionLogprobs:
+    ranked = [(token, logprob, rank) for rank, (token, logprob) in enumerate(entry.top, 1)]
+    return {
+        token: Logprob(logprob, rank, tokenizer.token_text(token))
+        for token, logprob, rank in [(entry.token, entry.logprob, entry.rank), *ranked]
+    }
+
+
+def request_output(
+    prompt: str | None, replies: Sequence[Reply], tokenizer: Tokenizer
+) -> RequestOutput:
+    """`replies` are the finished choices of one prompt."""
+    first = replies[0]
+    wants_logprobs = first.request.params.logprobs is not None
+    outputs = []
+    for index, whole in enumerate(reply.whole() for reply in replies):
+        logprobs = [position_logprobs(entry, tokenizer) for entry in whole.logprobs]
+        total = sum(entry.logprob for entry in whole.logprobs)
+        outputs.append(
+            CompletionOutput(
+                index=index,
+                text=whole.text,
+                token_ids=whole.tokens,
+                cumulative_logprob=total if wants_logprobs else None,
+                logprobs=logprobs if wants_logprobs else None,
+                finish_reason=whole.finish_reason,
+                stop_reason=whole.stop_reason,
+            )
+        )
+    prompt_logprobs: list[PositionLogprobs | None] | None = None
+    if first.prompt_logprobs is not None:
+        prompt_logprobs = [None, *(position_logprobs(e, tokenizer) for e in first.prompt_logprobs)]
+    request = first.request
+    return RequestOutput(
+        str(request.id), prompt, request.prompt, prompt_logprobs, outputs, first.cached_tokens
+    )

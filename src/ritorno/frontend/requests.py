@@ -1,0 +1,91 @@
+"""Checks a prompt and its parameters against the engine's limits, so that the engine need not."""
+
+import hashlib
+import itertools
+import operator
+import random
+from collections.abc import Collection, Iterable, Sequence
+
+from ritorno.core.config import Limits
+from ritorno.core.errors import RequestError
+from ritorno.core.messages import EngineRequest
+from ritorno.core.sampling_params import SamplingParams
+
+
+class RequestBuilder:
+    def __init__(
+        self, limits: Limits, vocab_size: int, eos_tokens: Collection[int], seed: int | None
+    ) -> None:
+        self._max_model_len = limits.max_model_len
+        self._vocab_size = vocab_size
+        self._eos_tokens = frozenset(token for token in eos_tokens if 0 <= token < vocab_size)
+        self._seeds = random.Random(seed)
+        self._ids = itertools.count()
+
+    def build(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        must_fit: bool = False,
+    ) -> list[EngineRequest]:
+        """A request for each choice. A `max_tokens` that overruns the context is refused if
+        `must_fit`, and otherwise cut to it."""
+        max_tokens = self._max_tokens(len(prompt), params, must_fit)
+        tokens = self._checked_ids(prompt, "prompt")
+        self._checked_ids(params.logit_bias or (), "logit_bias")
+        stop_tokens = frozenset(self._checked_ids(params.stop_token_ids or (), "stop_token_ids"))
+        if not params.ignore_eos:
+            stop_tokens |= self._eos_tokens
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        return [
+            EngineRequest(
+                id=next(self._ids),
+                prompt=tokens,
+                params=params,
+                max_tokens=max_tokens,
+                stop_tokens=stop_tokens,
+                noise_key=_noise_key(seed, choice),
+                cache_salt=cache_salt,
+            )
+            for choice in range(params.n)
+        ]
+
+    def _max_tokens(self, prompt_tokens: int, params: SamplingParams, must_fit: bool) -> int:
+        if prompt_tokens == 0:
+            raise RequestError("the prompt is empty", "prompt")
+        room = self._max_model_len - prompt_tokens
+        wanted = params.max_tokens
+        if room < (0 if wanted == 0 else 1):
+            problem, param = " and leaves no room for a reply" if room == 0 else "", "prompt"
+        elif must_fit and wanted is not None and wanted > room:
+            problem, param = f" and max_tokens is {wanted:,}", "max_tokens"
+        elif params.min_tokens > room:
+            problem, param = f" and min_tokens is {params.min_tokens:,}", "min_tokens"
+        else:
+            return room if wanted is None else min(int(wanted), room)
+        raise RequestError(
+            f"prompt has {prompt_tokens:,} tokens{problem}; "
+            f"--max-model-len is {self._max_model_len:,}",
+            param,
+            code="context_length_exceeded",
+        )
+
+    def _checked_ids(self, ids: Iterable[int], name: str) -> list[int]:
+        try:
+            tokens = list(map(operator.index, ids))
+        except TypeError:
+            raise RequestError(f"the token ids of {name} must be whole numbers", name) from None
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"{name} has the token id {token}, outside the vocabulary of "
+                    f"{self._vocab_size:,}",
+                    name,
+                )
+        return tokens
+
+
+def _noise_key(seed: int, choice: int) -> int:
+    digest = hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

@@ -1,0 +1,79 @@
+"""A checkpoint's tokenizer.json."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.core.fields import read_text
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        text = read_text(path, CheckpointError)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
+        except Exception as problem:  # The library raises nothing narrower.
+            raise CheckpointError(f"{path} is not a valid tokenizer: {problem}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        # Some decoders drop a space at the start of a text, so a token is decoded after these.
+        self._lead_in = self.encode("a", add_special_tokens=False)
+        self._lead_in_length = len(self.decode(self._lead_in))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as problem:
+            raise RequestError(
+                f"the prompt has a lone surrogate at character {problem.start}", "prompt"
+            ) from None
+        # The batch form lets other threads run meanwhile.
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text. It may begin or end inside a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def token_text(self, token: int) -> str:
+        """A token as log probabilities name it. As with OpenAI, part of a character is spelt out,
+        so that different tokens have different names."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token)
+        if piece is None:  # Models often have more rows of embeddings than tokens.
+            return b""
+        text = self.decode([*self._lead_in, token])[self._lead_in_length :]
+        if "\ufffd" in text:
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                return bytes.fromhex(piece[3:5])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()

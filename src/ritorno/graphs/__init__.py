@@ -1,0 +1,1 @@
+"""Recording, planning, replaying and checking steps. Knows no model and no device."""

@@ -1,0 +1,85 @@
+"""One block of memory for the temporaries of every graph and every eager step.
+
+The largest step is planned once: temporaries whose lifetimes do not overlap may share bytes. A
+smaller step makes the same temporaries in the same order, only shorter, so it takes the same
+offsets. The arena's size is therefore exact, known at start-up, and never changes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ritorno.backends.buffers import Buffer, DType, Storage
+from ritorno.backends.interface import Backend
+from ritorno.backends.launches import Launch
+from ritorno.backends.ops import Ops
+from ritorno.core.errors import GraphError
+
+_ALIGNMENT_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A temporary's bytes, which are its own from launch `first_use` through `last_use`."""
+
+    offset: int
+    nbytes: int
+    first_use: int
+    last_use: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+
+def lifetimes(launches: Sequence[Launch]) -> tuple[dict[Storage, int], dict[Storage, int]]:
+    """The first and the last launch that uses each storage."""
+    uses = [(buffer.storage, at) for at, launch in enumerate(launches) for buffer in launch.buffers()]
+    return dict(reversed(uses)), dict(uses)
+
+
+def plan_slots(recording: Ops) -> list[Slot]:
+    """Give each temporary, in order of birth, the lowest gap among those still alive."""
+    first_uses, last_uses = lifetimes(recording.launches)
+    slots: dict[Storage, Slot] = {}
+    alive: list[Slot] = []
+    for storage in sorted(recording.temporaries, key=first_uses.__getitem__):
+        nbytes = storage.nbytes + -storage.nbytes % _ALIGNMENT_BYTES
+        alive = [slot for slot in alive if slot.last_use >= first_uses[storage]]
+        offset = 0
+        for slot in sorted(alive, key=lambda slot: slot.offset):
+            if slot.offset - offset >= nbytes:
+                break
+            offset = slot.end
+        slots[storage] = Slot(offset, nbytes, first_uses[storage], last_uses[storage])
+        alive.append(slots[storage])
+    return [slots[storage] for storage in recording.temporaries]
+
+
+class Arena:
+    def __init__(self, backend: Backend, largest: Ops) -> None:
+        self._slots = plan_slots(largest)
+        slot_bytes = max((slot.end for slot in self._slots), default=0)
+        self.nbytes = slot_bytes + backend.scratch_bytes(largest.launches)
+        self.memory = backend.allocate(self.nbytes, 1, DType.BYTE)
+        self.scratch = self.memory.slice(slot_bytes, self.nbytes)
+
+    def place(self, recording: Ops) -> None:
+        """Give a recording's temporaries their addresses."""
+        first_uses, last_uses = lifetimes(recording.launches)
+        if len(recording.temporaries) > len(self._slots):
+            raise GraphError("a step makes more temporaries than the largest step does")
+        owner, base = self.memory.storage.owner, self.memory.address
+        for storage, slot in zip(recording.temporaries, self._slots, strict=False):
+            if (
+                storage.nbytes > slot.nbytes
+                or first_uses[storage] < slot.first_use
+                or last_uses[storage] > slot.last_use
+            ):
+                name = recording.launches[first_uses[storage]].name
+                raise GraphError(f"the output of {name} does not fit the largest step's plan")
+            storage.owner, storage.address = owner, base + slot.offset
+
+    def offset_of(self, buffer: Buffer) -> int | None:
+        """None if the buffer lives outside the arena."""
+        offset = buffer.address - self.memory.address
+        return offset if 0 <= offset < self.nbytes else None

@@ -1,0 +1,150 @@
+"""Owns the graphs: captures the plan, then replays or runs eagerly each step it is given."""
+
+import dataclasses
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ritorno.core.errors import GraphError
+from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.graphs.dispatch import StepShape, choose
+from ritorno.graphs.plan import CapturePlan, Fallback, GraphKey, StepLimits, make_plan
+from ritorno.graphs.recorder import Recorder, Recording
+from ritorno.graphs.self_check import Footprint, Mismatch, check_replay
+from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics
+
+logger = logging.getLogger(__name__)
+
+
+class GraphExecutor:
+    plan: CapturePlan
+    graphs: dict[GraphKey, Recording]
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        config: GraphConfig,
+        limits: StepLimits,
+        load_warm_up: Callable[[GraphKey], None],
+        verify_every: int | None = None,
+    ) -> None:
+        """`load_warm_up` fills the step's inputs with work for a graph that changes no state."""
+        self.recorder = recorder
+        self._config = config
+        self._limits = limits
+        self._load_warm_up = load_warm_up
+        self._verify_every = verify_every
+        self._statistics = Statistics()
+        self._capture(config)
+        if self.plan.mode is not (wanted := config.mode or GraphMode.FULL):
+            op = recorder.weakest_op
+            logger.warning(
+                "graph mode %s steps down to %s: the op %s supports only %s",
+                *(wanted, self.plan.mode, op.__name__, op.support.name),
+            )
+
+    def recapture(self, sizes: tuple[int, ...]) -> None:
+        """Replace every graph. If that fails, the old ones stay."""
+        self._capture(dataclasses.replace(self._config, capture_sizes=sizes))
+
+    def run(self, step: StepShape, footprint: Callable[[], Footprint]) -> Mismatch | None:
+        """Run the step whose inputs are loaded. If its replay was checked and found wrong, the
+        step has the eager result all the same, and the mismatch is returned."""
+        choice = choose(step, self.plan, self._retired)
+        mismatch = None
+        if isinstance(choice, Fallback):
+            self.recorder.run(self.recorder.eager(step.tokens))
+        elif self._is_check_due():
+            mismatch = self.check(choice, step.tokens, footprint())
+            if mismatch:
+                logger.error("%s; the graph is retired", mismatch)
+                self._retired.add(choice)
+                choice = Fallback.RETIRED
+        else:
+            self.recorder.run(self.graphs[choice])
+        self._statistics.count(step, choice)
+        if logger.isEnabledFor(logging.DEBUG):
+            steps = self._statistics.steps()
+            how = "eager" if isinstance(choice, Fallback) else "replayed"
+            logger.debug(
+                "%s step of %d tokens: %s (%s); %d of %d steps replayed",
+                *(step.kind, step.tokens, how, choice, steps.replayed, steps.total),
+            )
+        return mismatch
+
+    def check(self, key: GraphKey, tokens: int, footprint: Footprint) -> Mismatch | None:
+        """Run the loaded step both eagerly and on the graph `key`, and compare."""
+        return check_replay(self.recorder, key, self.graphs[key], tokens, footprint)
+
+    def report(self) -> GraphReport:
+        statistics = self._statistics
+        rows = [
+            GraphRow(
+                kind=str(key.kind),
+                size=key.size,
+                piecewise=self.plan.is_piecewise(key.kind),
+                replays=statistics.replays[key],
+                live_tokens=statistics.live_tokens[key],
+                retired=key in self._retired,
+            )
+            for key in sorted(self.graphs, key=lambda key: (key.kind, key.size))
+        ]
+        return GraphReport(
+            mode=str(self.plan.mode),
+            capture_seconds=self._capture_seconds,
+            arena_bytes=self.recorder.arena.nbytes,
+            graphs=rows,
+            steps=statistics.steps(),
+            histogram=statistics.sorted_histogram(),
+        )
+
+    def _is_check_due(self) -> bool:
+        every = self._verify_every
+        return every is not None and (self._statistics.replays.total() + 1) % every == 0
+
+    def _capture(self, config: GraphConfig) -> None:
+        started = time.perf_counter()
+        plan = make_plan(config, self._limits, self.recorder.weakest_op.support)
+        with _collector_paused():
+            graphs = self._capture_plan(plan)
+        if missing := [str(key) for key in plan.graph_keys() if key not in graphs]:
+            raise GraphError(f"planned but not captured: {', '.join(missing)}")
+        self.plan, self.graphs = plan, graphs
+        self._retired: set[GraphKey] = set()
+        self._capture_seconds = time.perf_counter() - started
+        logger.info(
+            "graphs: mode %s, %d captured in %.3f s, arena %s bytes",
+            *(plan.mode, len(graphs), self._capture_seconds, f"{self.recorder.arena.nbytes:,}"),
+        )
+        for kind, sizes in plan.sizes.items():
+            logger.info("%s graph sizes: %s", kind, list(sizes))
+
+    def _capture_plan(self, plan: CapturePlan) -> dict[GraphKey, Recording]:
+        graphs = {}
+        keys = plan.graph_keys()
+        for key in keys:
+            for done in range(1, self._config.warmups + 1):
+                self._load_warm_up(key)
+                self.recorder.run(self.recorder.eager(key.size))
+                logger.debug("warm-up %d of %d for the %s", done, self._config.warmups, key)
+            if plan.is_piecewise(key.kind):
+                needed = self._limits.support_needed(key.kind)
+                graphs[key] = self.recorder.piecewise(key.size, needed)
+            else:
+                graphs[key] = self.recorder.full(key.size)
+            logger.debug("captured the %s, %d of %d", key, len(graphs), len(keys))
+        return graphs
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Capture makes many objects and no garbage, so collections would only scan them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

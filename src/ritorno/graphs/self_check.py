@@ -1,0 +1,181 @@
+"""Checks one replay against eager execution, and finds the launch at fault.
+
+The step runs eagerly at its exact size, is undone, and is replayed over an arena full of NaN. The
+two must agree bit for bit on the results and on the state that the step owns, and the replay must
+leave all other state alone. Whatever the verdict, the step ends with its eager outcome.
+"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ritorno.backends.buffers import Buffer
+from ritorno.backends.interface import Backend, HostArray
+from ritorno.backends.launches import Launch
+from ritorno.graphs.arena import Arena, lifetimes
+from ritorno.graphs.plan import GraphKey
+from ritorno.graphs.recorder import Recorder, Recording
+
+
+@dataclass(frozen=True)
+class State:
+    """A buffer that outlives steps. The step under check may write only `owned_rows`."""
+
+    row_name: str
+    buffer: Buffer
+    owned_rows: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Everything outside the arena that a step's launches could change."""
+
+    results: Buffer
+    """The live rows."""
+    states: Sequence[State]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    graph: GraphKey
+    tokens: int
+    cause: str
+    wrote_outside: bool = False
+    """State that belongs to other steps is lost."""
+
+    def __str__(self) -> str:
+        return f"the {self.graph} is wrong at {self.tokens} live tokens: {self.cause}"
+
+
+@dataclass(frozen=True)
+class _Region:
+    name: str
+    buffer: Buffer
+
+
+def check_replay(
+    recorder: Recorder, key: GraphKey, graph: Recording, tokens: int, footprint: Footprint
+) -> Mismatch | None:
+    backend = recorder.backend
+    eager = recorder.eager(tokens)
+    owned = [_row(state, row) for state in footprint.states for row in state.owned_rows]
+    owned.append(_Region("the results", footprint.results))
+    backend.fill_with_nan(footprint.results)
+    before = _read(backend, owned)
+
+    def rewind() -> None:
+        _write(backend, owned, before)
+        backend.fill_with_nan(recorder.arena.memory)
+
+    checksums = [backend.checksum_rows(state.buffer) for state in footprint.states]
+    recorder.run(eager)
+    expected = _read(backend, owned)
+    if overlap := _find_overlap(graph.launches, recorder.arena):
+        return Mismatch(key, tokens, overlap)
+
+    rewind()
+    recorder.run(graph)
+    wrong = [
+        region
+        for region, ours, theirs in zip(owned, _read(backend, owned), expected, strict=True)
+        if ours.tobytes() != theirs.tobytes()
+    ]
+    strays = _find_strays(backend, footprint.states, checksums)
+    if not wrong and not strays:
+        return None
+
+    watched = (strays or wrong)[0]
+    digests = []
+    for recording in (eager, graph):
+        rewind()
+        if strays:
+            # It is lost already, and the same stray write would not show over its own result.
+            backend.write(watched.buffer, np.zeros(watched.buffer.columns, np.uint8))
+        digests.append(_digest_each_launch(recorder, recording, watched.buffer))
+    _write(backend, owned, expected)
+    cause = _first_difference(graph.launches, *digests, watched, outside=bool(strays))
+    return Mismatch(key, tokens, cause, wrote_outside=bool(strays))
+
+
+def _row(state: State, row: int) -> _Region:
+    return _Region(f"{state.row_name} {row}", state.buffer.slice(row, row + 1))
+
+
+def _read(backend: Backend, regions: Sequence[_Region]) -> list[HostArray]:
+    return [backend.read(region.buffer)() for region in regions]
+
+
+def _write(backend: Backend, regions: Sequence[_Region], contents: Sequence[HostArray]) -> None:
+    for region, values in zip(regions, contents, strict=True):
+        backend.write(region.buffer, values)
+
+
+def _find_strays(
+    backend: Backend, states: Sequence[State], checksums: Sequence[HostArray]
+) -> list[_Region]:
+    strays = []
+    for state, before in zip(states, checksums, strict=True):
+        changed = np.flatnonzero(backend.checksum_rows(state.buffer) != before).tolist()
+        strays += [_row(state, row) for row in sorted(set(changed) - set(state.owned_rows))]
+    return strays
+
+
+def _find_overlap(launches: Sequence[Launch], arena: Arena) -> str | None:
+    """Eager steps share the arena's plan, so comparing with one could not show a fault in it."""
+    first_uses, last_uses = lifetimes(launches)
+    alive: list[Buffer] = []
+    for at, launch in enumerate(launches):
+        new = launch.out.storage
+        if first_uses[new] != at or arena.offset_of(launch.out) is None:
+            continue
+        alive = [buffer for buffer in alive if last_uses[buffer.storage] >= at]
+        for old in (buffer.storage for buffer in alive):
+            if new.address < old.address + old.nbytes and old.address < new.address + new.nbytes:
+                return (
+                    f"the output of {_describe(launches, at)} overlaps in the arena with that of "
+                    f"{_describe(launches, first_uses[old])}, which is still needed"
+                )
+        alive.append(launch.out)
+    return None
+
+
+def _digest_each_launch(
+    recorder: Recorder, recording: Recording, watched: Buffer
+) -> list[tuple[int, int]]:
+    """Run launch by launch, and digest each one's live output and `watched` as it leaves it."""
+    backend = recorder.backend
+    programs = [one for whole in recorder.programs(recording) for one in backend.split(whole)]
+    digests = []
+    for launch, program in zip(recording.launches, programs, strict=True):
+        backend.run([program])
+        out = launch.out
+        if out.live:
+            live = backend.read(out.live.total)().item() - out.live.skipped
+            out = out.slice(0, min(max(live, 0), out.rows))
+        contents = backend.read(out)().tobytes(), backend.read(watched)().tobytes()
+        digests.append((zlib.crc32(contents[0]), zlib.crc32(contents[1])))
+    return digests
+
+
+def _first_difference(
+    launches: Sequence[Launch],
+    eager: list[tuple[int, int]],
+    replayed: list[tuple[int, int]],
+    watched: _Region,
+    outside: bool,
+) -> str:
+    # A graph may end with launches that a smaller step lacks. They should do nothing.
+    eager = eager + [(zlib.crc32(b""), eager[-1][1])] * (len(replayed) - len(eager))
+    for at, (ours, theirs) in enumerate(zip(replayed, eager, strict=True)):
+        if ours[0] != theirs[0]:
+            return f"{_describe(launches, at)} is the first whose output differs from eager"
+        if ours[1] != theirs[1]:
+            how = ", which is outside the step" if outside else " differently from eager"
+            return f"{_describe(launches, at)} writes {watched.name}{how}"
+    return f"{watched.name} changed, but no launch differs from eager when they run one by one"
+
+
+def _describe(launches: Sequence[Launch], at: int) -> str:
+    return f"launch {at} ({launches[at].name})"

@@ -1,0 +1,62 @@
+"""Counts of how steps ran, and the report that is made of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from ritorno.graphs.dispatch import StepShape
+from ritorno.graphs.plan import Fallback, GraphKey, Kind
+
+
+@dataclass(frozen=True)
+class GraphRow:
+    kind: str
+    size: int
+    piecewise: bool
+    replays: int
+    live_tokens: int
+    retired: bool = False
+
+
+@dataclass(frozen=True)
+class StepCounts:
+    total: int
+    replayed: int
+    eager: dict[str, int]
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    """The body of `GET /graphs`. Users save these, so a new field needs a default."""
+
+    mode: str
+    capture_seconds: float
+    arena_bytes: int
+    graphs: list[GraphRow]
+    steps: StepCounts
+    histogram: dict[str, dict[int, int]]
+
+
+@dataclass
+class Statistics:
+    replays: Counter[GraphKey] = field(default_factory=Counter)
+    live_tokens: Counter[GraphKey] = field(default_factory=Counter)
+    eager: Counter[Fallback] = field(default_factory=Counter)
+    histogram: defaultdict[Kind, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+
+    def count(self, step: StepShape, choice: GraphKey | Fallback) -> None:
+        if isinstance(choice, GraphKey):
+            self.replays[choice] += 1
+            self.live_tokens[choice] += step.tokens
+        else:
+            self.eager[choice] += 1
+        # The histogram is for choosing sizes, and no size would make a long prefill replay.
+        if choice is not Fallback.LONG_PREFILL:
+            self.histogram[step.kind][step.tokens] += 1
+
+    def steps(self) -> StepCounts:
+        replayed = self.replays.total()
+        eager = {str(reason): count for reason, count in self.eager.items()}
+        return StepCounts(replayed + self.eager.total(), replayed, eager)
+
+    def sorted_histogram(self) -> dict[str, dict[int, int]]:
+        return {str(kind): dict(sorted(self.histogram[kind].items())) for kind in Kind}

@@ -1,0 +1,32 @@
+"""The families, by the `model_type` of their config.json."""
+
+from collections.abc import Callable
+
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import CheckpointError
+from ritorno.models import llama, mistral, qwen2, qwen3
+from ritorno.models.interface import Model
+
+Family = Callable[[ModelConfig, Weights], Model]
+
+FAMILIES: dict[str, Family] = {
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+}
+
+
+def family_of(config: ModelConfig) -> Family:
+    model_type = config.get("model_type", str)
+    architectures = config.get("architectures", list[str], [])
+    if model_type not in FAMILIES or not all(name.endswith("CausalLM") for name in architectures):
+        raise CheckpointError(
+            f"the architecture {', '.join(architectures) or model_type} (model_type {model_type}) "
+            f"is not supported, only causal language models of the types {', '.join(FAMILIES)}"
+        )
+    if config.has("quantization_config"):
+        method = config.get("quantization_config", dict).get("quant_method", "an unnamed method")
+        raise CheckpointError(f"the checkpoint is quantized with {method}, which is not supported")
+    return FAMILIES[model_type]

@@ -1,0 +1,1 @@
+"""Turns a scheduled step into buffers and a graph replay."""

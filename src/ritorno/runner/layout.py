@@ -1,0 +1,65 @@
+"""The sections of the step buffer, and how a step's chunks fill them."""
+
+from collections.abc import Sequence
+
+from ritorno.core.config import Limits
+from ritorno.core.step import Chunk
+from ritorno.graphs.dispatch import StepShape
+from ritorno.graphs.plan import Kind
+from ritorno.runner.step_buffer import Padding, Section
+
+_PER_TOKEN = ("token_rows", "positions", "output_rows", "logit_rows", "logit_indices")
+
+
+def sections(limits: Limits) -> dict[str, Section]:
+    tokens, sequences = limits.max_num_batched_tokens, limits.max_num_seqs
+    return {
+        **dict.fromkeys(_PER_TOKEN, Section(tokens)),
+        "slots": Section(tokens, Padding.NO_SLOT),
+        "table_rows": Section(sequences),
+        "context_lengths": Section(sequences),
+        "query_offsets": Section(sequences + 1, Padding.REPEAT_LAST),
+    }
+
+
+def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
+    """A chunk with no blocks gets no slots, so it caches nothing."""
+    token_rows: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    output_rows: list[int] = []
+    logit_rows: list[int] = []
+    logit_indices: list[int] = []
+    query_offsets = [0]
+    for chunk in chunks:
+        row, blocks, span = chunk.row, chunk.blocks, range(chunk.start, chunk.end)
+        for position in chunk.logit_positions:
+            output_rows.append(len(positions) + position - chunk.start)
+            logit_rows.append(row)
+            logit_indices.append(position + 1)
+        token_rows += [row] * len(span)
+        positions += span
+        if blocks:
+            slots += [blocks[at // block_size] * block_size + at % block_size for at in span]
+        else:
+            slots += [Padding.NO_SLOT.value] * len(span)
+        query_offsets.append(len(positions))
+    return {
+        "token_rows": token_rows,
+        "positions": positions,
+        "slots": slots,
+        "output_rows": output_rows,
+        "logit_rows": logit_rows,
+        "logit_indices": logit_indices,
+        "table_rows": [chunk.row for chunk in chunks],
+        "context_lengths": [chunk.end for chunk in chunks],
+        "query_offsets": query_offsets,
+    }
+
+
+def shape_of(chunks: Sequence[Chunk], limits: Limits) -> StepShape:
+    tokens = sum(chunk.end - chunk.start for chunk in chunks)
+    prefill_blocks = [limits.blocks_for(chunk.start) for chunk in chunks if chunk.is_prefill]
+    if not prefill_blocks:
+        return StepShape(Kind.DECODE, tokens)
+    return StepShape(Kind.MIXED, tokens, sum(prefill_blocks) * limits.block_size)

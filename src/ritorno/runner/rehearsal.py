@@ -1,0 +1,57 @@
+"""Made-up steps, for warm-ups, the self-check and `graphs show`."""
+
+import random
+
+from ritorno.core.config import Limits
+from ritorno.core.messages import EngineRequest
+from ritorno.core.sampling_params import SamplingParams
+from ritorno.core.step import Admission, Chunk
+from ritorno.graphs.plan import GraphKey, Kind
+
+_MAX_CONTEXT_TOKENS = 600  # Enough for attention to use every accumulator, and one twice.
+
+
+def warm_up_chunks(key: GraphKey, limits: Limits, row: int) -> list[Chunk]:
+    """A step that fills the graph, as far as the limits allow, and changes no state: it has no
+    slots, and only scores its own prompt."""
+    length = 1 if key.kind is Kind.DECODE else min(key.size, limits.max_model_len)
+    prompt = [0] * min(length + 1, limits.max_model_len)
+    admission = Admission(EngineRequest(0, prompt, SamplingParams(), 0, frozenset(), 0), prompt)
+    scored = range(min(1, len(prompt) - 1))
+    chunk = Chunk(row, 0, length, key.kind is Kind.MIXED, scored, [], 0, admission)
+    return [chunk] * min(key.size // length, limits.max_num_seqs)
+
+
+def random_chunks(kind: Kind, tokens: int, limits: Limits, vocab_size: int) -> list[Chunk]:
+    """A varied step of `tokens` tokens, or of as many as the limits allow. It takes rows and blocks
+    as it likes, so no request may be running."""
+    rng = random.Random(tokens)
+    longest = limits.max_model_len - 1
+    if longest == 0:
+        return []
+    wanted = tokens if kind is Kind.DECODE else max(min(tokens, 3), -(-tokens // longest))
+    sequences = min(wanted, limits.max_num_seqs, limits.num_blocks)
+    room = min(longest, limits.num_blocks // sequences * limits.block_size)
+    blocks_each = limits.blocks_for(min(room, _MAX_CONTEXT_TOKENS + -(-tokens // sequences)))
+    free_blocks = rng.sample(range(sequences * blocks_each), sequences * blocks_each)
+
+    chunks = []
+    for index, row in enumerate(rng.sample(range(limits.max_num_seqs), sequences)):
+        count = 1 if kind is Kind.DECODE else min((tokens + index) // sequences, room)
+        # The first sequence is as long as may be. The rest are short, which saves memory.
+        most_context = min(room - count, _MAX_CONTEXT_TOKENS)
+        start = most_context if index == 0 else rng.randint(0, min(most_context, 70))
+        end = start + count
+        scores_prompt = index == 1
+        params = SamplingParams(
+            temperature=index % 2, top_p=0.9, presence_penalty=0.5, logprobs=5, prompt_logprobs=1
+        )
+        prompt = rng.choices(range(vocab_size), k=end)
+        request = EngineRequest(index, prompt, params, 1, frozenset(), rng.getrandbits(64))
+        blocks = [free_blocks.pop() for _ in range(limits.blocks_for(end))]
+        logits = range(start if scores_prompt else end - 1, end)
+        admission = Admission(request, prompt)
+        chunks.append(
+            Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission)
+        )
+    return chunks

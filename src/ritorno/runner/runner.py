@@ -1,0 +1,140 @@
+"""Runs scheduled steps: one replay goes from token ids to sampled token ids."""
+
+from collections.abc import Callable, Sequence
+
+from ritorno.backends.buffers import DType, KVCache, Sequences
+from ritorno.backends.interface import Backend
+from ritorno.backends.ops import Ops
+from ritorno.backends.sampling import RESULT_WORDS, decode_logprobs, decode_tokens
+from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.messages import EngineRequest
+from ritorno.core.step import Chunk, StepResult
+from ritorno.graphs.executor import GraphExecutor
+from ritorno.graphs.plan import GraphKey, StepLimits
+from ritorno.graphs.recorder import Recorder
+from ritorno.graphs.self_check import Footprint, State
+from ritorno.layers.step_inputs import StepInputs
+from ritorno.models.interface import Model
+from ritorno.runner import layout
+from ritorno.runner.rehearsal import warm_up_chunks
+from ritorno.runner.step_buffer import StepBuffer
+from ritorno.runner.tables import RequestTables
+
+# A row of logits can be over half a megabyte, so only this many exist at a time.
+LOGIT_ROWS = 64
+
+PendingResult = Callable[[], StepResult]
+
+
+class Runner:
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        caches: Sequence[KVCache],
+        limits: Limits,
+        config: EngineConfig,
+    ) -> None:
+        self.backend = backend
+        self.model = model
+        self.caches = caches
+        self.limits = limits
+        self._tables = RequestTables(backend, limits, model.vocab_size)
+        self._step_buffer = StepBuffer(backend, layout.sections(limits))
+        self._results = backend.allocate(limits.max_num_batched_tokens, RESULT_WORDS, DType.INT32)
+        self._requests: dict[int, EngineRequest] = {}  # By row.
+        self.executor = GraphExecutor(
+            Recorder(backend, self._trace, limits.max_num_batched_tokens),
+            config.graphs,
+            StepLimits(limits.max_num_seqs, limits.max_num_batched_tokens),
+            self._load_warm_up,
+            config.verify_graphs_every,
+        )
+
+    def submit(self, chunks: Sequence[Chunk]) -> PendingResult:
+        """Start a step. The function returned collects it, and the next may be submitted first."""
+        self.load(chunks)
+        shape = layout.shape_of(chunks, self.limits)
+        mismatch = self.executor.run(shape, lambda: self.footprint(chunks))
+        listed = self._logprobs_wanted(chunks)
+        read = self.backend.read(self._results.slice(0, len(listed)))
+
+        def collect() -> StepResult:
+            rows = read()
+            logprobs = {
+                entry: decode_logprobs(rows[entry], min(count, self.model.vocab_size))
+                for entry, count in enumerate(listed)
+                if count is not None
+            }
+            return StepResult(decode_tokens(rows), logprobs, bool(mismatch and mismatch.wrote_outside))
+
+        return collect
+
+    def load(self, chunks: Sequence[Chunk]) -> None:
+        """Put a step's inputs where its launches will read them."""
+        for chunk in chunks:
+            if chunk.admission:
+                self._requests[chunk.row] = chunk.admission.request
+            self._tables.update(chunk)
+        self._step_buffer.upload(layout.contents(chunks, self.limits.block_size))
+
+    def footprint(self, chunks: Sequence[Chunk]) -> Footprint:
+        block_size, blocks_for = self.limits.block_size, self.limits.blocks_for
+        written = [
+            block
+            for chunk in chunks
+            for block in chunk.blocks[chunk.start // block_size : blocks_for(chunk.end)]
+        ]
+        states = [
+            State(f"layer {layer}'s KV block", cache.blocks, written)
+            for layer, cache in enumerate(self.caches)
+        ]
+        states.append(State("token history row", self._tables.history, [c.row for c in chunks]))
+        entries = sum(len(chunk.logit_positions) for chunk in chunks)
+        return Footprint(self._results.slice(0, entries), states)
+
+    def _logprobs_wanted(self, chunks: Sequence[Chunk]) -> list[int | None]:
+        """For each entry of the results, how many best tokens to list, if anything."""
+        wanted = []
+        for chunk in chunks:
+            request = self._requests[chunk.row]
+            for position in chunk.logit_positions:
+                in_prompt = position + 1 < len(request.prompt)
+                params = request.params
+                wanted.append(params.prompt_logprobs if in_prompt else params.logprobs)
+        return wanted
+
+    def _load_warm_up(self, key: GraphKey) -> None:
+        self.load(warm_up_chunks(key, self.limits, self._tables.spare_row))
+
+    def _trace(self, ops: Ops, tokens: int) -> None:
+        view, tables = self._step_buffer.view, self._tables
+        sequences = min(tokens, self.limits.max_num_seqs)
+        positions = view("positions", tokens)
+        step = StepInputs(
+            tokens=ops.lookup(tables.history, view("token_rows", tokens), positions),
+            positions=positions,
+            slots=view("slots", tokens),
+            sequences=Sequences(
+                table_rows=view("table_rows", sequences),
+                query_offsets=view("query_offsets", sequences + 1),
+                context_lengths=view("context_lengths", sequences),
+                block_table=tables.blocks,
+            ),
+            output_rows=view("output_rows", tokens),
+        )
+        hidden = self.model.forward(ops, step, self.caches)
+
+        rows, indices = view("logit_rows", tokens), view("logit_indices", tokens)
+        assert rows.live is not None
+        results = self._results.counted_by(rows.live.total)
+        for start in range(0, tokens, LOGIT_ROWS):
+            group = start, min(start + LOGIT_ROWS, tokens)
+            ops.sample(
+                self.model.logits(ops, hidden.slice(*group)),
+                rows.slice(*group),
+                indices.slice(*group),
+                tables.settings,
+                tables.history,
+                results.slice(*group),
+            )

@@ -1,0 +1,33 @@
+"""What the device keeps for each running request, one row each, from step to step."""
+
+import numpy as np
+
+from ritorno.backends.buffers import DType
+from ritorno.backends.interface import Backend
+from ritorno.backends.sampling import SETTINGS_WORDS, encode_settings
+from ritorno.core.config import Limits
+from ritorno.core.step import Chunk
+
+
+class RequestTables:
+    """The sampler appends to `history` and the next step reads its input there, so a step can be
+    submitted before the host has seen the previous step's tokens."""
+
+    def __init__(self, backend: Backend, limits: Limits, vocab_size: int) -> None:
+        self._backend = backend
+        self._vocab_size = vocab_size
+        self.spare_row = limits.max_num_seqs
+        """For warm-ups, which may run while every other row is in use."""
+        rows = limits.max_num_seqs + 1
+        self.history = backend.allocate(rows, limits.max_model_len, DType.INT32)
+        self.blocks = backend.allocate(rows, limits.blocks_for(limits.max_model_len), DType.INT32)
+        self.settings = backend.allocate(rows, SETTINGS_WORDS, DType.INT32)
+
+    def update(self, chunk: Chunk) -> None:
+        write = self._backend.write
+        if admission := chunk.admission:
+            write(self.history, np.array(admission.tokens, np.int32), chunk.row)
+            write(self.settings, encode_settings(admission.request, self._vocab_size), chunk.row)
+        if chunk.new_blocks:
+            known = len(chunk.blocks) - chunk.new_blocks
+            write(self.blocks, np.array(chunk.blocks[known:], np.int32), chunk.row, known)

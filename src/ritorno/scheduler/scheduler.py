@@ -1,0 +1,182 @@
+"""Spends each step's token budget on running requests first, then on waiting ones."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ritorno.core.config import Limits
+from ritorno.core.messages import EngineRequest, FinishReason, TokenEvent
+from ritorno.core.step import Admission, Chunk, StepResult
+from ritorno.scheduler.block_pool import BlockPool
+from ritorno.scheduler.sequence import Sequence
+
+
+@dataclass(slots=True)
+class ScheduledStep:
+    sequences: list[Sequence]
+    chunks: list[Chunk]
+
+
+class Scheduler:
+    """Steps must run, and be committed, in the order in which they were scheduled."""
+
+    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+        self.pool = BlockPool(limits.num_blocks)
+        self.running: list[Sequence] = []  # Oldest first.
+        self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
+        self._limits = limits
+        self._prefix_caching = prefix_caching
+        self._by_id: dict[int, Sequence] = {}
+        self._free_rows = list(reversed(range(limits.max_num_seqs)))
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._by_id)
+
+    def add(self, request: EngineRequest) -> None:
+        self._by_id[request.id] = sequence = Sequence(request)
+        self.waiting.append(sequence)
+
+    def abort(self, request_id: int) -> None:
+        """Does nothing if the request has ended already."""
+        if sequence := self._by_id.get(request_id):
+            self._finish(sequence)
+
+    def schedule(self) -> ScheduledStep | None:
+        step = ScheduledStep([], [])
+        budget = self._limits.max_num_batched_tokens
+        # Preemption shortens the list from its end while this loop walks it from its start.
+        for sequence in self.running:
+            if sequence.awaits_last_token or not budget:
+                continue
+            count = min(sequence.length - sequence.computed, budget)
+            if self._make_room(sequence, count):
+                budget -= self._advance(step, sequence, count)
+        while budget and self.waiting and (admission := self._admit(self.waiting[0])):
+            sequence = self.waiting.popleft()
+            count = min(sequence.length - sequence.computed, budget)
+            budget -= self._advance(step, sequence, count, admission)
+        return step if step.chunks else None
+
+    def commit(self, step: ScheduledStep, result: StepResult) -> list[TokenEvent]:
+        events = []
+        entry = 0
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            first, entry = entry, entry + len(chunk.logit_positions)
+            if sequence.finished:
+                continue
+            request = sequence.request
+            scored = min(chunk.logit_positions.stop, len(request.prompt) - 1)
+            for offset in range(scored - chunk.logit_positions.start):
+                sequence.prompt_logprobs.append(result.logprobs[first + offset])
+            if chunk.end == len(sequence.tokens):
+                events.append(self._hand_out(sequence, result, entry - 1))
+        if result.state_lost:
+            self.start_over()
+        return events
+
+    def start_over(self) -> None:
+        """Trust no cached state: recompute every running request, and forget every prefix."""
+        while self.running:
+            self._preempt_newest()
+        self.pool.forget_prefixes()
+
+    def _hand_out(self, sequence: Sequence, result: StepResult, entry: int) -> TokenEvent:
+        request = sequence.request
+        is_first = len(sequence.tokens) == len(request.prompt)
+        sequence.uncollected -= 1
+        token = logprobs = None
+        reason: FinishReason | None = "length"
+        if request.max_tokens:
+            token, logprobs = result.tokens[entry], result.logprobs.get(entry)
+            reason = sequence.append(token)
+        event = TokenEvent(request.id, token, logprobs, reason, sequence.cached_tokens or 0)
+        if is_first and request.params.prompt_logprobs is not None:
+            event.prompt_logprobs = sequence.prompt_logprobs
+        if reason:
+            self._finish(sequence)
+        return event
+
+    def _admit(self, sequence: Sequence) -> Admission | None:
+        """Only if all its tokens fit: one that could not finish its prefill would be preempted."""
+        if not self._free_rows or sequence.uncollected:
+            return None
+        block_size = self._limits.block_size
+        hits = []
+        if self._prefix_caching:
+            usable = sequence.next_logit // block_size
+            hits = self.pool.cached_prefix(sequence.digests(usable, block_size)[:usable])
+        shared = sum(map(self.pool.is_held, hits))
+        if self._limits.blocks_for(sequence.length) - shared > self.pool.free_blocks:
+            return None
+        self.pool.share(hits)
+        sequence.row = self._free_rows.pop()
+        sequence.blocks = hits
+        sequence.blocks_in_table, sequence.blocks_offered = 0, len(hits)
+        sequence.computed, sequence.prefill_end = len(hits) * block_size, sequence.length
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.running.append(sequence)
+        return Admission(sequence.request, sequence.tokens)
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        """Preempt the newest requests until `count` more tokens fit. False if it was this one."""
+        needed = self._limits.blocks_for(sequence.computed + count) - len(sequence.blocks)
+        while needed > self.pool.free_blocks:
+            if self._preempt_newest() is sequence:
+                return False
+        return True
+
+    def _advance(
+        self, step: ScheduledStep, sequence: Sequence, count: int, admission: Admission | None = None
+    ) -> int:
+        start, end = sequence.computed, sequence.computed + count
+        blocks = sequence.blocks
+        while len(blocks) * self._limits.block_size < end:
+            blocks.append(self.pool.allocate())
+        logits = range(sequence.next_logit, min(end, sequence.max_length - 1))
+        new_blocks = len(blocks) - sequence.blocks_in_table
+        is_prefill = start < sequence.prefill_end
+        assert sequence.row is not None
+        step.sequences.append(sequence)
+        step.chunks.append(
+            Chunk(sequence.row, start, end, is_prefill, logits, blocks, new_blocks, admission)
+        )
+        sequence.uncollected += end == sequence.length
+        sequence.computed, sequence.blocks_in_table = end, len(blocks)
+        sequence.next_logit = max(sequence.next_logit, end)
+        # A later request of this very step may share these: each layer writes before it attends.
+        self._offer_full_blocks(sequence)
+        return count
+
+    def _offer_full_blocks(self, sequence: Sequence) -> None:
+        block_size = self._limits.block_size
+        full = min(sequence.computed, len(sequence.tokens)) // block_size
+        if self._prefix_caching and full > sequence.blocks_offered:
+            digests = sequence.digests(full, block_size)
+            for index in range(sequence.blocks_offered, full):
+                self.pool.cache(sequence.blocks[index], digests[index])
+            sequence.blocks_offered = full
+
+    def _preempt_newest(self) -> Sequence:
+        sequence = self.running[-1]
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        del self._by_id[sequence.request.id]
+        if sequence.row is None:
+            self.waiting.remove(sequence)
+        else:
+            self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.row is not None
+        self._offer_full_blocks(sequence)
+        self.pool.release(sequence.blocks)
+        self.running.remove(sequence)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.blocks, sequence.computed = None, [], 0

@@ -1,0 +1,58 @@
+"""A request's progress. There are no phases: it is simply computed up to some position."""
+
+import hashlib
+from array import array
+
+from ritorno.core.messages import EngineRequest, FinishReason, TokenLogprobs
+
+
+class Sequence:
+    def __init__(self, request: EngineRequest) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.max_length = len(request.prompt) + request.max_tokens
+        self.uncollected = 0
+        """Tokens that submitted steps are sampling, and that are not in `tokens` yet."""
+        self.computed = 0
+        """Positions whose keys and values are cached, or will be once submitted steps have run."""
+        self.prefill_end = 0
+        self.next_logit = 0 if request.params.prompt_logprobs is not None else len(self.tokens) - 1
+        """The first position whose logits are still owed. No prefix hit may skip it."""
+        self.row: int | None = None
+        self.blocks: list[int] = []
+        self.blocks_in_table = 0
+        self.blocks_offered = 0
+        """How many of `blocks` the prefix cache has been told of."""
+        self.cached_tokens: int | None = None
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.finished = False
+        self._digests: list[bytes] = []
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.uncollected
+
+    @property
+    def awaits_last_token(self) -> bool:
+        return self.uncollected > 0 and self.length >= self.max_length
+
+    def digests(self, count: int, block_size: int) -> list[bytes]:
+        """For at least the first `count` blocks, a digest of the salt and every token so far."""
+        digests = self._digests
+        while len(digests) < count:
+            start = len(digests) * block_size
+            parent = digests[-1] if digests else self._root_digest()
+            tokens = array("i", self.tokens[start : start + block_size])
+            digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return digests
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.request.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_length else None
+
+    def _root_digest(self) -> bytes:
+        # Another algorithm than the chain's, so that no salt can pose as a prefix.
+        salt = (self.request.cache_salt or "").encode(errors="surrogatepass")
+        return hashlib.blake2s(salt).digest()
