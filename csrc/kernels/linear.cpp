@@ -6,7 +6,6 @@
 #include "kernels/multiply.h"
 #include "kernels/packed_matrix.h"
 
-#include <cstdlib>
 namespace ritorno::RITORNO_ISA {
 namespace {
 
@@ -20,14 +19,15 @@ struct Arguments {
   void* scratch;
 };
 
-int64_t knob(const char* n, int64_t d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 constexpr int kTileHeight = kAccumulators / 2;
-// A block of rows, cut to kBlockChunks of depth, stays in the second-level cache while kPassPanels
-// panels pass over it.
-#define kBlockTiles ([]{static int64_t v = knob("BT", 16); return v;}())
-#define kBlockChunks ([]{static int64_t v = knob("BC", 32); return v;}())
-#define kPassPanels ([]{static int64_t v = knob("PP", 8); return v;}())
-#define kStreamAheadBytes ([]{static int64_t v = knob("SA", 1024); return v;}())
+// A block of 96 rows, cut to a depth of 1,024, is 384 KB. It stays in the second-level cache while
+// kPassPanels panels pass over it.
+constexpr int64_t kBlockTiles = 96 / kTileHeight;
+constexpr int64_t kBlockChunks = 1024 / kChunk;
+constexpr int64_t kPassPanels = 8;
+constexpr int64_t kStreamAheadBytes = 1024;
+static_assert(kPassPanels * kBlockTiles * kTileHeight * kPanelColumns * sizeof(float) <=
+              kWorkspaceBytes);
 
 int64_t scratch_bytes(const Arguments& arguments, int) {
   return with_format(arguments.weight.format, [&]<class Format>(Format) -> int64_t {
@@ -73,7 +73,14 @@ template <class Format, int Height>
       },
       [=](int64_t chunk, int pair) {
         for (int line = 0; line < kPanelStep * kSize; line += 64) {
-          __builtin_prefetch(ahead + pair * plane * kSize + chunk * ahead_step + line);
+          prefetch(ahead + pair * plane * kSize + chunk * ahead_step + line);
+        }
+        if constexpr (Height > 4) {  // A tall tile's next chunk is in the second-level cache.
+          constexpr int kLines = divide_up(Height * kChunk * sizeof *left, 64 * kPairsPerChunk);
+          const auto* next = reinterpret_cast<const char*>(left + (chunk + 1) * Height * kChunk);
+          for (int line = 0; line < kLines; ++line) {
+            prefetch(next + (pair * kLines + line) * 64);
+          }
         }
       },
       {sums, kPanelColumns}, resume);

@@ -12,11 +12,11 @@
 
 namespace ritorno::RITORNO_ISA {
 
-// `cell(chunk, pair, vector)` locates the right-hand side; `prefetch(chunk, pair)` asks for memory
-// that the caller will need later. With `resume`, sums start from their stored values.
-template <class Format, int Height, int Vectors, class Cell, class Prefetch>
+// `cell(chunk, pair, vector)` locates the right-hand side; `fetch_ahead(chunk, pair)` asks for
+// memory that the caller will need later. With `resume`, sums start from their stored values.
+template <class Format, int Height, int Vectors, class Cell, class FetchAhead>
 [[gnu::always_inline]] inline void multiply_tile(const typename Format::Operand* left,
-                                                 int64_t chunks, Cell cell, Prefetch prefetch,
+                                                 int64_t chunks, Cell cell, FetchAhead fetch_ahead,
                                                  Rows<float> result, bool resume) {
   Floats sums[Height][Vectors];
 #pragma GCC unroll 16
@@ -28,9 +28,9 @@ template <class Format, int Height, int Vectors, class Cell, class Prefetch>
   }
 
   for (int64_t chunk = 0; chunk < chunks; ++chunk, left += Height * kChunk) {
-#pragma GCC unroll 1
+#pragma GCC unroll 8
     for (int pair = 0; pair < kPairsPerChunk; ++pair) {
-      prefetch(chunk, pair);
+      fetch_ahead(chunk, pair);
 #ifdef RITORNO_BF16_DOT
       if constexpr (std::is_same_v<typename Format::Operand, uint16_t>) {
         Words right[Vectors];
@@ -58,9 +58,7 @@ template <class Format, int Height, int Vectors, class Cell, class Prefetch>
         for (int row = 0; row < Height; ++row) {
           const Floats factor = broadcast(left[row * kChunk + 2 * pair + half]);
 #pragma GCC unroll 16
-          for (int v = 0; v < Vectors; ++v) {
-            sums[row][v] = multiply_add(factor, right[v], sums[row][v]);
-          }
+          for (int v = 0; v < Vectors; ++v) add_product(sums[row][v], factor, right[v]);
         }
       }
     }

@@ -71,6 +71,10 @@ class QueryTile {
   using Operand = typename Format::Operand;
   using Pages = std::array<const Stored*, kBlockPages>;
 
+  static constexpr int kLineElements = 64 / sizeof(Stored);
+  static constexpr int kStreams = 2 * kBlockPages;
+  using Streams = std::array<const Stored*, kStreams>;
+
   static constexpr int kVectors = kAccumulators >= 24 ? 4 : 2;
   static constexpr int kTileHeight = kAccumulators / kVectors;
 
@@ -89,15 +93,39 @@ class QueryTile {
 
   bool has_keys(int stripe) const { return first_block(stripe) * kBlockKeys < end_key(); }
 
+  // Announces the stripes [first, end) that will be run, and fetches what they need first.
+  void begin(int first_stripe, int end_stripe) {
+    end_stripe_ = end_stripe;
+    const int64_t block = first_block(first_stripe), half_page = cache_.half_page_elements();
+    const Pages pages = pages_of(block), next = pages_of(block_after(block));
+    for (int64_t at = 0; at < half_page; at += kLineElements) {
+      for (int page = 0; page < kBlockPages; ++page) {
+        prefetch(pages[page] + at);
+        prefetch(pages[page] + half_page + at);
+        prefetch(next[page] + at);
+      }
+    }
+  }
+
+  // While a block is multiplied, the next one's values and the keys of the one after are fetched.
+  // That is eight streams, which keep more reads in flight than the four pages of one block would.
   void accumulate(int stripe, Accumulator& accumulator) {
     accumulator.clear();
-    for (int64_t block = first_block(stripe); block * kBlockKeys < end_key(); block += kStripes) {
-      const bool last = (block + kStripes) * kBlockKeys >= end_key();
-      const Pages pages = pages_of(block);
-      score(pages);
+    const int64_t half_page = cache_.half_page_elements();
+    int64_t block = first_block(stripe);
+    Pages pages = pages_of(block), next = pages_of(block_after(block));
+    for (; block * kBlockKeys < end_key(); block += kStripes) {
+      const Pages later = pages_of(block_after(block_after(block)));
+      Streams streams;
+      for (int page = 0; page < kBlockPages; ++page) {
+        streams[page] = next[page] + half_page;
+        streams[kBlockPages + page] = later[page];
+      }
+      score(pages, streams);
       weigh(block * kBlockKeys, accumulator);
-      add_values(block, pages, pages_of(last ? first_block(stripe + 1) : block + kStripes),
-                 accumulator);
+      for (const Stored*& stream : streams) stream += half_page / 2;
+      add_values(block, pages, streams, accumulator);
+      pages = std::exchange(next, later);
     }
   }
 
@@ -108,6 +136,13 @@ class QueryTile {
   int64_t first_block(int stripe) const {
     const int64_t block = first_key() / kBlockKeys;
     return block + ((stripe - block) & (kStripes - 1));
+  }
+
+  // In the order of work, which goes on to the next stripe. The last block repeats.
+  int64_t block_after(int64_t block) const {
+    if ((block + kStripes) * kBlockKeys < end_key()) return block + kStripes;
+    const int next_stripe = block % kStripes + 1;
+    return next_stripe < end_stripe_ && has_keys(next_stripe) ? first_block(next_stripe) : block;
   }
 
   // A page outside the tile's keys may not exist. The nearest one stands in, and is masked.
@@ -122,13 +157,22 @@ class QueryTile {
     return pages;
   }
 
-  static void prefetch_cell(const Stored* cell) {
-    for (unsigned at = 0; at < kCell; at += 64 / sizeof(Stored)) __builtin_prefetch(cell + at);
+  // For each cell that a product reads, from its `first` on, fetches one from the streams in turn.
+  template <int Vectors>
+  static auto prefetcher(const Streams& streams, int64_t first) {
+    return [&streams, first](int64_t chunk, int pair) {
+      const int64_t depth = (first + chunk * kPairsPerChunk * Vectors) / kStreams;
+#pragma GCC unroll 4
+      for (int cell = pair * Vectors; cell < (pair + 1) * Vectors; ++cell) {
+        const Stored* target = streams[cell % kStreams] + (depth + cell / kStreams) * kCell;
+        for (int at = 0; at < kCell; at += kLineElements) prefetch(target + at);
+      }
+    };
   }
 
-  // scores_ = queries x keys, while the values of the same pages are fetched.
-  void score(const Pages& pages) {
-    const int64_t size = cache_.padded_size(), to_values = cache_.half_page_elements();
+  // scores_ = queries x keys.
+  void score(const Pages& pages, const Streams& streams) {
+    const int64_t size = cache_.padded_size();
     for (int key = 0; key < kBlockKeys; key += kVectors * kLanes) {
       const Stored* keys[kVectors];
       for (int v = 0; v < kVectors; ++v) {
@@ -138,14 +182,12 @@ class QueryTile {
       const auto cell = [=](int64_t chunk, int pair, int v) {
         return keys[v] + (chunk * kPairsPerChunk + pair) * kCell;
       };
-      const auto prefetch = [=](int64_t chunk, int pair) {
-        for (int v = 0; v < kVectors; ++v) prefetch_cell(cell(chunk, pair, v) + to_values);
-      };
+      const auto fetch_ahead = prefetcher<kVectors>(streams, key * size / kCell);
       for (int64_t tile = 0; tile < tiles_.count; ++tile) {
         const int64_t first = tiles_.first(tile);
         with_height<kTileHeight>(tiles_.size_of(tile), [&](auto height) {
           multiply_tile<Format, height, kVectors>(queries_ + first * size, size / kChunk, cell,
-                                                  prefetch, {scores_[first] + key, kBlockKeys},
+                                                  fetch_ahead, {scores_[first] + key, kBlockKeys},
                                                   false);
         });
       }
@@ -220,8 +262,8 @@ class QueryTile {
     return copy;
   }
 
-  // accumulator += weights_ x values, while the keys of the next block are fetched.
-  void add_values(int64_t block, Pages pages, const Pages& next, Accumulator& accumulator) {
+  // accumulator += weights_ x values.
+  void add_values(int64_t block, Pages pages, const Streams& streams, Accumulator& accumulator) {
     const int64_t block_key = block * kBlockKeys;
     const int64_t first_page = std::max<int64_t>(first_key() - block_key, 0) / kPageTokens;
     const int64_t end_page =
@@ -231,21 +273,17 @@ class QueryTile {
                                  block_key + page * kPageTokens, edges_[page != first_page]);
     }
     const auto add_columns = [&](int64_t column, auto vectors) {
-      const auto offset = [=](int pair, int v) {
-        return column * kPageTokens + (v * kPairsPerChunk + pair) * kCell;
-      };
       const auto cell = [&](int64_t page, int pair, int v) {
-        return pages[first_page + page] + offset(pair, v);
+        return pages[first_page + page] + column * kPageTokens +
+               (v * kPairsPerChunk + pair) * kCell;
       };
-      const auto prefetch = [&](int64_t page, int pair) {
-        for (int v = 0; v < vectors; ++v) prefetch_cell(next[page] + offset(pair, v));
-      };
+      const auto fetch_ahead = prefetcher<vectors>(streams, column * kBlockKeys / kCell);
       for (int64_t tile = 0; tile < tiles_.count; ++tile) {
         const int64_t first = tiles_.first(tile);
         with_height<kTileHeight>(tiles_.size_of(tile), [&](auto height) {
           multiply_tile<Format, height, vectors>(
               weights_ + first * kBlockKeys + first_page * height * kChunk, end_page - first_page,
-              cell, prefetch, {accumulator.sums[first] + column, accumulator.sums.stride}, true);
+              cell, fetch_ahead, {accumulator.sums[first] + column, accumulator.sums.stride}, true);
         });
       }
     };
@@ -262,6 +300,7 @@ class QueryTile {
   const int32_t* const blocks_;
   const int64_t head_;
   const EvenSplit tiles_;
+  int end_stripe_;
   int64_t first_keys_[kMaxQueryRows];
   int64_t end_keys_[kMaxQueryRows];
   alignas(64) float scores_[kMaxQueryRows][kBlockKeys];

@@ -151,6 +151,7 @@ void attend_tile(const Arguments& arguments, int64_t index, const Worker& worker
   if (next.first_split > plan.first_split) {
     auto* work = new (worker.workspace) Workspace<Format>(arguments, {sequence, head, 0, rows});
     Accumulator stripe = stripe_accumulator(arguments, plan.first_split + head, part, rows);
+    work->tile.begin(part, part + 1);
     return work->tile.accumulate(part, stripe);
   }
 
@@ -160,6 +161,7 @@ void attend_tile(const Arguments& arguments, int64_t index, const Worker& worker
   auto* work = new (worker.workspace) Workspace<Format>(arguments, range);
   Accumulator total(work->accumulators[0], range.count, arguments.cache.padded_size());
   Accumulator stripe(work->accumulators[1], range.count, arguments.cache.padded_size());
+  work->tile.begin(0, kStripes);
   work->tile.accumulate(0, total);
   for (int number = 1; number < kStripes; ++number) {
     if (!work->tile.has_keys(number)) continue;

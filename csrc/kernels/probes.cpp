@@ -21,7 +21,7 @@ void read_memory(const ReadArguments& arguments, int64_t begin, int64_t end, con
   Words bits{};
   for (int64_t at = 0; at < part; at += 64) {
     for (int64_t stream = 0; stream < arguments.streams; ++stream) {
-      __builtin_prefetch(data + stream * part + at + 2048);
+      prefetch(data + stream * part + at + 2048);
       bits |= load<Words>(data + stream * part + at);
     }
   }

@@ -30,7 +30,8 @@ void rotate_head(const Arguments& arguments, int64_t row, const float* head, con
   const float* angles = arguments.angles[row];
   for (int64_t at = 0; at < half; at += kLanes) {
     const int64_t left = half - at;
-    const Floats cosine = load_first(angles + at, left), sine = load_first(angles + half + at, left);
+    const Floats cosine = load_first(angles + at, left),
+                 sine = load_first(angles + half + at, left);
     const Floats low = load_first(head + at, left), high = load_first(head + half + at, left);
     store_first(output + at, low * cosine - high * sine, left);
     store_first(output + half + at, high * cosine + low * sine, left);

@@ -55,7 +55,9 @@ struct Arguments {
   float* scratch;
 };
 
-int64_t scratch_row_floats(const Arguments& arguments) { return round_up(arguments.vocabulary, 16); }
+int64_t scratch_row_floats(const Arguments& arguments) {
+  return round_up(arguments.vocabulary, 16);
+}
 
 int64_t scratch_bytes(const Arguments& arguments, int threads) {
   return 2 * threads * scratch_row_floats(arguments) * sizeof(float);
@@ -111,7 +113,8 @@ class Noise {
   Floats operator()(int64_t first_token) const {
     const Words tokens = Words(lane_numbers() + int32_t(first_token));
     const Ints bits = Ints(scramble(scramble(tokens ^ inner_) + outer_) >> 9);
-    const Floats uniform = (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-23f;  // Not 0 or 1.
+    const Floats uniform =
+        (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-23f;  // Not 0 or 1.
     return -log(-log(uniform));
   }
 

@@ -65,7 +65,8 @@ struct Scores {
   // A floor with the `count` best scores above it, and any that tie with the last of them. The
   // scores must be at most 0: the bits of negative floats are ordered, so it bisects on those.
   float floor_of_best(int32_t count) const {
-    uint32_t too_high = std::bit_cast<uint32_t>(-0.0f), enough = std::bit_cast<uint32_t>(-kInfinity);
+    uint32_t too_high = std::bit_cast<uint32_t>(-0.0f),
+             enough = std::bit_cast<uint32_t>(-kInfinity);
     while (enough - too_high > 1) {
       const uint32_t middle = too_high + (enough - too_high) / 2;
       const int32_t above = count_above(std::bit_cast<float>(middle));

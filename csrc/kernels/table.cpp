@@ -7,14 +7,14 @@
 
 namespace ritorno::RITORNO_ISA {
 
-extern const Kernel kChecksum, kEmbed, kGather, kLinear, kLookup, kMultiplyProbe, kPack, kPagedAttention,
-    kReadProbe, kRmsNorm, kRopeAndCache, kRopeAngles, kSample;
+extern const Kernel kChecksum, kEmbed, kGather, kLinear, kLookup, kMultiplyProbe, kPack,
+    kPagedAttention, kReadProbe, kRmsNorm, kRopeAndCache, kRopeAngles, kSample;
 
 namespace {
 
-constexpr const Kernel* kKernels[] = {&kLinear, &kRmsNorm, &kRopeAndCache, &kPagedAttention,
-                                      &kSample, &kGather,  &kEmbed,        &kLookup,
-                                      &kPack, &kChecksum, &kRopeAngles, &kReadProbe, &kMultiplyProbe};
+constexpr const Kernel* kKernels[] = {
+    &kLinear, &kRmsNorm, &kRopeAndCache, &kPagedAttention, &kSample,    &kGather,       &kEmbed,
+    &kLookup, &kPack,    &kChecksum,     &kRopeAngles,     &kReadProbe, &kMultiplyProbe};
 
 int64_t packed_matrix_bytes(int64_t format, int64_t columns, int64_t depth, int64_t gated) {
   const PackedMatrix matrix{nullptr, format, columns, depth, gated};

@@ -16,6 +16,14 @@ using Words = uint32_t __attribute__((vector_size(32)));
 using Halves = uint16_t __attribute__((vector_size(16)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// multiply_add in place. Left to choose, compilers pick forms that need extra register moves.
+inline void add_product(Floats& sum, Floats a, Floats b) {
+  Floats in_register = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+x"(in_register) : "x"(a), "x"(b));
+  sum = in_register;
+}
+
 inline Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
 inline float sum_lanes(Floats a) {

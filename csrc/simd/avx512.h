@@ -16,6 +16,14 @@ using Words = uint32_t __attribute__((vector_size(64)));
 using Halves = uint16_t __attribute__((vector_size(32)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// multiply_add in place. Left to choose, compilers pick forms that need extra register moves.
+inline void add_product(Floats& sum, Floats a, Floats b) {
+  Floats in_register = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(in_register) : "v"(a), "v"(b));
+  sum = in_register;
+}
+
 inline Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a); }
 inline float max_lanes(Floats a) { return _mm512_reduce_max_ps(a); }

@@ -14,6 +14,7 @@ using Words = uint32_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(8)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 inline float sum_lanes(Floats a) { return (a[0] + a[2]) + (a[1] + a[3]); }
 

@@ -32,6 +32,12 @@ inline void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+inline void prefetch(const void* line) {
+  __builtin_prefetch(line);
+  asm volatile(
+      "");  // Or GCC finds a function that only prefetches to be pure, and drops its calls.
+}
+
 // Reads at most `count` lanes. A tail goes through the same vector arithmetic as the rest.
 inline Floats load_first(const float* source, int64_t count, float fill = 0) {
   if (count >= kLanes) [[likely]]

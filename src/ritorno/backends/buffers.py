@@ -37,7 +37,7 @@ class LiveRows:
 
 @dataclass(slots=True, eq=False)
 class Buffer:
-    """Rows of contiguous columns. If `live` is set, `rows` is a capacity and the rest is padding."""
+    """Rows of contiguous columns. If `live` is set, `rows` is only a capacity."""
 
     storage: Storage
     rows: int

@@ -1,5 +1,7 @@
 """The rows that the sample op reads and writes, as 32-bit words."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -73,6 +75,7 @@ def decode_tokens(results: NDArray[np.int32]) -> list[int]:
 
 
 def decode_logprobs(row: NDArray[np.int32], listed: int) -> TokenLogprobs:
-    token, rank, logprob, top_tokens, top_logprobs = row.view(_RESULT).item()
+    results: NDArray[Any] = row.view(_RESULT)
+    token, rank, logprob, top_tokens, top_logprobs = results.item()
     top = zip(top_tokens[:listed].tolist(), top_logprobs[:listed].tolist(), strict=True)
     return TokenLogprobs(token, logprob, rank, list(top))

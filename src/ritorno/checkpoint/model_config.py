@@ -67,5 +67,7 @@ class ModelConfig:
         values = {key: self.values.get(key) for key in outer}
         for section in ("rope_parameters", "rope_scaling"):
             inner = self.get(section, dict[str, Any], {})
-            values |= inner | {"rope_type": inner.get("rope_type", inner.get("type"))} if inner else {}
+            values |= (
+                inner | {"rope_type": inner.get("rope_type", inner.get("type"))} if inner else {}
+            )
         return ModelConfig(values, f"the rope settings of {self._file_name}")

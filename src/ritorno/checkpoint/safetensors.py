@@ -64,7 +64,8 @@ class SafetensorsSource:
         entry = self._tensors[name].entry
         if entry.shape != shape:
             raise CheckpointError(
-                f"the tensor {name} has shape {list(entry.shape)}; config.json implies {list(shape)}"
+                f"the tensor {name} has shape {list(entry.shape)}; "
+                f"config.json implies {list(shape)}"
             )
         if entry.dtype not in _DTYPES:
             raise CheckpointError(f"the tensor {name} is {entry.dtype}, not BF16, F16 or F32")

@@ -107,7 +107,9 @@ def _parse_count(text: str, name: str) -> int:
     if not match:
         raise ConfigError(f"{name} must be a whole number, such as 4096 or 4K, not {text!r}")
     number, unit = match.groups()
-    return int(float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1))
+    return int(
+        float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1)
+    )
 
 
 @dataclass(frozen=True)

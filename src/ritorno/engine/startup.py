@@ -39,7 +39,9 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
     block_bytes = sum(backend.cache_block_bytes(shape, block_size, dtype) for shape in shapes)
     available_bytes = backend.available_bytes() - weights.nbytes
     limits = resolve_limits(config, model.max_positions, block_bytes, available_bytes)
-    caches = [backend.allocate_cache(shape, limits.num_blocks, block_size, dtype) for shape in shapes]
+    caches = [
+        backend.allocate_cache(shape, limits.num_blocks, block_size, dtype) for shape in shapes
+    ]
 
     weights.load()
     logger.info(

@@ -67,6 +67,8 @@ class EngineThread:
         except Exception as problem:
             logger.exception("the engine failed")
             self._on_failure(problem)
+            while command := self._inbox.get():  # Nobody is left waiting on a call.
+                command()
 
     def _read_inbox(self) -> bool:
         """Waits until the engine has work. False once it is told to stop."""

@@ -68,7 +68,7 @@ class ChatTemplate:
             )
         if not messages:
             raise RequestError("messages is empty", "messages")
-        plain = [_with_plain_content(message) for message in messages]
+        plain = [{**_checked(message), "content": plain_content(message)} for message in messages]
         context = {"add_generation_prompt": True, "tools": None, **self.special_tokens, **variables}
         try:
             return self._template.render(context | {"messages": plain})
@@ -104,15 +104,19 @@ def _own_source(folder: Path, settings: ModelConfig) -> str:
     return str(source or "")
 
 
-def _with_plain_content(message: Message) -> Message:
+def _checked(message: Message) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("each message must be an object with a role", "messages")
+    return message
+
+
+def plain_content(message: Message) -> str:
     content = message.get("content")
     if isinstance(content, list):
-        content = "\n".join(map(_text_of, content))
-    elif content is not None and not isinstance(content, str):
+        return "\n".join(map(_text_of, content))
+    if content is not None and not isinstance(content, str):
         raise RequestError("a message's content must be a string or a list of parts", "messages")
-    return {**message, "content": content or ""}
+    return content or ""
 
 
 def _text_of(part: object) -> str:

@@ -1,12 +1,12 @@
 """Runs an engine on the caller's thread until some replies are finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 from ritorno.engine.engine import Engine
 from ritorno.frontend.reply import Delta, Reply
 
 
-def drive(engine: Engine, replies: Sequence[Reply]) -> Iterator[Delta]:
+def drive(engine: Engine, replies: Sequence[Reply]) -> Generator[Delta, None, None]:
     """Yield the deltas as they come. If the caller stops early, the rest is aborted."""
     unfinished = {reply.request.id: reply for reply in replies}
     try:

@@ -105,7 +105,10 @@ class LLM:
             for (_, tokens, salt), own_params in zip(prompts, params, strict=True)
         ]
         replies = [reply for group in groups for reply in group]
-        with self._one_call_at_a_time, progress_bar("Generating", len(replies), show_progress) as tick:
+        with (
+            self._one_call_at_a_time,
+            progress_bar("Generating", len(replies), show_progress) as tick,
+        ):
             for delta in drive(self._engine, replies):
                 if delta.finish_reason:
                     tick()

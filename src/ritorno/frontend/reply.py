@@ -46,7 +46,9 @@ class Reply:
         self.tokens += tokens
         self._logprobs += logprobs
         self.finish_reason = event.finish_reason
-        if event.finish_reason == "stop" and event.token in (self.request.params.stop_token_ids or ()):
+        if event.finish_reason == "stop" and event.token in (
+            self.request.params.stop_token_ids or ()
+        ):
             self._stop_reason = event.token
         text = self._release(self._decode(event))
         self._sent.append(text)

@@ -33,7 +33,9 @@ class Slot:
 
 def lifetimes(launches: Sequence[Launch]) -> tuple[dict[Storage, int], dict[Storage, int]]:
     """The first and the last launch that uses each storage."""
-    uses = [(buffer.storage, at) for at, launch in enumerate(launches) for buffer in launch.buffers()]
+    uses = [
+        (buffer.storage, at) for at, launch in enumerate(launches) for buffer in launch.buffers()
+    ]
     return dict(reversed(uses)), dict(uses)
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ritorno.core.errors import GraphError
+from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.graph_config import GraphConfig, GraphMode
 from ritorno.graphs.dispatch import StepShape, choose
 from ritorno.graphs.plan import CapturePlan, Fallback, GraphKey, StepLimits, make_plan
@@ -47,6 +47,8 @@ class GraphExecutor:
 
     def recapture(self, sizes: tuple[int, ...]) -> None:
         """Replace every graph. If that fails, the old ones stay."""
+        if not self.plan.sizes:
+            raise ConfigError(f"there are no graphs to recapture: the mode is {self.plan.mode}")
         self._capture(dataclasses.replace(self._config, capture_sizes=sizes))
 
     def run(self, step: StepShape, footprint: Callable[[], Footprint]) -> Mismatch | None:

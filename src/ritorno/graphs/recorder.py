@@ -38,7 +38,7 @@ class Recorder:
         self._trace = trace
         largest = self._trace_step(max_tokens)
         self.arena = Arena(backend, largest)
-        self.weakest_op = min(map(type, largest.launches), key=lambda op: op.support)
+        self.weakest_op = type(min(largest.launches, key=lambda launch: launch.support))
 
     def eager(self, tokens: int) -> Recording:
         return Recording([Piece(self._record(tokens), None)])

@@ -87,15 +87,16 @@ def check_replay(
         return None
 
     watched = (strays or wrong)[0]
-    digests = []
-    for recording in (eager, graph):
+
+    def digest(recording: Recording) -> list[tuple[int, int]]:
         rewind()
         if strays:
             # It is lost already, and the same stray write would not show over its own result.
             backend.write(watched.buffer, np.zeros(watched.buffer.columns, np.uint8))
-        digests.append(_digest_each_launch(recorder, recording, watched.buffer))
+        return _digest_each_launch(recorder, recording, watched.buffer)
+
+    cause = _first_difference(graph.launches, digest(eager), digest(graph), watched, bool(strays))
     _write(backend, owned, expected)
-    cause = _first_difference(graph.launches, *digests, watched, outside=bool(strays))
     return Mismatch(key, tokens, cause, wrote_outside=bool(strays))
 
 

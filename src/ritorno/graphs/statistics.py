@@ -2,6 +2,9 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta
 
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.plan import Fallback, GraphKey, Kind
@@ -10,7 +13,7 @@ from ritorno.graphs.plan import Fallback, GraphKey, Kind
 @dataclass(frozen=True)
 class GraphRow:
     kind: str
-    size: int
+    size: Annotated[int, Meta(ge=1)]
     piecewise: bool
     replays: int
     live_tokens: int
@@ -33,7 +36,7 @@ class GraphReport:
     arena_bytes: int
     graphs: list[GraphRow]
     steps: StepCounts
-    histogram: dict[str, dict[int, int]]
+    histogram: dict[str, dict[int, Annotated[int, Meta(ge=0, lt=2**53)]]]
 
 
 @dataclass

@@ -23,7 +23,9 @@ class AttentionSpec:
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
-            raise CheckpointError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+            raise CheckpointError(
+                f"{self.heads} heads do not divide among {self.kv_heads} KV heads"
+            )
         if self.head_size % 2 or not 0 < self.head_size <= MAX_HEAD_SIZE:
             raise CheckpointError(
                 f"the head size is {self.head_size}; it must be even and at most {MAX_HEAD_SIZE}"

@@ -4,8 +4,8 @@ from typing import Literal
 
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.weights import Weights
-from ritorno.layers.attention import AttentionSpec
 from ritorno.core.errors import CheckpointError
+from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.decoder import DenseDecoder, head_layout, sliding_window
 
 _LayerType = Literal["full_attention", "attention", "sliding_attention"]

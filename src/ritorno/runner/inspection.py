@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ritorno.backends.buffers import DType
-from ritorno.backends.interface import HOST_DTYPES
+from ritorno.backends.interface import HOST_DTYPES, HostArray
 from ritorno.core.step import Chunk
 from ritorno.graphs.plan import GraphKey
 from ritorno.graphs.self_check import Mismatch
@@ -46,7 +46,7 @@ def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> list[Chunk]
     rng = np.random.default_rng(tokens)
     for cache in runner.caches:
         buffer = cache.blocks
-        values = rng.standard_normal(buffer.columns + len(blocks), np.float32)
+        values: HostArray = rng.standard_normal(buffer.columns + len(blocks), np.float32)
         if buffer.dtype is DType.BFLOAT16:
             values = values.view(np.uint32) >> 16
         stored = values.astype(HOST_DTYPES[buffer.dtype])

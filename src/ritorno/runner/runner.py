@@ -66,7 +66,9 @@ class Runner:
                 for entry, count in enumerate(listed)
                 if count is not None
             }
-            return StepResult(decode_tokens(rows), logprobs, bool(mismatch and mismatch.wrote_outside))
+            return StepResult(
+                decode_tokens(rows), logprobs, bool(mismatch and mismatch.wrote_outside)
+            )
 
         return collect
 

@@ -128,7 +128,11 @@ class Scheduler:
         return True
 
     def _advance(
-        self, step: ScheduledStep, sequence: Sequence, count: int, admission: Admission | None = None
+        self,
+        step: ScheduledStep,
+        sequence: Sequence,
+        count: int,
+        admission: Admission | None = None,
     ) -> int:
         start, end = sequence.computed, sequence.computed + count
         blocks = sequence.blocks

@@ -1,4 +1,4 @@
-"""The Backend interface on the native core. Everything it does is finished when the call returns."""
+"""The Backend interface on the native core. Its work is done when a call returns."""
 
 import os
 from collections.abc import Callable, Sequence

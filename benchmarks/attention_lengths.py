@@ -1,0 +1,92 @@
+"""Decode attention by batch size and context length, as a share of memory bandwidth.
+
+The heads are SmolLM2-360M's. Keys and values are random and lie in shuffled blocks. A measurement
+runs as many launches, on different blocks, as it takes to read 1 GiB, so that no cache helps, and
+alternates with a plain read of 1 GiB.
+"""
+
+import argparse
+from statistics import median
+
+import numpy as np
+from harness import Hardware, alternate, print_table
+
+from ritorno.backends.buffers import Buffer, CacheShape, DType, Sequences
+from ritorno.backends.interface import HostArray
+from ritorno.backends.ops import Ops
+from ritorno.graphs.recorder import Recorder
+
+QUERY_HEADS, SHAPE, BLOCK_SIZE = 15, CacheShape(heads=5, head_size=64), 32
+TOKEN_BYTES = 2 * SHAPE.heads * SHAPE.head_size * DType.BFLOAT16.itemsize
+BATCH_SIZES = (1, 4, 16, 64, 256)
+LENGTHS = (1024, 4096, 16_384, 65_536, 131_072, 131_073, 262_144, 1_048_576)
+
+
+class Bench:
+    def __init__(self, cache_bytes: int) -> None:
+        self.hardware = Hardware()
+        self._backend = self.hardware.backend
+        self._rng = np.random.default_rng(0)
+        blocks = cache_bytes // (BLOCK_SIZE * TOKEN_BYTES)
+        self._cache = self._backend.allocate_cache(SHAPE, blocks, BLOCK_SIZE, DType.BFLOAT16)
+        values = self._rng.standard_normal((1000, self._cache.blocks.columns), np.float32)
+        bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+        for first in range(0, blocks, len(bits)):
+            self._backend.write(self._cache.blocks, bits[: blocks - first], first)
+
+    def share(self, batch_size: int, length: int, rounds: int) -> float | None:
+        """None if the cache is too small."""
+        launch_bytes = batch_size * length * TOKEN_BYTES
+        launches = -(-(2**30) // launch_bytes)
+        table_shape = launches, batch_size, -(-length // BLOCK_SIZE)
+        if np.prod(table_shape) > self._cache.blocks.rows:
+            return None
+        tables = self._rng.permutation(self._cache.blocks.rows)[: np.prod(table_shape)]
+        count = self._upload(np.array([batch_size]))
+        rows = self._upload(np.arange(batch_size)).counted_by(count)
+        offsets = self._upload(np.arange(batch_size + 1))
+        lengths = self._upload(np.full(batch_size, length))
+        sequences = [
+            Sequences(rows, offsets, lengths, self._upload(table))
+            for table in tables.reshape(table_shape)
+        ]
+        queries = self._rng.standard_normal((batch_size, QUERY_HEADS * SHAPE.head_size))
+        query_buffer = self._upload(queries, DType.FLOAT32).counted_by(count)
+
+        def trace(ops: Ops, _: int) -> None:
+            for one in sequences:
+                ops.paged_attention(query_buffer, one, self._cache, SHAPE.head_size**-0.5)
+
+        recorder = Recorder(self._backend, trace, batch_size)
+        programs = recorder.programs(recorder.full(batch_size))
+        sides = {
+            "attention": lambda: launches * launch_bytes / sum(self._backend.time(programs)),
+            "plain": self.hardware.bytes_per_second,
+        }
+        results = alternate(sides, rounds)
+        return median(a / b for a, b in zip(*results.values(), strict=True))
+
+    def _upload(self, values: HostArray, dtype: DType = DType.INT32) -> Buffer:
+        buffer = self._backend.allocate(len(values), values.size // len(values), dtype)
+        self._backend.write(buffer, values)
+        return buffer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache-gib", type=float, default=6, help="larger cells are left empty")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    bench = Bench(int(options.cache_gib * 2**30))
+    bandwidth = median(bench.hardware.bytes_per_second() for _ in range(options.rounds))
+    print(f"{bench.hardware.describe()}; memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
+
+    def row(batch_size: int) -> list[object]:
+        shares = (bench.share(batch_size, length, options.rounds) for length in LENGTHS)
+        return [batch_size, *("" if share is None else f"{share:.0%}" for share in shares)]
+
+    print_table(["batch", *(f"{length:,}" for length in LENGTHS)], map(row, BATCH_SIZES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Sends streaming requests to any OpenAI-compatible server, and times every chunk."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+_SILENCE_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Load:
+    url: str
+    request_rate: float = math.inf
+    """Requests a second, as a Poisson process."""
+    max_concurrency: int | None = None
+    api_key: str | None = None
+    seed: int | None = None
+
+
+@dataclass
+class RequestTiming:
+    start: float
+    chunk_times: list[float] = field(default_factory=list)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+def request_body(
+    model: str, prompt: str, output_len: int, is_chat: bool, sampling: Mapping[str, Any]
+) -> dict[str, Any]:
+    content = {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
+    stream = {"stream": True, "stream_options": {"include_usage": True}}
+    return {"model": model, **content, "max_tokens": output_len, **stream, **sampling}
+
+
+async def send_requests(
+    load: Load, bodies: Sequence[Mapping[str, Any]], on_done: Callable[[], None] = lambda: None
+) -> list[RequestTiming]:
+    arrivals = random.Random(load.seed)
+    free = asyncio.Semaphore(load.max_concurrency or len(bodies))
+
+    async def send(body: Mapping[str, Any]) -> RequestTiming:
+        async with free:
+            timing = await _time_request(session, load.url, body)
+        on_done()
+        return timing
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {load.api_key}"} if load.api_key else {},
+    ) as session:
+        tasks = []
+        due = time.perf_counter()
+        for body in bodies:
+            await asyncio.sleep(due - time.perf_counter())
+            tasks.append(asyncio.create_task(send(body)))
+            due += arrivals.expovariate(load.request_rate)
+        return await asyncio.gather(*tasks)
+
+
+async def _time_request(
+    session: aiohttp.ClientSession, url: str, body: Mapping[str, Any]
+) -> RequestTiming:
+    timing = RequestTiming(time.perf_counter())
+    try:
+        async with session.post(url, json=body, allow_redirects=False) as response:
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status}: {await response.text()}")
+            async for line in response.content:
+                if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
+                    _note_chunk(timing, msgspec.json.decode(line[5:], type=dict[str, Any]))
+        if not timing.chunk_times:
+            raise ValueError("the stream had no tokens")
+    except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as problem:
+        timing.error = str(problem) or type(problem).__name__
+    timing.output_tokens = timing.output_tokens or len(timing.chunk_times)
+    return timing
+
+
+def _note_chunk(timing: RequestTiming, chunk: Mapping[str, Any]) -> None:
+    if chunk.get("error"):
+        raise ValueError(f"the stream ended in an error: {chunk['error']}")
+    if chunk.get("choices"):
+        timing.chunk_times.append(time.perf_counter())
+    if usage := chunk.get("usage"):
+        timing.input_tokens = usage.get("prompt_tokens", 0)
+        timing.output_tokens = usage.get("completion_tokens", 0)

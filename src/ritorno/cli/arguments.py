@@ -1,0 +1,47 @@
+"""Rewrites vLLM's other spellings of a flag: underscores, and dotted keys of a JSON flag."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ritorno.core.errors import ConfigError
+from ritorno.core.fields import json_object
+
+_FLAG = re.compile(r"(--[a-z][\w-]*)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
+_JSON_FLAG_ENDINGS = ("-config", "--hf-overrides", "--limit-mm-per-prompt")
+_FREE_TEXT_FLAGS = ("--prompt", "--system", "--api-key")
+
+
+def normalize(arguments: Sequence[str]) -> list[str]:
+    plain: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        match = _FLAG.fullmatch(argument)
+        if not match or (plain and plain[-1] in _FREE_TEXT_FLAGS):
+            plain.append(argument)
+            continue
+        flag, keys, value = match[1].replace("_", "-"), match[2], match[3]
+        if not keys and not flag.endswith(_JSON_FLAG_ENDINGS):
+            plain.append(flag if value is None else f"{flag}={value}")
+            continue
+        if value is None and (value := next(remaining, None)) is None:
+            raise ConfigError(f"{argument} needs a value")
+        target = objects.setdefault(flag, {})
+        if keys:
+            _assign(target, keys.replace("-", "_").split(".")[1:], value, flag)
+        else:
+            target |= json_object(value, flag)
+    return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
+
+
+def _assign(target: dict[str, Any], keys: Sequence[str], text: str, flag: str) -> None:
+    for key in keys[:-1]:
+        target = target.setdefault(key, {})
+        if not isinstance(target, dict):
+            raise ConfigError(f"{key} of {flag} is given both as a value and as an object")
+    try:
+        target[keys[-1]] = json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        target[keys[-1]] = text

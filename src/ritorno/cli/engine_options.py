@@ -1,0 +1,87 @@
+"""Gives a command the flags that load a model, made from the fields of EngineFlags."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from ritorno.core.config import DEFAULT_MODEL, EngineConfig, EngineFlags
+from ritorno.core.errors import ConfigError
+from ritorno.core.fields import flag_name, refuse_unknown
+from ritorno.core.foreign_options import FOREIGN_FLAGS, ForeignOption
+
+Command = Callable[..., None]
+
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def loads_model(
+    log_level: str = "warning", foreign: Mapping[str, ForeignOption] | None = None
+) -> Callable[[Command], Command]:
+    """The command's first parameter receives an EngineConfig. `foreign` lists options of vLLM's
+    that only this command meets."""
+    own_foreign = foreign or {}
+
+    def decorate(command: Command) -> Command:
+        _, *own = inspect.signature(command).parameters.values()
+        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+
+        def run(**given: Any) -> None:
+            arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
+            _configure_logging(given.pop("log_level") or log_level)
+            for name, option in own_foreign.items():
+                if (value := given.pop(name)) is not None:
+                    option.check(flag_name(name), value)
+            names = {given.pop("model"), given.pop("model_option")} - {None}
+            if len(names) > 1:
+                raise ConfigError("the model is given twice, as an argument and with --model")
+            model = names.pop() if names else DEFAULT_MODEL
+            command(EngineConfig.from_flags(model, **given), **arguments)
+
+        parameters = [*own, *_shared_parameters(log_level, {**FOREIGN_FLAGS, **own_foreign})]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _shared_parameters(
+    log_level: str, foreign: Mapping[str, ForeignOption]
+) -> list[inspect.Parameter]:
+    model_help = f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"
+    level_help = f"{', '.join(_LOG_LEVELS)}.  [default: {log_level}]"
+    parameters = [
+        _parameter("model", str, typer.Argument(help=model_help)),
+        _parameter("model_option", str, typer.Option("--model", help="The same as MODEL.")),
+    ]
+    for flag in fields(EngineFlags):
+        help, metavar = flag.metadata["help"], flag.metadata["metavar"]
+        if flag.default is not None:
+            help += f"  [default: {str(flag.default).lower()}]"
+        kind = str if metavar else bool
+        parameters.append(_parameter(flag.name, kind, typer.Option(help=help, metavar=metavar)))
+    parameters.append(_parameter("log_level", str, typer.Option(help=level_help, metavar="LEVEL")))
+    for name, option in foreign.items():
+        kind = bool if option.is_switch else str
+        parameters.append(_parameter(name, kind, typer.Option(hidden=True)))
+    return parameters
+
+
+def _parameter(name: str, kind: type, info: Any) -> inspect.Parameter:
+    annotation: Any = Annotated[kind | None, info]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _configure_logging(level: str) -> None:
+    refuse_unknown([level.lower()], _LOG_LEVELS, "--log-level")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("ritorno").setLevel(level.upper())
+    if level.lower() == "debug":
+        logging.getLogger("uvicorn").setLevel(logging.INFO)

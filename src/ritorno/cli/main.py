@@ -1,0 +1,65 @@
+"""The `ritorno` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ritorno.cli import bench, bench_serve, chat, generate, graphs, serve
+from ritorno.cli.arguments import normalize
+from ritorno.core.errors import RitornoError
+
+
+def _group(help: str) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("ritorno"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """An LLM inference server that records each model step once and replays it."""
+
+
+def build_app() -> typer.Typer:
+    app = _group(_root.__doc__ or "")
+    app.callback()(_root)
+    for command in (serve.serve, chat.chat, generate.generate):
+        app.command()(command)
+    benchmarks = _group("Measure latency and throughput.")
+    for command in (bench.latency, bench.throughput, bench_serve.serve):
+        benchmarks.command()(command)
+    app.add_typer(benchmarks, name="bench")
+    graph_tools = _group("Check, inspect and fit the graphs.")
+    for command in (graphs.verify, graphs.report, graphs.plan, graphs.show):
+        graph_tools.command()(command)
+    app.add_typer(graph_tools, name="graphs")
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # numpy multiplies nothing here, and its BLAS threads would spin beside ours at start-up.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        build_app()(normalize(sys.argv[1:] if arguments is None else arguments), "ritorno")
+    except RitornoError as problem:
+        print("error:", " ".join(str(problem).splitlines()), file=sys.stderr)
+        sys.exit(1)

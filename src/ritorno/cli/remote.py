@@ -1,0 +1,45 @@
+"""Reads a graph report from a running server or from a saved file."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Option
+
+from ritorno.core.errors import ConfigError
+from ritorno.core.fields import read_text
+
+if TYPE_CHECKING:
+    from ritorno.graphs.statistics import GraphReport
+
+ApiKey = Annotated[
+    str | None, Option(envvar="RITORNO_API_KEY", help="The server's key, if it needs one.")
+]
+
+_TIMEOUT_SECONDS = 120  # The server answers between two steps, and a step can be long.
+
+
+def read_report(source: str, api_key: str | None) -> "GraphReport":
+    from ritorno.graphs.statistics import GraphReport
+
+    if source.startswith(("http://", "https://")):
+        text = _fetch(source.rstrip("/").removesuffix("/graphs") + "/graphs", api_key)
+    else:
+        text = read_text(Path(source), ConfigError)
+    try:
+        return msgspec.json.decode(text, type=GraphReport)
+    except msgspec.DecodeError as problem:
+        raise ConfigError(f"{source} is not a graph report: {problem}") from None
+
+
+def _fetch(url: str, api_key: str | None) -> str:
+    import urllib.request
+
+    try:
+        request = urllib.request.Request(url)
+        if api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
+            return str(response.read().decode(errors="replace"))
+    except (OSError, ValueError) as problem:
+        raise ConfigError(f"cannot read {url}: {problem}") from None

@@ -1,0 +1,36 @@
+"""ritorno serve."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ritorno.cli.engine_options import loads_model
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError
+from ritorno.core.foreign_options import FOREIGN_SERVER_FLAGS
+
+
+@loads_model(log_level="info", foreign=FOREIGN_SERVER_FLAGS)
+def serve(
+    config: EngineConfig,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name in the API. May be repeated.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        Option(envvar=["RITORNO_API_KEY", "VLLM_API_KEY"], help="Require this bearer token."),
+    ] = None,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, help="Seconds that running requests get after SIGTERM.")
+    ] = 30,
+) -> None:
+    """Serve a model behind an OpenAI-compatible API."""
+    from ritorno.server.startup import ServerOptions, run_server
+
+    if api_key == "":
+        raise ConfigError("--api-key is empty")
+    run_server(
+        config, ServerOptions(host, port, served_model_name or [], api_key, shutdown_timeout)
+    )

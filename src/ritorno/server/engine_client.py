@@ -1,0 +1,108 @@
+"""The event loop's side of the engine thread."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ritorno.core.errors import EngineError, RequestError
+from ritorno.core.messages import TokenEvent
+from ritorno.engine.engine import Engine
+from ritorno.engine.thread import EngineThread
+from ritorno.frontend.reply import Delta, Reply
+
+T = TypeVar("T")
+
+MAX_QUEUED_REQUESTS = 4096
+
+
+class Generation:
+    """The deltas of one HTTP request's choices. They queue here, so a slow reader delays nobody."""
+
+    def __init__(self, replies: Sequence[Reply]) -> None:
+        self.replies = replies
+        self._unfinished = len(replies)
+        self._ready: deque[tuple[int, Delta]] = deque()
+        self._changed = asyncio.Event()
+        self._error: EngineError | None = None
+
+    async def take(self) -> list[tuple[int, Delta]]:
+        """Wait for deltas, each with its choice's index. Empty once there will be no more."""
+        while self._unfinished and not self._ready:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._error and not self._ready:
+            raise self._error
+        taken = list(self._ready)
+        self._ready.clear()
+        return taken
+
+    def put(self, index: int, delta: Delta) -> None:
+        self._ready.append((index, delta))
+        self._unfinished -= delta.finish_reason is not None
+        self._changed.set()
+
+    def end(self, error: EngineError | None = None) -> None:
+        self._unfinished, self._error = 0, error
+        self._changed.set()
+
+
+class EngineClient:
+    """Must be made, and used, on the event loop."""
+
+    def __init__(self, engine: Engine, on_failure: Callable[[], object]) -> None:
+        self.error: EngineError | None = None
+        self._on_failure = on_failure
+        self._capacity = MAX_QUEUED_REQUESTS + engine.limits.max_num_seqs
+        self._choices: dict[int, tuple[Generation, int]] = {}  # By request id.
+        loop = asyncio.get_running_loop()
+        self._thread = EngineThread(
+            engine,
+            on_events=lambda events: loop.call_soon_threadsafe(self._deliver, events),
+            on_failure=lambda problem: loop.call_soon_threadsafe(self._fail, problem),
+        )
+
+    def start(self, replies: Sequence[Reply]) -> Generation:
+        if self.error:
+            raise self.error
+        if len(self._choices) + len(replies) > self._capacity:
+            raise RequestError(f"the queue of {MAX_QUEUED_REQUESTS:,} requests is full", status=503)
+        generation = Generation(replies)
+        for index, reply in enumerate(replies):
+            self._choices[reply.request.id] = generation, index
+        self._thread.add([reply.request for reply in replies])
+        return generation
+
+    def abort(self, generation: Generation) -> None:
+        for reply in generation.replies:
+            if self._choices.pop(reply.request.id, None):
+                self._thread.abort(reply.request.id)
+        generation.end()
+
+    async def call(self, function: Callable[[Engine], T]) -> T:
+        """Run `function` on the engine's thread, between two steps."""
+        if self.error:
+            raise self.error
+        return await asyncio.wrap_future(self._thread.call(function))
+
+    def close(self) -> None:
+        self._thread.stop()
+
+    def _deliver(self, events: list[TokenEvent]) -> None:
+        for event in events:
+            if event.request_id not in self._choices:
+                continue  # Aborted while its step ran.
+            generation, index = self._choices[event.request_id]
+            delta = generation.replies[index].add(event)
+            generation.put(index, delta)
+            if delta.finish_reason:
+                del self._choices[event.request_id]
+                if not event.finish_reason:
+                    self._thread.abort(event.request_id)
+
+    def _fail(self, problem: Exception) -> None:
+        self.error = EngineError(f"the engine failed: {problem}")
+        for generation, _ in self._choices.values():
+            generation.end(self.error)
+        self._choices.clear()
+        self._on_failure()

@@ -1,0 +1,103 @@
+"""Sends an answer as it is generated, whole or as server-sent events."""
+
+import asyncio
+import time
+import uuid
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ritorno.core.errors import EngineError, RitornoError
+from ritorno.server.engine_client import EngineClient, Generation
+from ritorno.server.errors import describe, error_response, json_response
+from ritorno.server.wire import Answer, Json
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+def _frame(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+class GeneratedResponse(Response):
+    """However it ends, by a disconnect too, its requests are aborted."""
+
+    def __init__(self, client: EngineClient, answer: Answer, model_name: str) -> None:
+        super().__init__()
+        self._client = client
+        self._answer = answer
+        self._envelope = {
+            "id": f"{answer.id_prefix}-{uuid.uuid4().hex}",
+            "object": answer.chunk_object if answer.body.stream else answer.whole_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            generation = self._client.start(self._answer.replies)
+        except RitornoError as problem:
+            return await error_response(problem)(scope, receive, send)
+        watcher = asyncio.create_task(self._abort_on_disconnect(receive, generation))
+        try:
+            if self._answer.body.stream:
+                await self._stream(generation, send)
+            else:
+                response = await self._whole(generation)
+                await response(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._client.abort(generation)
+
+    async def _abort_on_disconnect(self, receive: Receive, generation: Generation) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client.abort(generation)
+
+    async def _whole(self, generation: Generation) -> Response:
+        try:
+            while await generation.take():
+                pass
+        except EngineError as problem:
+            return error_response(problem)
+        return await asyncio.to_thread(self._render_whole)  # Log probabilities can be megabytes.
+
+    def _render_whole(self) -> Response:
+        answer = self._answer
+        wholes = [reply.whole() for reply in answer.replies]
+        choices = [answer.choice(index, whole, True) for index, whole in enumerate(wholes)]
+        usage = answer.usage(sum(len(whole.tokens) for whole in wholes))
+        content = {"choices": choices, "usage": usage}
+        return json_response(self._envelope | content | answer.response_fields())
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        answer, options = self._answer, self._answer.body.stream_options
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        begun: set[int] = set()
+        tokens = 0
+        ending = b""
+        try:
+            while deltas := await generation.take():
+                frames = []
+                for index, delta in deltas:
+                    tokens += len(delta.tokens)
+                    choice = answer.choice(index, delta, index not in begun)
+                    chunk = self._envelope | {"choices": [choice]}
+                    if index == 0 and index not in begun:
+                        chunk |= answer.response_fields()
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = answer.usage(tokens)
+                    begun.add(index)
+                    frames.append(_frame(chunk))
+                await send(
+                    {"type": "http.response.body", "body": b"".join(frames), "more_body": True}
+                )
+            if options.include_usage:
+                ending = _frame(self._envelope | {"choices": [], "usage": answer.usage(tokens)})
+        except EngineError as problem:
+            ending = _frame(describe(problem)[1])
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})

@@ -1,0 +1,78 @@
+"""What the two completion routes share in turning replies into JSON."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ritorno.frontend.outputs import position_logprobs
+from ritorno.frontend.reply import Delta, Reply
+from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.server.protocol import GenerationBody
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+class Answer(ABC):
+    """A checked request: its replies, one for each choice, and how they look on the wire."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(
+        self, body: GenerationBody, replies: Sequence[Reply], tokenizer: Tokenizer
+    ) -> None:
+        self.body = body
+        self.replies = replies
+        self.tokenizer = tokenizer
+
+    @abstractmethod
+    def choice(self, index: int, delta: Delta, is_first: bool) -> Json:
+        """A choice of a chunk, or of the whole response if `delta` is the whole reply."""
+
+    def prompt_fields(self, reply: Reply) -> Json:
+        """vLLM's extras about the prompt, if they were asked for."""
+        fields: Json = {}
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = reply.request.prompt
+        if self.body.prompt_logprobs is not None:
+            positions = (position_logprobs(e, self.tokenizer) for e in reply.prompt_logprobs or ())
+            fields["prompt_logprobs"] = [None] + [
+                {
+                    token: vars(entry) | {"logprob": finite(entry.logprob)}
+                    for token, entry in position.items()
+                }
+                for position in positions
+            ]
+        return fields
+
+    def response_fields(self) -> Json:
+        """Extras beside `choices`, in the whole response or the first chunk."""
+        return {}
+
+    def ending(self, index: int, delta: Delta) -> Json:
+        fields: Json = {
+            "index": index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if self.body.return_token_ids:
+            fields["token_ids"] = delta.tokens
+        return fields
+
+    def usage(self, completion_tokens: int) -> Json:
+        prompts = self.replies[:: self.replies[0].request.params.n]
+        prompt_tokens = sum(len(reply.request.prompt) for reply in prompts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in prompts)},
+        }
