@@ -1,6 +1,6 @@
 """Ritorno against llama.cpp on one model with 16-bit weights, in alternating rounds.
 
-A trial picks llama.cpp's faster GGUF for each kind of work. Both sides get the same threads, fresh
+Every GGUF runs in every round, and the fastest counts. Both sides get the same threads, fresh
 random prompts and fixed output lengths. Engines are compared in process, and servers over HTTP.
 """
 
@@ -117,19 +117,20 @@ def main() -> None:
 
     def rows() -> Iterator[list[str]]:
         for work in (works[name] for name in options.only or works):
-            gguf = max(options.gguf, key=work.theirs)
+            formats = {str(gguf): partial(work.theirs, gguf) for gguf in options.gguf}
             sides = {
                 "ours": work.ours,
-                "theirs": partial(work.theirs, gguf),
+                **formats,
                 "bandwidth": hardware.bytes_per_second,
                 "flops": hardware.flops,
             }
             results = alternate(sides, options.rounds)
+            best = max(formats, key=lambda name: median(results[name]))
             yield [
                 work.label,
                 f"{median(results['ours']):.1f}",
-                f"{median(results['theirs']):.1f} ({gguf.stem})",
-                ratio(results["ours"], results["theirs"]),
+                f"{median(results[best]):.1f} ({Path(best).stem})",
+                ratio(results["ours"], results[best]),
                 f"{median(results['bandwidth']) / 1e9:.1f}",
                 f"{median(results['flops']) / 1e9:.0f}",
             ]

@@ -62,7 +62,7 @@ class Tokenizer:
         so that different tokens have different names."""
         data = self.token_bytes(token)
         try:
-            return data.decode()
+            return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 

@@ -63,10 +63,13 @@ class CompletionAnswer(Answer):
         name = self.tokenizer.token_text
         lists: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in entries:
-            token, logprob, top = entry, None, None
+            token, logprob = entry, None
+            top: dict[str, float] | None = None
             if isinstance(entry, TokenLogprobs):
                 token, logprob = entry.token, finite(entry.logprob)
-                top = {name(other): finite(value) for other, value in entry.top[: self._listed]}
+                top = {}
+                for other, value in entry.top[: self._listed]:
+                    top.setdefault(name(other), finite(value))  # Of two with one name, the better.
                 top[name(token)] = logprob
             assert isinstance(token, int)
             lists["tokens"].append(name(token))

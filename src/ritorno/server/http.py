@@ -1,9 +1,11 @@
 """Runs the routes under uvicorn until a signal, or a failure of the engine, ends them."""
 
+import asyncio
 import gc
 import logging
 import signal
 import socket
+from types import FrameType
 
 import uvicorn
 import uvloop
@@ -17,6 +19,22 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # Longer than the 60 s for which common clients keep a connection.
 
 
+class _Server(uvicorn.Server):
+    """Sleeps until it is stopped, where uvicorn's own loop wakes ten times a second to look."""
+
+    def __init__(self, config: uvicorn.Config, stopping: asyncio.Event) -> None:
+        super().__init__(config)
+        self._stopping = stopping
+        self._loop = asyncio.get_running_loop()
+
+    async def main_loop(self) -> None:
+        await self._stopping.wait()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._loop.call_soon_threadsafe(self._stopping.set)
+
+
 def serve_http(
     engine: Engine,
     model: ServedModel,
@@ -25,21 +43,24 @@ def serve_http(
     shutdown_timeout: int,
 ) -> None:
     async def serve() -> None:
-        client = EngineClient(engine, on_failure=lambda: setattr(server, "should_exit", True))
+        stopping = asyncio.Event()
+        client = EngineClient(engine, on_failure=stopping.set)
         config = uvicorn.Config(
             create_app(model, client, api_key),
             http="httptools",
             ws="none",
             lifespan="off",
             log_config=None,
+            date_header=False,
+            server_header=False,
             access_log=logger.isEnabledFor(logging.DEBUG),
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=shutdown_timeout,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config, stopping)
         # After draining, uvicorn raises the signal again. That must not fail a clean exit.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            signal.signal(number, server.handle_exit)
         gc.freeze()
         gc.enable()
         listener.listen()

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ritorno.backends.buffers import CacheShape, DType
+from ritorno.backends.launches import HeadNorms
+from tests.support import reference
+
+
+@pytest.mark.parametrize("width", [1, 24, 97])
+def test_rms_norm_matches_the_reference(device, normal, width):
+    rows, weight = normal(21, width), normal(1, width)
+    buffers = device.live(rows), device.upload(weight)
+    out = device.run(lambda ops: ops.rms_norm(*buffers, 0.01))
+    assert_allclose(out, reference.rms_norm(rows, weight, 0.01), atol=1e-5)
+
+
+def test_gather_picks_rows(device, normal):
+    rows, indices = normal(9, 7), [8, 0, 0, 3]
+    buffers = device.live(rows), device.live(indices, DType.INT32)
+    assert_array_equal(device.run(lambda ops: ops.gather(*buffers)), rows[indices])
+
+
+def test_lookup_picks_cells(device):
+    table = device.integers(np.arange(12).reshape(3, 4))
+    rows, columns = device.live([2, 0], DType.INT32), device.live([1, 3], DType.INT32)
+    assert device.run(lambda ops: ops.lookup(table, rows, columns)).tolist() == [[9], [3]]
+
+
+def test_rope_angles_stay_accurate_at_a_million_positions(device):
+    positions, frequencies = [0, 1, 4097, 2**20], 10000.0 ** -np.linspace(0, 1, 12)
+    buffers = device.live(positions, DType.INT32), device.upload([frequencies])
+    out = device.run(lambda ops: ops.rope_angles(*buffers, 1.25))
+    assert_allclose(out, reference.rope_angles(positions, frequencies, 1.25), atol=1e-6)
+
+
+def test_queries_are_normed_and_rotated_and_a_negative_slot_writes_nothing(device, dtype, normal):
+    heads, angles, norm = normal(5, 10, 24), normal(5, 24), normal(1, 24)
+    cache = device.backend.allocate_cache(CacheShape(2, 24), 4, 16, dtype)
+    norms = HeadNorms(device.upload(norm), device.upload(normal(1, 24)), 1e-3)
+    slots = device.live([16, -1, 31, -1, 20], DType.INT32)
+    buffers = device.live(heads.reshape(5, -1)), device.live(angles), slots
+
+    out = device.run(lambda ops: ops.rope_and_cache(*buffers, cache, norms))
+
+    expected = reference.rotate(reference.rms_norm(heads[:, :6], norm, 1e-3), angles)
+    assert_allclose(out, expected.reshape(5, -1), atol=1e-5)
+    assert device.backend.read(cache.blocks)().any(axis=1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("column", [0, 15, 16, 36])
+def test_a_checksum_changes_with_any_word_of_its_own_row(device, column):
+    buffer = device.integers(np.zeros((3, 37)))
+    before = device.backend.checksum_rows(buffer)
+    device.backend.write(buffer, np.array([-(2**31)]), 1, column)
+    assert (device.backend.checksum_rows(buffer) != before).tolist() == [False, True, False]

@@ -1,0 +1,168 @@
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from ritorno import SamplingParams
+from ritorno.checkpoint import safetensors
+from ritorno.checkpoint.locate import locate
+from ritorno.core.errors import CheckpointError
+from tests.support.checkpoints import edited_copy
+from tests.support.command import ritorno
+from tests.support.models import exact, fingerprints, small_llm
+
+MESSAGES = [{"role": "user", "content": "the fox"}]
+
+
+def reply(folder, **flags):
+    return fingerprints(small_llm(folder, **flags).chat(MESSAGES, exact()))
+
+
+def test_shards_read_in_small_pieces_give_the_same_model(tiny, tmp_path, monkeypatch):
+    expected = reply(tiny)
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model.*"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    monkeypatch.setattr(safetensors, "_READ_BYTES", 500)
+    assert reply(tmp_path) == expected
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_file_holds_the_same_weights_as_its_widened_copy(tiny, tmp_path, dtype):
+    tensors = {
+        k: v.to(getattr(torch, dtype)) for k, v in load_file(tiny / "model.safetensors").items()
+    }
+    narrow, wide = edited_copy(tiny, tmp_path / "a", dtype=dtype), edited_copy(tiny, tmp_path / "b")
+    save_file(tensors, narrow / "model.safetensors")
+    save_file({name: value.float() for name, value in tensors.items()}, wide / "model.safetensors")
+    assert reply(narrow) == reply(wide, dtype=dtype)
+    assert reply(narrow, dtype="float32") == reply(wide)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_as_windows_saves_them_read_the_same(tiny, tmp_path, encoding):
+    for path in edited_copy(tiny, tmp_path).glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=1) + "\n\n"
+        path.write_text(text, encoding, newline="\r\n")
+    assert reply(tmp_path) == reply(tiny)
+
+
+def test_dummy_weights_need_no_weight_file(tiny, tmp_path):
+    (edited_copy(tiny, tmp_path) / "model.safetensors").unlink()
+    (result,) = small_llm(tmp_path, load_format="dummy").generate("the", exact())
+    assert len(set(result.outputs[0].token_ids)) > 1
+    assert -10 < result.outputs[0].cumulative_logprob / 12 < 0
+
+
+def test_generation_config_gives_the_defaults_and_more_eos_tokens(tiny, tmp_path):
+    greedy = small_llm(tiny).generate("the", SamplingParams(temperature=0))[0].outputs[0].token_ids
+    settings = {"top_k": 1, "eos_token_id": [2, greedy[3]]}
+    (edited_copy(tiny, tmp_path) / "generation_config.json").write_text(json.dumps(settings))
+    output = small_llm(tmp_path).generate("the")[0].outputs[0]
+    assert (output.token_ids, output.finish_reason) == (greedy[:4], "stop")
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1000])
+
+
+def edit_tensors(change):
+    def edit(folder):
+        tensors = load_file(folder / "model.safetensors")
+        change(tensors)
+        save_file(tensors, folder / "model.safetensors")
+
+    return edit
+
+
+def replace(name, content):
+    return lambda folder: (folder / name).write_bytes(content)
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate, "model.safetensors is truncated"),
+        (replace("model.safetensors", b"version https://git-lfs"), "not a safetensors file"),
+        (replace("model.safetensors", b"\2\0\0\0\0\0\0\0{]"), "has a damaged header"),
+        (remove("model.safetensors"), "only safetensors weights"),
+        (edit_tensors(lambda t: t.pop("lm_head.weight")), "lm_head.weight is missing"),
+        (
+            edit_tensors(lambda t: t.update({"model.norm.weight": torch.ones(96).long()})),
+            "model.norm.weight is I64",
+        ),
+        (remove("config.json"), "config.json: No such file"),
+        (replace("config.json", b'{"a": '), "config.json is not valid JSON"),
+        (replace("tokenizer.json", b"{}"), "not a valid tokenizer"),
+        (replace("chat_template.jinja", b"{% if %}"), "chat template is invalid at line 1"),
+        (replace("generation_config.json", b'{"top_p": 7}'), "generation_config.json, top_p"),
+        ({"intermediate_size": 150}, "has shape [151, 96]; config.json implies [150, 96]"),
+        ({"hidden_size": "wide"}, "hidden_size in config.json cannot be 'wide'"),
+        ({"vocab_size": None}, "config.json has no vocab_size"),
+        ({"num_key_value_heads": 4}, "6 heads do not divide among 4"),
+        ({"model_type": "gpt2"}, "model_type gpt2) is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope type 'longrope'"),
+        ({"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+    ],
+)
+def test_a_bad_checkpoint_gets_one_line(capsys, tiny, tmp_path, damage, message):
+    if isinstance(damage, dict):
+        edited_copy(tiny, tmp_path, **damage)
+    else:
+        damage(edited_copy(tiny, tmp_path))
+    outcome = ritorno(capsys, "generate", tmp_path, "--prompt", "the")
+    assert outcome.code == 1
+    assert message in outcome.err
+    assert outcome.err.count("\n") == 1
+
+
+def test_a_model_too_large_for_memory_is_refused_before_it_is_read(tiny):
+    with pytest.raises(CheckpointError, match=r"too large: in float32 .* GiB of memory"):
+        small_llm(tiny, load_format="dummy", hf_overrides={"vocab_size": 2**31 - 1})
+
+
+def test_a_hub_name_is_downloaded_once_and_then_found_offline(tiny, tmp_path, monkeypatch):
+    repository, fetched = tmp_path / "models--org--tiny", []
+
+    def download(name, revision, allow_patterns):
+        snapshot = repository / "snapshots" / "abc"
+        snapshot.mkdir(parents=True, exist_ok=True)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs" / revision).write_text("abc")
+        for path in (path for pattern in allow_patterns for path in tiny.glob(pattern)):
+            fetched.append(path.name)
+            shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    folder = locate("org/tiny", "v2", need_weights=False)
+    assert "model.safetensors" not in fetched
+    assert locate("org/tiny", "v2") == folder
+    assert fetched.pop() == "model.safetensors"
+    fetched.clear()
+    assert reply("org/tiny", revision="v2") == reply(tiny)
+    assert not fetched
+
+
+def test_a_failed_download_or_a_missing_folder_is_named(tmp_path, monkeypatch):
+    def download(*_, **__):
+        raise OSError("no\nroute")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises(CheckpointError, match="downloading it failed: no route"):
+        locate("org/absent")
+    with pytest.raises(CheckpointError, match="does not exist"):
+        locate(str(tmp_path / "absent"))

@@ -1,0 +1,150 @@
+import pytest
+
+from ritorno import SamplingParams
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError, RequestError
+from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.engine.capacity import resolve_limits
+
+
+def config(**flags):
+    return EngineConfig.from_flags("model", **flags)
+
+
+def test_both_spellings_of_the_graph_options_are_read():
+    graphs = config(
+        compilation_config='{"cudagraph_mode": "piecewise", "cudagraph_capture_sizes": [8, 2]}',
+        graph_optimization_config={
+            "use_cudagraph": True,
+            "cudagraph_num_of_warmups": 2,
+            "cudagraph_only_prefill": True,
+            "cudagraph_prefill_limit": 9,
+            "max_cudagraph_capture_size": 7,
+        },
+    ).graphs
+    assert graphs == GraphConfig(GraphMode.PIECEWISE, (8, 2), 7, 9, True, 2)
+
+
+@pytest.mark.parametrize(
+    ("keys", "mode"),
+    [
+        ({"use_cudagraph": False}, "NONE"),
+        ({"use_cudagraph": True}, None),
+        ({"full_cuda_graph": True}, "FULL"),
+        ({"full_cuda_graph": False}, "PIECEWISE"),
+    ],
+)
+def test_the_older_switches_name_a_mode(keys, mode):
+    assert config(graph_optimization_config=keys).graphs.mode == mode
+
+
+def test_counts_take_suffixes_and_dtypes_take_aliases():
+    parsed = config(max_model_len="2k", kv_cache_memory_bytes="1.5G", dtype="half")
+    assert (parsed.max_model_len, parsed.kv_cache_memory_bytes) == (2000, 3 * 2**29)
+    assert parsed.dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_num_seq": 3}, "unknown flag 'max_num_seq'; did you mean 'max_num_seqs'"),
+        ({"max_num_seqs": 0}, "--max-num-seqs cannot be 0"),
+        ({"threads": "many"}, "--threads must be a whole number"),
+        ({"block_size": 24}, "--block-size cannot be 24: .* multiple of 16"),
+        ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2 is not supported"),
+        ({"quantization": "awq"}, "--quantization 'awq' is not supported"),
+        ({"hf_overrides": "{"}, "--hf-overrides is not valid JSON"),
+        ({"compilation_config": "3"}, "must be a JSON object"),
+        ({"compilation_config": {"cudagraph_sizes": [1]}}, "did you mean 'cudagraph_"),
+        ({"compilation_config": {"cudagraph_mode": "FUL"}}, "did you mean 'FULL'"),
+        ({"compilation_config": {"cudagraph_capture_sizes": [4, 0]}}, r"cannot be \[4, 0\]"),
+        ({"compilation_config": {"cudagraph_capture_sizes": []}}, "length >= 1"),
+        (
+            {"compilation_config": {"cudagraph_mode": "FULL", "use_cudagraph": False}},
+            "use_cudagraph: false contradicts",
+        ),
+        (
+            {"compilation_config": {"cudagraph_mode": "FULL"}, "enforce_eager": True},
+            "--enforce-eager contradicts",
+        ),
+        (
+            {
+                "compilation_config": {"cudagraph_prefill_limit": 1},
+                "graph_optimization_config": {"cudagraph_prefill_limit": 2},
+            },
+            "given twice",
+        ),
+        ({"num_gpu_blocks_override": 1, "kv_cache_memory_bytes": 1}, "not both"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        config(**flags)
+
+
+def test_an_option_with_no_meaning_here_gets_one_log_line(caplog, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V1", "1")
+    config(
+        trust_remote_code=True,
+        tensor_parallel_size=1,
+        distributed_executor_backend="uni",
+        compilation_config={"compile_mm_encoder": True, "graph_opt_level": 0},
+    )
+    assert [message.split(" has no effect")[0] for message in caplog.messages] == [
+        "--trust-remote-code",
+        "--tensor-parallel-size",
+        "--distributed-executor-backend",
+        "VLLM_USE_V1",
+        "compile_mm_encoder",
+        "graph_opt_level",
+    ]
+
+
+def limits(**flags):
+    return resolve_limits(config(**flags), 8192, block_bytes=1000, available_bytes=400_000)
+
+
+def test_the_cache_takes_a_quarter_of_memory_and_a_default_context_shrinks_to_it():
+    assert (limits().num_blocks, limits().max_model_len) == (100, 3200)
+    assert limits(kv_cache_memory_bytes=300_500).num_blocks == 300
+    assert limits(num_gpu_blocks_override=300).max_model_len == 8192
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_model_len": 4000}, "the KV cache holds 3,200 tokens"),
+        ({"max_model_len": 9000}, "the model has 8,192 positions"),
+        ({"num_gpu_blocks_override": 401}, "401,000 bytes, and 400,000 are available"),
+        ({"kv_cache_memory_bytes": 999}, "holds no block"),
+    ],
+)
+def test_an_explicit_size_that_does_not_fit_is_refused(flags, message):
+    with pytest.raises(ConfigError, match=message):
+        limits(**flags)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"n": 0},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"top_k": 2.5},
+        {"seed": 2**64},
+        {"repetition_penalty": 0},
+        {"max_tokens": -1},
+        {"min_tokens": 17},
+        {"logprobs": 21},
+        {"stop": ["a", ""]},
+        {"stop_token_ids": [-1]},
+        {"logit_bias": {1: 101}},
+    ],
+    ids=str,
+)
+def test_a_bad_sampling_parameter_is_named(fields):
+    with pytest.raises(RequestError) as refusal:
+        SamplingParams(**fields)
+    assert refusal.value.param == next(iter(fields))
+    assert refusal.value.param in str(refusal.value)

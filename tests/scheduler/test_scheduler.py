@@ -1,0 +1,196 @@
+"""The scheduler against a pretend device, which knows what each slot of the cache holds."""
+
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ritorno import SamplingParams
+from ritorno.core.config import Limits
+from ritorno.core.messages import EngineRequest, TokenLogprobs
+from ritorno.core.step import StepResult
+from ritorno.scheduler.scheduler import Scheduler
+
+BLOCK_SIZE = 4
+STOP = 0
+
+
+def next_token(prefix):
+    return zlib.crc32(bytes(prefix)) % 9
+
+
+@dataclass
+class PretendDevice:
+    limits: Limits
+    slots: dict = field(default_factory=dict)
+    history: dict = field(default_factory=dict)
+    tables: dict = field(default_factory=dict)
+    requests: dict = field(default_factory=dict)
+
+    def run(self, chunks):
+        assert (
+            sum(chunk.end - chunk.start for chunk in chunks) <= self.limits.max_num_batched_tokens
+        )
+        assert len({chunk.row for chunk in chunks}) == len(chunks)
+        written = [slot for chunk in chunks for slot in self._write(chunk)]
+        assert len(set(written)) == len(written), "two tokens share a slot"
+        result = StepResult([], {})
+        for chunk in chunks:
+            history, request = self.history[chunk.row], self.requests[chunk.row]
+            for position in range(chunk.end):
+                assert self.slots[self._slot(chunk, position)] == self._content(chunk, position)
+            for position in chunk.logit_positions:
+                assert chunk.start <= position < chunk.end
+                if position + 1 >= len(request.prompt):
+                    history[position + 1 :] = [next_token(history[: position + 1])]
+                token = history[position + 1]
+                result.logprobs[len(result.tokens)] = TokenLogprobs(token, position, 1, [])
+                result.tokens.append(token)
+        return result
+
+    def _write(self, chunk):
+        assert 0 <= chunk.row < self.limits.max_num_seqs
+        if chunk.admission:
+            self.history[chunk.row] = list(chunk.admission.tokens)
+            self.requests[chunk.row], self.tables[chunk.row] = chunk.admission.request, []
+        self.tables[chunk.row] += chunk.blocks[len(chunk.blocks) - chunk.new_blocks :]
+        assert chunk.is_prefill or chunk.start + 1 == chunk.end > len(
+            self.requests[chunk.row].prompt
+        )
+        for position in range(chunk.start, chunk.end):
+            self.slots[self._slot(chunk, position)] = self._content(chunk, position)
+            yield self._slot(chunk, position)
+
+    def _slot(self, chunk, position):
+        block = self.tables[chunk.row][position // BLOCK_SIZE]
+        assert 0 <= block < self.limits.num_blocks
+        return block, position % BLOCK_SIZE
+
+    def _content(self, chunk, position):
+        return self.requests[chunk.row].cache_salt, self.history[chunk.row][: position + 1]
+
+
+def request(number, prompt, max_tokens, salt=None, scores_prompt=False, stops=()):
+    params = SamplingParams(prompt_logprobs=0 if scores_prompt else None)
+    return EngineRequest(number, prompt, params, max_tokens, frozenset(stops), 0, salt)
+
+
+def solo_reply(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_tokens:
+            break
+    return tokens[len(request.prompt) :]
+
+
+prompts = st.builds(
+    lambda shared, own: [1] * shared + own,
+    st.integers(0, 14),
+    st.lists(st.integers(1, 2), min_size=1, max_size=6),
+)
+arrivals = st.tuples(
+    st.tuples(
+        prompts,
+        st.integers(0, 12),
+        st.sampled_from([None, "a"]),
+        st.booleans(),
+        st.sampled_from([(), (STOP,)]),
+    ),
+    st.integers(0, 6),  # The step it arrives at.
+    st.none() | st.integers(0, 20),  # The steps until it is aborted.
+)
+
+
+@settings(max_examples=400)
+@given(
+    traffic=st.lists(arrivals, min_size=1, max_size=10),
+    limits=st.builds(
+        Limits, st.just(32), st.integers(1, 6), st.integers(1, 24), st.just(4), st.integers(8, 14)
+    ),
+    prefix_caching=st.booleans(),
+    steps_in_flight=st.integers(1, 2),
+)
+def test_every_request_ends_rightly_and_nothing_leaks_or_is_shared_wrongly(
+    traffic, limits, prefix_caching, steps_in_flight
+):
+    scheduler, device = Scheduler(limits, prefix_caching), PretendDevice(limits)
+    requests = [request(number, *fields) for number, (fields, _, _) in enumerate(traffic)]
+    events = {one.id: [] for one in requests}
+    submitted = deque()
+    for now in range(2000):
+        for one, (_, arrival, patience) in zip(requests, traffic, strict=True):
+            if now == arrival:
+                scheduler.add(one)
+            if patience is not None and now == arrival + patience:
+                scheduler.abort(one.id)
+        while len(submitted) < steps_in_flight and (step := scheduler.schedule()):
+            submitted.append((step, device.run(step.chunks)))
+        assert submitted or not scheduler.has_requests, "stalled"
+        if submitted:
+            for event in scheduler.commit(*submitted.popleft()):
+                events[event.request_id].append(event)
+        elif now > 6:
+            break
+        held = {block for sequence in scheduler.running for block in sequence.blocks}
+        assert scheduler.pool.free_blocks == limits.num_blocks - len(held)
+
+    assert not scheduler.has_requests
+    assert sorted(scheduler.pool.allocate() for _ in range(limits.num_blocks)) == [
+        *range(limits.num_blocks)
+    ]
+    for one, (_, _, patience) in zip(requests, traffic, strict=True):
+        own, expected = events[one.id], solo_reply(one)
+        tokens = [event.token for event in own if event.token is not None]
+        finished = [event.finish_reason is not None for event in own]
+        assert not any(finished[:-1])
+        if patience is None:
+            assert finished[-1]
+        assert tokens == (expected if any(finished) else expected[: len(tokens)])
+        if own and one.params.prompt_logprobs is not None:
+            assert [entry.logprob for entry in own[0].prompt_logprobs] == [
+                *range(len(one.prompt) - 1)
+            ]
+
+
+def run_to_the_end(scheduler, device):
+    steps, events = [], []
+    while step := scheduler.schedule():
+        pairs = zip(step.sequences, step.chunks, strict=True)
+        steps.append([(s.request.id, c.start, c.end, c.is_prefill) for s, c in pairs])
+        events += scheduler.commit(step, device.run(step.chunks))
+    return steps, events
+
+
+def test_running_requests_go_first_and_a_one_token_tail_is_still_prefill():
+    limits = Limits(32, 4, 6, BLOCK_SIZE, 16)
+    scheduler = Scheduler(limits, prefix_caching=False)
+    scheduler.add(request(0, [1], 3))
+    scheduler.add(request(1, [2] * 11, 1))
+    assert run_to_the_end(scheduler, PretendDevice(limits))[0] == [
+        [(0, 0, 1, True), (1, 0, 5, True)],
+        [(0, 1, 2, False), (1, 5, 10, True)],
+        [(0, 2, 3, False), (1, 10, 11, True)],
+    ]
+
+
+def test_the_newest_request_is_preempted_and_its_recomputing_is_prefill():
+    limits = Limits(8, 4, 16, BLOCK_SIZE, 2)
+    scheduler = Scheduler(limits, prefix_caching=False)
+    scheduler.add(request(0, [1] * 4, 2))
+    scheduler.add(request(1, [2] * 4, 2))
+    steps, _ = run_to_the_end(scheduler, PretendDevice(limits))
+    assert steps[1:] == [[(0, 4, 5, False)], [(1, 0, 5, True)]]
+
+
+def test_a_prefix_is_kept_until_its_blocks_are_needed_and_loses_its_end_first():
+    limits = Limits(16, 1, 16, BLOCK_SIZE, 4)
+    scheduler = Scheduler(limits, prefix_caching=True)
+    for number, (token, length, salt) in enumerate(
+        [(1, 13, None), (1, 13, None), (1, 12, None), (2, 7, None), (1, 13, None), (1, 13, "a")]
+    ):
+        scheduler.add(request(number, [token] * length, 1, salt))
+    _, events = run_to_the_end(scheduler, PretendDevice(limits))
+    assert [event.cached_tokens for event in events] == [0, 12, 8, 0, 8, 0]

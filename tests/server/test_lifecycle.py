@@ -1,0 +1,121 @@
+"""Disconnects, signals, keys, recapture and a failing engine, each on a server of its own."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.parse
+
+import pytest
+
+from tests.support.client import fetch, fetch_json
+from tests.support.command import ritorno, serving, wait_for
+
+ENDLESS = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
+
+
+def patched(statement):
+    """The command line, with `statement` run before each step of the engine."""
+    return (
+        sys.executable,
+        "-c",
+        (
+            "import time\n"
+            "from ritorno.cli.main import main\n"
+            "from ritorno.engine.engine import Engine\n"
+            "step = Engine.step\n"
+            f"def patched(self):\n    {statement}\n    return step(self)\n"
+            "Engine.step = patched\n"
+            "main()"
+        ),
+    )
+
+
+SLOW = patched("time.sleep(0.05)")
+
+
+def begin(url, body):
+    connection = http.client.HTTPConnection(urllib.parse.urlsplit(url).netloc, timeout=60)
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return connection
+
+
+def steps(url):
+    return fetch_json(f"{url}/graphs")[1]["steps"]["total"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_ends_the_request_and_frees_its_row(tiny, tmp_path, stream):
+    with serving(tmp_path / "log", tiny, "--max-num-seqs", 1, program=SLOW) as (url, _):
+        connection = begin(url, ENDLESS | {"stream": stream})
+        wait_for(lambda: steps(url) > 2)
+        connection.close()
+        assert fetch(f"{url}/v1/completions", ENDLESS | {"max_tokens": 1})[0] == 200
+        after = steps(url)
+        time.sleep(0.3)
+        assert steps(url) == after < 500
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_sigterm_lets_running_requests_finish_and_exits_with_0(tiny, tmp_path):
+    with serving(tmp_path / "log", tiny, program=SLOW) as (url, process):
+        connection = begin(url, ENDLESS | {"max_tokens": 20})
+        wait_for(lambda: steps(url))
+        process.terminate()
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 20
+        assert process.wait(60) == 0
+
+
+def test_if_the_engine_fails_every_request_is_told_and_the_process_exits(tiny, tmp_path):
+    failing = patched("time.sleep(0.05); assert len(self.scheduler.running) < 2, 'planted'")
+    with serving(tmp_path / "log", tiny, program=failing) as (url, process):
+        whole, streamed = begin(url, ENDLESS), begin(url, ENDLESS | {"stream": True})
+        response = whole.getresponse()
+        assert (response.status, b"planted" in response.read()) == (500, True)
+        assert b'data: {"error":{"message":"the engine failed' in streamed.getresponse().read()
+        assert process.wait(60) == 1
+
+
+def test_an_api_key_guards_everything_but_health(capsys, tiny, tmp_path):
+    with serving(tmp_path / "log", tiny, "--api-key", "secret") as (url, _):
+        assert fetch(f"{url}/health")[0] == 200
+        for header in ("", "Bearer wrong", "Basic secret", "Bearer é"):
+            assert fetch(f"{url}/v1/models", headers={"Authorization": header})[0] == 401
+        assert fetch(f"{url}/graphs/recapture", {})[0] == 401
+        assert fetch(f"{url}/v1/models", headers={"Authorization": "Bearer secret"})[0] == 200
+        assert "401" in ritorno(capsys, "graphs", "report", url).err
+        assert ritorno(capsys, "graphs", "report", url, "--api-key", "secret").code == 0
+
+
+def test_a_list_fitted_to_live_traffic_is_captured_under_a_running_request(capsys, tiny, tmp_path):
+    body = {"prompt": [[5] * 7] * 3, "max_tokens": 30, "ignore_eos": True, "seed": 1}
+    with serving(tmp_path / "log", tiny, program=SLOW) as (url, _):
+        _, before = fetch_json(f"{url}/v1/completions", body)
+        plan = ritorno(capsys, "graphs", "plan", url, "--max-graphs", 3)
+        assert json.loads(plan.out) == {"cudagraph_capture_sizes": [3, 21, 512]}
+
+        running = begin(url, body)
+        wait_for(lambda: steps(url) > 32)
+        status, report = fetch_json(f"{url}/graphs/recapture", plan.out.encode())
+        assert (status, [graph["size"] for graph in report["graphs"]]) == (
+            200,
+            [3, 21, 64, 3, 21, 512],
+        )
+        assert json.load(running.getresponse())["choices"] == before["choices"]
+
+        for bad in ({}, {"cudagraph_capture_sizes": [0]}, {"sizes": [1]}):
+            assert fetch(f"{url}/graphs/recapture", bad)[0] == 400
+        _, report = fetch_json(f"{url}/graphs")
+        assert report["graphs"][0]["replays"] > 0
+        assert report["steps"] == {"total": 60, "replayed": 60, "eager": {}}
+
+
+def test_a_port_in_use_is_one_line(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = [sys.executable, "-m", "ritorno", "serve", tiny, "--port", str(port)]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 1
+    assert ended.stderr == f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n"

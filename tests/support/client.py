@@ -1,0 +1,22 @@
+"""Plain HTTP, for what the openai client would not send or would hide."""
+
+import json
+import urllib.error
+import urllib.request
+
+
+def fetch(url, body=None, headers=None):
+    """The status and the body's bytes. A `body` that is not bytes is sent as JSON."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, headers or {})
+    try:
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read()
+
+
+def fetch_json(url, body=None, headers=None):
+    status, data = fetch(url, body, headers)
+    return status, json.loads(data)

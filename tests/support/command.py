@@ -1,0 +1,50 @@
+"""Runs the command line: in this process, or as a real server on a loopback port."""
+
+import re
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from ritorno.cli.main import main
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+def ritorno(capsys, *arguments):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as ending:
+        main([str(argument) for argument in arguments])
+    return Outcome(ending.value.code, *capsys.readouterr())
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+@contextmanager
+def serving(log, *arguments, program=(sys.executable, "-m", "ritorno")):
+    """Gives the server's URL and process. Its output goes to the file `log`."""
+    command = [*program, "serve", *map(str, arguments), "--port", "0"]
+    with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
+
+        def url():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"serving on (\S+)\n", log.read_text())
+
+        try:
+            yield wait_for(url, 600)[1], process
+        finally:
+            process.kill()

@@ -1,0 +1,72 @@
+"""Bugs of the kinds that graphs are prone to, planted in the graphs of size 8."""
+
+import dataclasses
+
+import numpy as np
+
+from ritorno.backends.buffers import DType
+from ritorno.backends.cpu.backend import CpuBackend
+from ritorno.backends.launches import PagedAttention, RopeAndCache
+from ritorno.graphs import arena
+from ritorno.runner import layout
+from ritorno.runner.step_buffer import Section
+
+
+def _constant(backend, like, value):
+    buffer = backend.allocate(like.rows, 1, DType.INT32)
+    backend.write(buffer, np.full(like.rows, value))
+    return buffer
+
+
+def _rewrite_at_capture(monkeypatch, kind, rewrite):
+    """Capture `rewrite(backend, launch)` in place of the last launch of a kind."""
+    capture, kept = CpuBackend.capture, []
+
+    def faulty_capture(backend, launches, scratch):
+        launches = list(launches)
+        matching = [at for at, op in enumerate(launches) if type(op) is kind and op.out.rows == 8]
+        for at in matching[-1:]:
+            launches[at] = rewrite(backend, launches[at])
+            kept.append(launches[at])
+        return capture(backend, launches, scratch)
+
+    monkeypatch.setattr(CpuBackend, "capture", faulty_capture)
+
+
+def freeze_a_length(monkeypatch):
+    """Attention keeps the context length that it was captured with."""
+
+    def rewrite(backend, launch):
+        lengths = _constant(backend, launch.sequences.context_lengths, 8)
+        sequences = dataclasses.replace(launch.sequences, context_lengths=lengths)
+        return dataclasses.replace(launch, sequences=sequences)
+
+    _rewrite_at_capture(monkeypatch, PagedAttention, rewrite)
+
+
+def let_padding_write(monkeypatch):
+    """The cache write ignores the live count, and padding rows name slot 0."""
+
+    def rewrite(backend, launch):
+        all_rows = _constant(backend, launch.out.live.total, 8)
+        return dataclasses.replace(launch, out=launch.out.counted_by(all_rows))
+
+    _rewrite_at_capture(monkeypatch, RopeAndCache, rewrite)
+    sections = layout.sections
+    monkeypatch.setattr(
+        layout,
+        "sections",
+        lambda limits: sections(limits) | {"slots": Section(limits.max_num_batched_tokens)},
+    )
+
+
+def overlap_two_buffers(monkeypatch):
+    """The first norm's output lands on the embeddings, which the residual still needs."""
+    plan_slots = arena.plan_slots
+
+    def faulty_plan(recording):
+        slots = plan_slots(recording)
+        slots[3] = dataclasses.replace(slots[3], offset=slots[2].offset)
+        return slots
+
+    monkeypatch.setattr(arena, "plan_slots", faulty_plan)

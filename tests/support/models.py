@@ -1,0 +1,25 @@
+"""Small engines, and a reply in a form that compares bit for bit."""
+
+from ritorno import LLM, SamplingParams
+
+
+def small_llm(folder, **flags):
+    return LLM(folder, **{"num_gpu_blocks_override": 128, "threads": 2} | flags)
+
+
+def exact(max_tokens=12, **fields):
+    """Parameters under which a reply shows much of each row of logits."""
+    defaults = {"temperature": 0.9, "seed": 1, "logprobs": 20, "ignore_eos": True}
+    return SamplingParams(max_tokens=max_tokens, **defaults | fields)
+
+
+def fingerprints(results):
+    return [
+        (result.prompt_logprobs, [(one.token_ids, one.logprobs) for one in result.outputs])
+        for result in results
+    ]
+
+
+def replays(report):
+    """The graphs that were used, as {(kind, size): replays}."""
+    return {(g["kind"], g["size"]): g["replays"] for g in report["graphs"] if g["replays"]}
