@@ -66,21 +66,16 @@ template <class Format, int Height>
                                       int64_t chunks, const char* ahead, int64_t ahead_step,
                                       float* sums, bool resume) {
   constexpr int64_t kSize = sizeof(typename Format::Stored);
+  // A tall tile is short of load slots, and mostly shares the fetching with other tiles.
+  constexpr int64_t kFetchBytes = kPanelStep * kSize / (Height > kTileHeight / 2 ? 2 : 1);
   multiply_tile<Format, Height, 2>(
       left, chunks,
       [=](int64_t chunk, int pair, int v) {
         return cells + pair * plane + chunk * kPanelStep + v * kCell;
       },
       [=](int64_t chunk, int pair) {
-        for (int line = 0; line < kPanelStep * kSize; line += 64) {
+        for (int line = 0; line < kFetchBytes; line += 64) {
           prefetch(ahead + pair * plane * kSize + chunk * ahead_step + line);
-        }
-        if constexpr (Height > 4) {  // A tall tile's next chunk is in the second-level cache.
-          constexpr int kLines = divide_up(Height * kChunk * sizeof *left, 64 * kPairsPerChunk);
-          const auto* next = reinterpret_cast<const char*>(left + (chunk + 1) * Height * kChunk);
-          for (int line = 0; line < kLines; ++line) {
-            prefetch(next + (pair * kLines + line) * 64);
-          }
         }
       },
       {sums, kPanelColumns}, resume);
