@@ -148,3 +148,12 @@ def test_a_bad_sampling_parameter_is_named(fields):
         SamplingParams(**fields)
     assert refusal.value.param == next(iter(fields))
     assert refusal.value.param in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"verify_graphs": True}, {"compilation_config": {"cudagraph_capture_sizes": [1]}}]
+)
+def test_graph_options_beside_enforce_eager_get_a_log_line(caplog, flags):
+    config(enforce_eager=True)
+    config(enforce_eager=True, **flags)
+    assert caplog.messages == ["graphs are off, so the other graph options have no effect"]

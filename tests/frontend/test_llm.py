@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from ritorno import RitornoError, SamplingParams
+from ritorno.backends.cpu.backend import CpuBackend
 from tests.support.checkpoints import EOS, VOCAB_SIZE, oracle_logprobs, random_prompt
 from tests.support.models import exact, fingerprints, small_llm
 
@@ -104,3 +105,18 @@ def test_an_interrupt_leaves_no_request_and_no_unwritten_prefix_behind(tiny, llm
     assert fingerprints(interrupted.generate(prompt, exact())) == fingerprints(
         llm.generate(prompt, exact())
     )
+
+
+def test_parameters_that_were_changed_are_checked_again(llm):
+    params = SamplingParams(ignore_eos=True)
+    params.max_tokens = 3
+    assert len(llm.generate("the", params)[0].outputs[0].token_ids) == 3
+    params.logprobs = 1000
+    with pytest.raises(RitornoError, match="logprobs must be"):
+        llm.generate("the", params)
+
+
+def test_a_step_too_large_for_the_memory_left_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "available_bytes", lambda _: 10_000_000)
+    with pytest.raises(RitornoError, match="lower --max-num-batched-tokens"):
+        small_llm(tiny, max_num_batched_tokens=8192)

@@ -1,5 +1,6 @@
 """The flags of every command that loads a model, which are also the keywords of `LLM`."""
 
+import logging
 import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
@@ -9,11 +10,14 @@ from msgspec import Meta
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, flag_name, json_object, refuse_unknown
 from ritorno.core.foreign_options import FOREIGN_FLAGS, check_environment
-from ritorno.core.graph_config import GraphConfig
+from ritorno.core.graph_config import GraphConfig, GraphMode
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+StepCount = Annotated[int, Meta(ge=1, le=2**20)]
 JsonObject = dict[str, Any]
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -37,8 +41,8 @@ class EngineFlags:
     max_model_len: Count | None = _flag(
         None, "Most tokens in a prompt and its reply. By default, the model's."
     )
-    max_num_seqs: Count = _flag(64, "Most requests in one step.")
-    max_num_batched_tokens: Count = _flag(512, "Most tokens in one step.")
+    max_num_seqs: StepCount = _flag(64, "Most requests in one step.")
+    max_num_batched_tokens: StepCount = _flag(512, "Most tokens in one step.")
     block_size: Annotated[int, Meta(ge=16, le=2**20, multiple_of=16)] = _flag(
         32, "Tokens in a KV block, a multiple of 16."
     )
@@ -96,6 +100,9 @@ class EngineConfig(EngineFlags):
             values.get("graph_optimization_config", {}),
             enforce_eager=values.get("enforce_eager", False),
         )
+        checks = values.get("verify_graphs") or values.get("verify_graphs_every")
+        if graphs.mode is GraphMode.NONE and (checks or graphs != GraphConfig(GraphMode.NONE)):
+            logger.warning("graphs are off, so the other graph options have no effect")
         return cls(model=str(model), graphs=graphs, **values)
 
 

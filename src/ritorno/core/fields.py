@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def convert(value: object, kind: Any, name: str, error: type[RitornoError] = Con
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as problem:
-        raise error(f"{name} cannot be {value!r}: {problem}") from None
+        raise error(f"{name} cannot be {reprlib.repr(value)}: {problem}") from None
 
 
 def json_object(value: object, name: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ MAX_STOP_TOKENS = 1024
 MAX_STOP_CHARACTERS = 1024
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplingParams:
     """The fields mean what they do in vLLM; docs/api.md lists them. A bad value raises at once."""
 

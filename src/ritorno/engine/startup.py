@@ -10,7 +10,7 @@ from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.config import EngineConfig
-from ritorno.core.errors import GraphError
+from ritorno.core.errors import ConfigError, GraphError
 from ritorno.engine.capacity import resolve_limits
 from ritorno.engine.engine import Engine
 from ritorno.models.registry import family_of
@@ -26,7 +26,7 @@ def locate_checkpoint(config: EngineConfig) -> Path:
 
 
 def load_engine(config: EngineConfig, folder: Path) -> Engine:
-    """Everything that can be refused is, before the slow reading of the weights begins."""
+    """A bad checkpoint or context length is refused before the slow reading of the weights begins."""
     backend = create_backend(config)
     model_config = ModelConfig.read(folder, config.hf_overrides)
     family = family_of(model_config)
@@ -50,6 +50,12 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
         *(limits.num_blocks * block_size, limits.max_model_len),
     )
     runner = Runner(backend, model, caches, limits, config)
+    arena_bytes = runner.executor.recorder.arena.nbytes
+    if arena_bytes > (spare_bytes := available_bytes - limits.num_blocks * block_bytes):
+        raise ConfigError(
+            f"a step needs {arena_bytes:,} bytes, and the weights and the KV cache leave "
+            f"{spare_bytes:,}; lower --max-num-batched-tokens or --kv-cache-memory-bytes"
+        )
     if config.verify_graphs:
         _require_sound_graphs(runner)
     # A step that is already submitted could not be spared the damage that a check finds.

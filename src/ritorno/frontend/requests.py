@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters against the engine's limits, so that the engine need not."""
 
+import dataclasses
 import hashlib
 import itertools
 import operator
@@ -31,6 +32,7 @@ class RequestBuilder:
     ) -> list[EngineRequest]:
         """A request for each choice. A `max_tokens` that overruns the context is refused if
         `must_fit`, and otherwise cut to it."""
+        params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
         max_tokens = self._max_tokens(len(prompt), params, must_fit)
         tokens = self._checked_ids(prompt, "prompt")
         self._checked_ids(params.logit_bias or (), "logit_bias")
