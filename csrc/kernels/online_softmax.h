@@ -203,7 +203,7 @@ class QueryTile {
       Floats scores = load(scores_[row] + key);
       if (!whole) {
         const Ints keys = lane_numbers() + key;
-        scores = (keys >= first) & (keys < end) ? scores : broadcast(-kInfinity);
+        scores = ((keys >= first) & (keys < end)) ? scores : broadcast(-kInfinity);
         store(scores_[row] + key, scores);
       }
       peak = maximum(peak, scores);
