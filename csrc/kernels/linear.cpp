@@ -20,10 +20,10 @@ struct Arguments {
 };
 
 constexpr int kTileHeight = kAccumulators / 2;
-// A block of 96 rows, cut to a depth of 1,024, is 384 KB. It stays in the second-level cache while
+// A block of 60 rows, cut to a depth of 1,280, is 300 KB. It stays in the second-level cache while
 // kPassPanels panels pass over it.
-constexpr int64_t kBlockTiles = 96 / kTileHeight;
-constexpr int64_t kBlockChunks = 1024 / kChunk;
+constexpr int64_t kBlockTiles = 60 / kTileHeight;
+constexpr int64_t kBlockChunks = 1280 / kChunk;
 constexpr int64_t kPassPanels = 8;
 constexpr int64_t kStreamAheadBytes = 1024;
 static_assert(kPassPanels * kBlockTiles * kTileHeight * kPanelColumns * sizeof(float) <=
@@ -48,13 +48,12 @@ Tiles open_packing(const Arguments& arguments, int) {
 
 void pack_input(const Arguments& arguments, int64_t begin, int64_t end, const Worker&) {
   const EvenSplit tiles(arguments.rows.count(), kTileHeight);
+  const Rows<const float> input = arguments.input;
   with_format(arguments.weight.format, [&]<class Format>(Format) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const int64_t first = tiles.first(tile), height = tiles.size_of(tile);
-      for (int64_t row = 0; row < height; ++row) {
-        pack_row(left_tile<Format>(arguments, first), height, row, arguments.input[first + row],
-                 arguments.weight.depth);
-      }
+      pack_tile(left_tile<Format>(arguments, first), height, arguments.weight.depth, 1,
+                [&](int64_t row) { return input[first + row]; });
     }
   });
 }
@@ -79,6 +78,18 @@ template <class Format, int Height>
         }
       },
       {sums, kPanelColumns}, resume);
+}
+
+// A panel's outputs are a line or two in each of many rows, which no hardware prefetcher foresees.
+void prefetch_outputs(const Arguments& arguments, int64_t panel, int64_t first_row, int64_t rows) {
+  const int64_t width = arguments.weight.outputs_per_panel();
+  for (int64_t row = first_row; row < first_row + rows; ++row) {
+    for (int64_t column = panel * width; column < (panel + 1) * width;
+         column += 64 / sizeof(float)) {
+      prefetch(arguments.output[row] + column);
+      if (arguments.residual.data) prefetch(arguments.residual[row] + column);
+    }
+  }
 }
 
 void finish_panel(const Arguments& arguments, int64_t panel, int64_t first_row, int64_t rows,
@@ -144,6 +155,7 @@ void multiply_pass(const Arguments& arguments, const EvenSplit& tiles, int64_t b
         const int64_t first_row = tiles.first(tile), height = tiles.size_of(tile);
         const auto* left =
             left_tile<Format>(arguments, first_row) + cuts.first(cut) * height * kChunk;
+        if (last_cut) prefetch_outputs(arguments, panel, first_row, height);
         with_height<kTileHeight>(height, [&](auto fixed_height) {
           multiply_panel<Format, fixed_height>(left, cells, plane, chunks, ahead, ahead_step, sums,
                                                cut > 0);

@@ -93,13 +93,16 @@ struct EvenSplit {
   int64_t size_of(int64_t part) const { return std::min(size, total - part * size); }
 };
 
-// Writes `depth` scaled values as one row of a left-hand side tile, padded with zeros.
-template <class Operand>
-inline void pack_row(Operand* tile, int64_t height, int64_t row, const float* values, int64_t depth,
-                     float scale = 1) {
-  for (int64_t step = 0; step < round_up(depth, kChunk); step += kLanes) {
-    store_operand(tile + (step / kChunk * height + row) * kChunk + step % kChunk,
-                  load_first(values + step, depth - step) * scale);
+// Writes `height` rows of `depth` scaled values as a left-hand side tile, padded with zeros. It
+// reads the rows side by side, so that the tile is written in order.
+template <class Operand, class Row>
+inline void pack_tile(Operand* tile, int64_t height, int64_t depth, float scale, Row row_at) {
+  for (int64_t first = 0; first < depth; first += kChunk) {
+    for (int64_t row = 0; row < height; ++row, tile += kChunk) {
+      for (int at = 0; at < kChunk; at += kLanes) {
+        store_operand(tile + at, load_first(row_at(row) + first + at, depth - first - at) * scale);
+      }
+    }
   }
 }
 

@@ -83,12 +83,17 @@ class QueryTile {
       : cache_(cache), blocks_(blocks), head_(head), tiles_(rows, kTileHeight) {}
 
   // The row attends to the keys [first_key, end_key). Rows come in order of position.
-  void set_row(int64_t row, const float* query, float scale, int64_t first_key, int64_t end_key) {
-    const int64_t tile = row / tiles_.size, first = tiles_.first(tile);
-    pack_row(queries_ + first * cache_.padded_size(), tiles_.size_of(tile), row - first, query,
-             cache_.head_size, scale * kLog2E);
+  void set_keys(int64_t row, int64_t first_key, int64_t end_key) {
     first_keys_[row] = first_key;
     end_keys_[row] = end_key;
+  }
+
+  void set_queries(const float* const* rows, float scale) {
+    for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+      const int64_t first = tiles_.first(tile);
+      pack_tile(queries_ + first * cache_.padded_size(), tiles_.size_of(tile), cache_.head_size,
+                scale * kLog2E, [&](int64_t row) { return rows[first + row]; });
+    }
   }
 
   bool has_keys(int stripe) const { return first_block(stripe) * kBlockKeys < end_key(); }

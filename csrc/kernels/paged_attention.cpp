@@ -130,11 +130,13 @@ struct Workspace {
              range.head, range.count) {
     const int64_t earlier_tokens = arguments.context_lengths[range.sequence] -
                                    arguments.rows(range.sequence) / arguments.group();
+    const float* queries[kMaxQueryRows];
     for (int64_t row = 0; row < range.count; ++row) {
       const int64_t end_key = earlier_tokens + (range.first + row) / arguments.group() + 1;
-      tile.set_row(row, range.locate(arguments, arguments.queries, row), float(arguments.scale),
-                   arguments.first_key(end_key), end_key);
+      tile.set_keys(row, arguments.first_key(end_key), end_key);
+      queries[row] = range.locate(arguments, arguments.queries, row);
     }
+    tile.set_queries(queries, float(arguments.scale));
   }
 };
 
