@@ -11,7 +11,7 @@ from ritorno import SamplingParams
 from ritorno.bench.in_process import RandomBatches
 from ritorno.core.config import DEFAULT_MODEL
 
-DECODE_STEPS = 16
+DECODE_STEPS = 4  # Many short rounds follow a noisy machine better than a few long ones.
 LONG_PROMPT_TOKENS = 2048
 
 
@@ -23,7 +23,7 @@ def decode_rows(model: str, rounds: int) -> Iterator[list[object]]:
 
     def step_ms(batches: RandomBatches, batch_size: int) -> float:
         params = SamplingParams(temperature=0, max_tokens=DECODE_STEPS + 1)
-        return batches.run(batch_size, 8, params).decode_seconds / DECODE_STEPS * 1000
+        return batches.run(batch_size, 2, params).decode_seconds / DECODE_STEPS * 1000
 
     for batch_size in (1, 8, 32):
         sides = {mode: partial(step_ms, batches, batch_size) for mode, batches in engines.items()}
@@ -49,17 +49,18 @@ def prefill_row(model: str, rounds: int) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--decode-rounds", type=int, default=40)
+    parser.add_argument("--prefill-rounds", type=int, default=6)
     options = parser.parse_args()
-    print(f"{options.model} on {Hardware().describe()}; {options.rounds} rounds\n")
+    print(f"{options.model} on {Hardware().describe()}\n")
     print_table(
         ["batch", "full, ms a step", "piecewise", "eager", "eager against full"],
-        decode_rows(options.model, options.rounds),
+        decode_rows(options.model, options.decode_rounds),
     )
     print()
     print_table(
         ["prompt tokens", "with the rule, s", "all replayed, s", "ratio"],
-        [prefill_row(options.model, options.rounds)],
+        [prefill_row(options.model, options.prefill_rounds)],
     )
 
 
