@@ -1,3 +1,5 @@
+import functools
+
 import hypothesis
 import pytest
 
@@ -11,6 +13,12 @@ hypothesis.settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """A small random Llama in float32."""
     return save_tiny_checkpoint(tmp_path_factory.mktemp("tiny llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_family(tmp_path_factory):
+    """Gives a small random checkpoint of a `model_type`."""
+    return functools.cache(lambda name: save_tiny_checkpoint(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
-// output[row] = the column of a PackedMatrix that tokens[row] names, so tied weights exist once.
+// output[row] = scale * the column of a PackedMatrix that tokens[row] names, so tied weights exist
+// once.
 #include "kernels/packed_matrix.h"
 
 namespace ritorno::RITORNO_ISA {
@@ -8,6 +9,7 @@ struct Arguments {
   LiveRows rows;
   const int32_t* tokens;
   PackedMatrix table;
+  double scale;
   Rows<float> output;
 };
 
@@ -20,7 +22,8 @@ void embed_row(const Arguments& arguments, int64_t row, const Worker&) {
         static_cast<const typename Format::Stored*>(table.data) + table.column_cell(token);
     for (int64_t step = 0; step < table.depth; ++step) {
       const auto* cell = cells + step % kChunk / 2 * plane + step / kChunk * kPanelStep;
-      arguments.output[row][step] = Format::widen(cell[Format::place(step % 2, lane)]);
+      arguments.output[row][step] =
+          Format::widen(cell[Format::place(step % 2, lane)]) * float(arguments.scale);
     }
   });
 }

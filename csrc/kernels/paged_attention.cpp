@@ -94,12 +94,8 @@ Tiles plan_tiles(const Arguments& arguments, int threads) {
   return {next.first_tile};
 }
 
-// The sequence that owns item `index` of the running total `field`.
 int64_t owner(const Arguments& arguments, int64_t SequencePlan::* field, int64_t index) {
-  const SequencePlan* first = plans(arguments);
-  return std::partition_point(first, first + arguments.sequences.count(),
-                              [&](const SequencePlan& plan) { return plan.*field <= index; }) -
-         first - 1;
+  return owner_of(plans(arguments), arguments.sequences.count(), field, index);
 }
 
 // Some rows of one sequence and KV head.

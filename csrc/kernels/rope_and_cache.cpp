@@ -9,8 +9,8 @@ namespace {
 struct Arguments {
   LiveRows rows;
   Rows<const float> projected;
-  Rows<const float> angles;
-  const int32_t* slots;  // A negative slot is padding.
+  Rows<const float> angles;  // Null for no rotation.
+  const int32_t* slots;      // A negative slot is padding.
   const float* query_norm;
   const float* key_norm;
   double epsilon;
@@ -26,6 +26,10 @@ void rotate_head(const Arguments& arguments, int64_t row, const float* head, con
   if (norm) {
     rms_normalize(head, norm, output, size, float(arguments.epsilon));
     head = output;
+  }
+  if (!arguments.angles.data) {
+    std::memmove(output, head, size * sizeof(float));
+    return;
   }
   const float* angles = arguments.angles[row];
   for (int64_t at = 0; at < half; at += kLanes) {

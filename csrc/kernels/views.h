@@ -27,6 +27,13 @@ struct LiveRows {
   int64_t count() const { return std::clamp<int64_t>(*total - skipped, 0, capacity); }
 };
 
+// Of `count` plans that hold running totals, the one that owns item `index` of the total `field`.
+template <class Plan>
+int64_t owner_of(const Plan* plans, int64_t count, int64_t Plan::* field, int64_t index) {
+  const auto starts_by_then = [&](const Plan& plan) { return plan.*field <= index; };
+  return std::partition_point(plans, plans + count, starts_by_then) - plans - 1;
+}
+
 // A stage that calls `Row` for each live row of `arguments.rows`. A tile is enough rows to be worth
 // handing to another thread.
 template <class Arguments, void (*Row)(const Arguments&, int64_t, const Worker&)>

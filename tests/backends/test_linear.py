@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.backends.buffers import DType
+from ritorno.backends.launches import Activation
 from tests.support import reference
 from tests.support.device import Device
 
@@ -18,11 +19,28 @@ def test_linear_matches_the_reference(device, dtype, normal, rows, inputs, outpu
     bias = normal(1, len(weight))
     matrix = device.matrix(weight, dtype, gated)
     buffers = device.live(source), matrix, device.upload(bias), device.live(residual)
+    activation = Activation.SILU if gated else Activation.NONE
 
-    out = device.run(lambda ops: ops.linear(*buffers))
+    out = device.run(lambda ops: ops.linear(*buffers, activation))
 
-    expected = reference.linear(source, reference.rounded(weight, dtype), bias, residual, gated)
+    weight = reference.rounded(weight, dtype)
+    expected = reference.linear(source, weight, bias, residual, gated, activation)
     assert_allclose(out, expected, atol=device.tolerance(dtype), rtol=device.tolerance(dtype))
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_bias_for_each_row_an_activation_and_a_scale(device, normal, activation, gated):
+    source, residual, weight = normal(15, 20), normal(15, 37), normal(37 * (1 + gated), 20) / 4
+    bias = normal(15, len(weight)) * np.linspace(0, 4, 15, dtype=np.float32)[:, None]
+    matrix = device.matrix(weight, DType.FLOAT32, gated)
+    # As parts of one wider buffer.
+    parts = device.live(np.hstack([source, bias, residual])).split_columns(20, len(weight), 37)
+
+    out = device.run(lambda ops: ops.linear(parts[0], matrix, *parts[1:], activation, 0.3))
+
+    expected = reference.linear(source, weight, bias, residual, gated, activation, 0.3)
+    assert_allclose(out, expected, atol=1e-5, rtol=1e-5)
 
 
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(instruction_set, dtype, normal):

@@ -15,6 +15,21 @@ def test_rms_norm_matches_the_reference(device, normal, width):
     assert_allclose(out, reference.rms_norm(rows, weight, 0.01), atol=1e-5)
 
 
+def test_a_gated_norm_gates_first_and_norms_each_group(device, normal):
+    rows, gate, weight = normal(21, 57), 3 * normal(21, 57), normal(1, 57)
+    source, gate_buffer, weight_buffer = device.live(rows), device.live(gate), device.upload(weight)
+    out = device.run(lambda ops: ops.rms_norm(source, weight_buffer, 0.01, gate_buffer, groups=3))
+    groups = (rows * reference.silu(gate)).reshape(21, 3, 19)
+    assert_allclose(out, reference.rms_norm(groups, 1, 0.01).reshape(21, 57) * weight, atol=1e-5)
+
+
+def test_concatenate_puts_rows_side_by_side(device, normal):
+    rows = normal(9, 12)
+    left, _, right = device.live(rows).split_columns(7, 2, 3)
+    out = device.run(lambda ops: ops.concatenate(right, left))
+    assert_array_equal(out, np.hstack([rows[:, 9:], rows[:, :7]]))
+
+
 def test_gather_picks_rows(device, normal):
     rows, indices = normal(9, 7), [8, 0, 0, 3]
     buffers = device.live(rows), device.live(indices, DType.INT32)

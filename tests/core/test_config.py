@@ -4,7 +4,7 @@ from ritorno import SamplingParams
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.graph_config import GraphConfig, GraphMode
-from ritorno.engine.capacity import resolve_limits
+from ritorno.engine.capacity import Costs, resolve_limits
 
 
 def config(**flags):
@@ -101,8 +101,47 @@ def test_an_option_with_no_meaning_here_gets_one_log_line(caplog, monkeypatch):
     ]
 
 
-def limits(**flags):
-    return resolve_limits(config(**flags), 8192, block_bytes=1000, available_bytes=400_000)
+def limits(state_bytes=0, block_bytes=1000, **flags):
+    costs = Costs(block_bytes, state_bytes)
+    return resolve_limits(config(**flags), 8192, costs, available_bytes=400_000)
+
+
+@pytest.mark.parametrize(
+    ("flags", "slots"),
+    [
+        ({}, (64, None)),
+        ({"state_bytes": 100}, (64, 128)),
+        ({"state_bytes": 100, "enable_prefix_caching": False}, (64, 0)),
+        ({"state_bytes": 10_000}, (10, 5)),
+        ({"state_bytes": 10_000, "max_num_seqs": 28}, (28, 1)),
+        ({"state_bytes": 10_000, "max_state_snapshots": 20}, (10, 20)),
+        ({"state_bytes": 10_000, "num_gpu_blocks_override": 340}, (3, 1)),
+        ({"state_bytes": 200_000}, (1, 0)),
+        ({"state_bytes": 10_000, "block_bytes": 0, "max_num_seqs": 40}, (40, 0)),
+    ],
+    ids=str,
+)
+def test_default_state_slots_shrink_to_the_memory_left(caplog, flags, slots):
+    resolved = limits(**flags, max_model_len=100)
+    assert (resolved.max_num_seqs, resolved.state_snapshots) == slots
+    shrank = slots[0] < 64 and "max_num_seqs" not in flags
+    assert [f"lowered from 64 to {slots[0]}," in line for line in caplog.messages] == [
+        True
+    ] * shrank
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"max_state_snapshots": 3},
+        {"max_state_snapshots": 3, "state_bytes": 1, "enable_prefix_caching": False},
+        {"kv_cache_memory_bytes": 3, "state_bytes": 1, "block_bytes": 0},
+    ],
+)
+def test_a_size_for_memory_that_is_not_kept_gets_a_log_line(caplog, flags):
+    limits(**flags, max_model_len=100)
+    (line,) = caplog.messages
+    assert line.startswith(f"--{next(iter(flags)).replace('_', '-')} has no effect")
 
 
 def test_the_cache_takes_a_quarter_of_memory_and_a_default_context_shrinks_to_it():
@@ -118,6 +157,12 @@ def test_the_cache_takes_a_quarter_of_memory_and_a_default_context_shrinks_to_it
         ({"max_model_len": 9000}, "the model has 8,192 positions"),
         ({"num_gpu_blocks_override": 401}, "401,000 bytes, and 400,000 are available"),
         ({"kv_cache_memory_bytes": 999}, "holds no block"),
+        (
+            {"state_bytes": 10_000, "max_num_seqs": 31},
+            "--max-num-seqs is 31, and the memory left holds 30 recurrent states of 10,000 bytes",
+        ),
+        ({"state_bytes": 10_000, "max_state_snapshots": 21}, "--max-state-snapshots is 21, .* 20 "),
+        ({"state_bytes": 300_001}, "holds 0 recurrent states"),
     ],
 )
 def test_an_explicit_size_that_does_not_fit_is_refused(flags, message):

@@ -6,6 +6,7 @@ from ritorno.backends.cpu.backend import CpuBackend, instruction_set_names
 from tests.support.checkpoints import random_prompt
 from tests.support.models import exact, fingerprints, small_llm
 
+SETS = instruction_set_names()
 SHARED = random_prompt(70)
 PROMPTS = [
     random_prompt(1),
@@ -25,18 +26,22 @@ PARAMS = [
 
 @pytest.fixture(
     scope="module",
-    params=[(name, "bfloat16") for name in instruction_set_names()]
-    + [(instruction_set_names()[0], dtype) for dtype in ("float16", "float32")],
+    params=[
+        *((family, name, "bfloat16") for family in ("qwen3", "granitemoehybrid") for name in SETS),
+        *(("qwen3", SETS[0], dtype) for dtype in ("float16", "float32")),
+        *((family, SETS[0], "float32") for family in ("qwen3_moe", "mamba2", "zamba2")),
+    ],
     ids="-".join,
 )
-def check(request, tiny_windowed):
+def check(request, tiny_windowed, tiny_family):
     """Runs all prompts together under some flags, and compares with each alone, run plainly."""
-    instruction_set, dtype = request.param
+    family, instruction_set, dtype = request.param
+    folder = tiny_windowed if family == "qwen3" else tiny_family(family)
 
     def load(**flags):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("RITORNO_ISA", instruction_set)
-            return small_llm(tiny_windowed, dtype=dtype, **flags)
+            return small_llm(folder, dtype=dtype, **flags)
 
     plain = load(
         enforce_eager=True, enable_prefix_caching=False, threads=1, max_num_batched_tokens=1024

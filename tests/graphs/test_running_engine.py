@@ -93,9 +93,9 @@ def test_an_op_of_lower_support_steps_the_mode_down_and_stays_out_of_graphs(
             op = dataclasses.replace(op, out=op.out.slice(0, 0))
         return lowering.LOWERINGS[RmsNorm](op, scratch)
 
-    def rms_norm(ops, source, weight, epsilon):
+    def rms_norm(ops, source, *settings):
         out = ops.temporary(source, source.columns, source.dtype)
-        return ops.emit(HostNorm(out, source, weight, epsilon))
+        return ops.emit(HostNorm(out, source, *settings))
 
     HostNorm.support = support
     monkeypatch.setitem(lowering.LOWERINGS, HostNorm, lower)

@@ -40,6 +40,20 @@ def test_sound_graphs_pass(capsys, tiny_windowed, flags, count):
     assert (outcome.code, outcome.out) == (0, f"{count} of {count} graphs match eager execution\n")
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "mamba2", "granitemoehybrid", "zamba2"])
+def test_the_graphs_of_experts_and_of_recurrent_models_pass(capsys, tiny_family, family):
+    outcome = verify(capsys, tiny_family(family), "--max-state-snapshots", 4)
+    assert (outcome.code, outcome.out) == (0, "46 of 46 graphs match eager execution\n")
+
+
+def test_a_scan_with_frozen_slots_is_named(capsys, monkeypatch, tiny_family):
+    faults.misplace_a_state(monkeypatch)
+    outcome = verify(capsys, tiny_family("mamba2"), "--compilation-config", SIZES)
+    assert outcome.code == 1
+    assert "launch 11 (SelectiveScan)" in outcome.out
+    assert outcome.out.endswith("4 of 6 graphs match eager execution\n")
+
+
 @pytest.mark.parametrize(("plant", "cause"), FAULTS)
 def test_verify_names_the_graph_and_the_launch_at_fault(capsys, monkeypatch, tiny, plant, cause):
     plant(monkeypatch)

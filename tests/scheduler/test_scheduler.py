@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ritorno import SamplingParams
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, TokenLogprobs
-from ritorno.core.step import StepResult
+from ritorno.core.step import NO_SLOT, StepResult
 from ritorno.scheduler.scheduler import Scheduler
 
 BLOCK_SIZE = 4
@@ -28,6 +28,7 @@ class PretendDevice:
     history: dict = field(default_factory=dict)
     tables: dict = field(default_factory=dict)
     requests: dict = field(default_factory=dict)
+    states: dict = field(default_factory=dict)
 
     def run(self, chunks):
         assert (
@@ -36,6 +37,8 @@ class PretendDevice:
         assert len({chunk.row for chunk in chunks}) == len(chunks)
         written = [slot for chunk in chunks for slot in self._write(chunk)]
         assert len(set(written)) == len(written), "two tokens share a slot"
+        if self.limits.state_snapshots is not None:
+            self._move_states(chunks)
         result = StepResult([], {})
         for chunk in chunks:
             history, request = self.history[chunk.row], self.requests[chunk.row]
@@ -49,6 +52,23 @@ class PretendDevice:
                 result.logprobs[len(result.tokens)] = TokenLogprobs(token, position, 1, [])
                 result.tokens.append(token)
         return result
+
+    def _move_states(self, chunks):
+        written = {}
+        for chunk in chunks:
+            source, target, snapshot, snapshot_tokens = chunk.state
+            assert self.states.get(source) == (
+                self._content(chunk, chunk.start - 1) if chunk.start else None
+            )
+            assert target == chunk.row
+            written[target] = self._content(chunk, chunk.end - 1)
+            if snapshot != NO_SLOT:
+                assert self.limits.max_num_seqs <= snapshot < self.limits.state_slots
+                assert 0 < snapshot_tokens <= chunk.end - chunk.start
+                assert snapshot not in written
+                assert snapshot not in [other.state.source for other in chunks]
+                written[snapshot] = self._content(chunk, chunk.start + snapshot_tokens - 1)
+        self.states |= written
 
     def _write(self, chunk):
         assert 0 <= chunk.row < self.limits.max_num_seqs
@@ -104,11 +124,17 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=800)
 @given(
     traffic=st.lists(arrivals, min_size=1, max_size=10),
     limits=st.builds(
-        Limits, st.just(32), st.integers(1, 6), st.integers(1, 24), st.just(4), st.integers(8, 14)
+        Limits,
+        st.just(32),
+        st.integers(1, 6),
+        st.integers(1, 24),
+        st.just(4),
+        st.integers(8, 14),
+        st.none() | st.integers(0, 4),
     ),
     prefix_caching=st.booleans(),
     steps_in_flight=st.integers(1, 2),
@@ -141,6 +167,10 @@ def test_every_request_ends_rightly_and_nothing_leaks_or_is_shared_wrongly(
     assert sorted(scheduler.pool.allocate() for _ in range(limits.num_blocks)) == [
         *range(limits.num_blocks)
     ]
+    if scheduler.states:
+        snapshots = scheduler.states.pool
+        snapshots.begin_step()
+        assert sorted(snapshots.reserve() for _ in snapshots.slots) == [*snapshots.slots]
     for one, (_, _, patience) in zip(requests, traffic, strict=True):
         own, expected = events[one.id], solo_reply(one)
         tokens = [event.token for event in own if event.token is not None]
@@ -194,3 +224,36 @@ def test_a_prefix_is_kept_until_its_blocks_are_needed_and_loses_its_end_first():
         scheduler.add(request(number, [token] * length, 1, salt))
     _, events = run_to_the_end(scheduler, PretendDevice(limits))
     assert [event.cached_tokens for event in events] == [0, 12, 8, 0, 8, 0]
+
+
+def recurrent_hits(prompts, max_tokens=1, snapshots=8, sequences=1):
+    limits = Limits(64, sequences, 64, BLOCK_SIZE, 64, snapshots)
+    scheduler, device = Scheduler(limits, prefix_caching=True), PretendDevice(limits)
+    for number, prompt in enumerate(prompts):
+        scheduler.add(request(number, prompt, max_tokens))
+    _, events = run_to_the_end(scheduler, device)
+    return [event.cached_tokens for event in events if event.finish_reason]
+
+
+def test_a_recurrent_hit_needs_a_snapshot_and_one_is_left_where_prompts_part():
+    assert recurrent_hits([[1] * 9 + [own] * 9 for own in (2, 3, 4, 2)]) == [0, 0, 8, 16]
+
+
+def test_requests_that_arrive_together_wait_one_step_for_the_first_ones_snapshot():
+    assert recurrent_hits([[1] * 18] * 3, sequences=3) == [0, 16, 16]
+
+
+def test_the_least_recently_used_snapshot_makes_way():
+    prompts = [[token] * 5 for token in (1, 2, 1, 3, 1, 2)]
+    assert recurrent_hits(prompts, snapshots=2) == [0, 0, 4, 0, 4, 0]
+
+
+def test_a_long_reply_keeps_one_rolling_snapshot_and_the_next_turn_starts_there():
+    first = request(0, [1] * 6, 30)
+    next_turn = first.prompt + solo_reply(first) + [2]
+    limits = Limits(64, 1, 64, BLOCK_SIZE, 64, state_snapshots=3)
+    scheduler = Scheduler(limits, prefix_caching=True)
+    for one in (first, request(1, next_turn, 1), request(2, first.prompt, 1)):
+        scheduler.add(one)
+    _, events = run_to_the_end(scheduler, PretendDevice(limits))
+    assert [event.cached_tokens for event in events[-2:]] == [32, 4]

@@ -18,6 +18,42 @@ CHAT_TEMPLATE = (
 
 _CORPUS = "the quick brown fox jumps over the lazy dog and then they rest in the shade of a tree"
 
+_EXPERTS = {"num_experts_per_tok": 3, "num_local_experts": 11}
+_FAMILY_SETTINGS = {
+    "qwen3_moe": {**_EXPERTS, "moe_intermediate_size": 43},
+    "mamba2": {"num_heads": 6, "head_dim": 32, "n_groups": 3, "state_size": 19, "chunk_size": 16},
+    "granitemoehybrid": {
+        **_EXPERTS,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "intermediate_size": 43,
+        "shared_intermediate_size": 77,
+        "mamba_n_heads": 24,
+        "mamba_n_groups": 3,
+        "mamba_d_state": 19,
+        "mamba_chunk_size": 16,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.7,
+        "attention_multiplier": 0.11,
+        "logits_scaling": 1.3,
+    },
+    "zamba2": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid", "hybrid"],
+        "num_key_value_heads": 6,
+        "head_dim": 32,
+        "num_mem_blocks": 2,
+        "adapter_rank": 5,
+        "use_shared_attention_adapter": True,
+        "use_mem_rope": True,
+        "n_mamba_heads": 8,
+        "mamba_ngroups": 2,
+        "mamba_d_state": 19,
+        "chunk_size": 16,
+        "time_step_min": 0.1,
+    },
+}
+
 
 def save_tiny_checkpoint(folder, model_type, **overrides):
     settings = {
@@ -32,12 +68,20 @@ def save_tiny_checkpoint(folder, model_type, **overrides):
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **settings | overrides)
+    settings |= _FAMILY_SETTINGS.get(model_type, {}) | overrides
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name:
                 weight.uniform_(0.5, 1.5)
+            elif name.endswith("A_log"):
+                weight.uniform_(-5, 1)  # Some heads forget at once, and some remember for long.
+            elif name.endswith(("dt_bias", ".D", "conv1d.weight")):
+                weight.normal_(0, 0.7)
+            elif "shared_transformer" in name:
+                # It is twice as wide. Any sharper, and transformers disagrees with itself by 1e-3.
+                weight.normal_(0, 0.08)
             else:
                 weight.normal_(0, 0.15)
     model.save_pretrained(folder)
@@ -73,7 +117,9 @@ def edited_copy(source, folder, drop=(), **changes):
 
 def oracle_logprobs(model, sequences, dtype=torch.float32):
     """For each sequence, transformers' log probabilities of what follows each position."""
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, experts_implementation="eager"
+    )
     with torch.no_grad():
         return [
             oracle(torch.tensor([tokens])).logits[0].float().log_softmax(-1).numpy()

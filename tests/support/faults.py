@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
+from ritorno.backends.buffers import DType, Recurrence
 from ritorno.backends.cpu.backend import CpuBackend
-from ritorno.backends.launches import PagedAttention, RopeAndCache
+from ritorno.backends.launches import PagedAttention, RopeAndCache, SelectiveScan
 from ritorno.graphs import arena
 from ritorno.runner import layout
 from ritorno.runner.step_buffer import Section
@@ -58,6 +58,20 @@ def let_padding_write(monkeypatch):
         "sections",
         lambda limits: sections(limits) | {"slots": Section(limits.max_num_batched_tokens)},
     )
+
+
+def misplace_a_state(monkeypatch):
+    """The scan keeps the slots that it was captured with."""
+
+    def rewrite(backend, launch):
+        moves = backend.allocate(8, 4, DType.INT32)
+        backend.write(moves, np.tile([-1, launch.state.rows - 2, -1, 0], 8))
+        moves = moves.counted_by(launch.recurrence.moves.live.total)
+        return dataclasses.replace(
+            launch, recurrence=Recurrence(moves, launch.recurrence.query_offsets)
+        )
+
+    _rewrite_at_capture(monkeypatch, SelectiveScan, rewrite)
 
 
 def overlap_two_buffers(monkeypatch):

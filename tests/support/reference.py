@@ -1,8 +1,10 @@
 """Each op in plain numpy, in float64."""
 
 import numpy as np
+from scipy import special
 
 from ritorno.backends.buffers import DType
+from ritorno.backends.launches import Activation
 
 
 def rounded(values, dtype):
@@ -21,12 +23,50 @@ def rms_norm(rows, weight, epsilon):
     return rows / np.sqrt((rows**2).mean(-1, keepdims=True) + epsilon) * weight
 
 
-def linear(rows, weight, bias=0, residual=0, gated=False):
+def silu(x):
+    return x * special.expit(x)
+
+
+ACTIVATIONS = {
+    Activation.NONE: lambda x: x,
+    Activation.SILU: silu,
+    Activation.GELU: lambda x: x * special.ndtr(x),
+    Activation.GELU_TANH: lambda x: (
+        x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    ),
+}
+
+
+def linear(rows, weight, bias=0, residual=0, gated=False, activation=Activation.NONE, scale=1):
     out = rows.astype(np.float64) @ weight.T + bias
-    if gated:
-        gate, up = np.split(out, 2, axis=1)
-        out = gate / (1 + np.exp(-gate)) * up
-    return out + residual
+    out, up = np.split(out, 2, axis=-1) if gated else (out, 1)
+    return ACTIVATIONS[activation](out) * up * scale + residual
+
+
+def route(logits, choices, renormalize):
+    """The chosen experts, best first, and their weights."""
+    experts = np.argsort(-logits, kind="stable")[:, :choices]
+    weights = np.take_along_axis(special.softmax(logits.astype(np.float64), -1), experts, -1)
+    return experts, weights / weights.sum(-1, keepdims=True) if renormalize else weights
+
+
+def causal_conv(rows, taps, bias):
+    padded = np.vstack([np.zeros((len(taps) - 1, rows.shape[1])), rows])
+    return silu(bias + sum(tap * padded[at : at + len(rows)] for at, tap in enumerate(taps)))
+
+
+def selective_scan(rows, steps, shape, step_bias, log_rates, skips, limits):
+    """One sequence from its start."""
+    state, out = np.zeros((shape.heads, shape.head_size, shape.state_size)), []
+    all_steps = np.clip(np.logaddexp(0, steps.astype(np.float64) + step_bias), *limits)
+    for row, step in zip(rows, all_steps, strict=True):
+        x, b_and_c = np.split(row, [shape.heads * shape.head_size])
+        x = x.reshape(shape.heads, -1)
+        b, c = b_and_c.reshape(2, shape.groups, 1, -1).repeat(shape.heads // shape.groups, 1)
+        state *= np.exp(-step * np.exp(log_rates))[:, None, None]
+        state += (step[:, None] * x)[..., None] * b
+        out.append((state * c).sum(-1) + skips[:, None] * x)
+    return np.reshape(out, (len(rows), -1))
 
 
 def rope_angles(positions, frequencies, scale):

@@ -1,6 +1,6 @@
 """Handles to device memory. They give no access to values, so model code cannot read one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -45,6 +45,8 @@ class Buffer:
     dtype: DType
     live: LiveRows | None = None
     offset_bytes: int = 0
+    gap_columns: int = 0
+    """Between one row's end and the next one's start, in a part of a wider buffer."""
 
     @property
     def address(self) -> int:
@@ -58,12 +60,24 @@ class Buffer:
         if not 0 <= start <= stop <= self.rows:
             raise ValueError(f"rows {start} to {stop} are outside a buffer of {self.rows}")
         live = self.live and LiveRows(self.live.total, self.live.skipped + start)
-        offset = self.offset_bytes + start * self.row_bytes
-        return Buffer(self.storage, stop - start, self.columns, self.dtype, live, offset)
+        gap = self.gap_columns
+        offset = self.offset_bytes + start * (self.columns + gap) * self.dtype.itemsize
+        return Buffer(self.storage, stop - start, self.columns, self.dtype, live, offset, gap)
+
+    def split_columns(self, *widths: int) -> list["Buffer"]:
+        """Parts that lie side by side. Ops can read them, but the host cannot."""
+        if sum(widths) != self.columns:
+            raise ValueError(f"parts of {widths} columns do not make up {self.columns}")
+        parts, offset, stride = [], self.offset_bytes, self.columns + self.gap_columns
+        for width in widths:
+            gap = stride - width
+            parts.append(Buffer(self.storage, self.rows, width, self.dtype, self.live, offset, gap))
+            offset += width * self.dtype.itemsize
+        return parts
 
     def counted_by(self, total: "Buffer") -> "Buffer":
-        live = LiveRows(total)
-        return Buffer(self.storage, self.rows, self.columns, self.dtype, live, self.offset_bytes)
+        live, offset, gap = LiveRows(total), self.offset_bytes, self.gap_columns
+        return Buffer(self.storage, self.rows, self.columns, self.dtype, live, offset, gap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +86,7 @@ class Matrix:
     up rows."""
 
     data: Buffer
+    """One row, or a row for each expert."""
     outputs: int
     inputs: int
     dtype: DType
@@ -80,6 +95,9 @@ class Matrix:
     @property
     def stored_rows(self) -> int:
         return self.outputs * (2 if self.gated else 1)
+
+    def expert(self, number: int) -> "Matrix":
+        return replace(self, data=self.data.slice(number, number + 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,3 +126,34 @@ class Sequences:
     context_lengths: Buffer
     """Including the step's own tokens."""
     block_table: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class ScanShape:
+    heads: int
+    head_size: int
+    groups: int
+    """Heads share B and C in this many groups."""
+    state_size: int
+
+    @property
+    def input_columns(self) -> int:
+        """x, B and C."""
+        return self.heads * self.head_size + 2 * self.groups * self.state_size
+
+    @property
+    def head_floats(self) -> int:
+        """A head's state, with room for a back end to pad its channels to whole vectors."""
+        return (self.head_size + -self.head_size % 16) * self.state_size
+
+
+MOVE_WORDS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """How a step's rows divide into sequences, and where their recurrent states are."""
+
+    moves: Buffer
+    """For each sequence, the MOVE_WORDS fields of a StateMove."""
+    query_offsets: Buffer

@@ -35,7 +35,9 @@ class Backend(Protocol):
     def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
         """Zeroed memory that never moves."""
 
-    def allocate_matrix(self, outputs: int, inputs: int, dtype: DType, gated: bool) -> Matrix: ...
+    def allocate_matrix(
+        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+    ) -> Matrix: ...
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         """Store some of a matrix's rows, converting them from `dtype`."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
-from ritorno.backends.buffers import Buffer, KVCache, Matrix, Sequences
+from ritorno.backends.buffers import Buffer, KVCache, Matrix, Recurrence, ScanShape, Sequences
 
 
 class Support(IntEnum):
@@ -14,6 +14,13 @@ class Support(IntEnum):
     UNIFORM_SINGLE_TOKEN_DECODE = 1
     UNIFORM_BATCH = 2
     ALWAYS = 3
+
+
+class Activation(IntEnum):
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
 
 
 @dataclass(eq=False)
@@ -45,6 +52,7 @@ class Lookup(Launch):
 class Embed(Launch):
     tokens: Buffer
     table: Matrix
+    scale: float
 
 
 @dataclass(eq=False)
@@ -54,10 +62,18 @@ class Gather(Launch):
 
 
 @dataclass(eq=False)
+class Concatenate(Launch):
+    left: Buffer
+    right: Buffer
+
+
+@dataclass(eq=False)
 class RmsNorm(Launch):
     source: Buffer
     weight: Buffer
     epsilon: float
+    gate: Buffer | None
+    groups: int
 
 
 @dataclass(eq=False)
@@ -66,6 +82,32 @@ class Linear(Launch):
     weight: Matrix
     bias: Buffer | None
     residual: Buffer | None
+    activation: Activation
+    scale: float
+
+
+@dataclass(eq=False)
+class Route(Launch):
+    """A row of `out` is the chosen experts' numbers, best first, then their float32 weights."""
+
+    logits: Buffer
+    renormalize: bool
+
+
+@dataclass(eq=False)
+class GroupedLinear(Launch):
+    source: Buffer
+    routing: Buffer
+    weight: Matrix
+    activation: Activation
+
+
+@dataclass(eq=False)
+class CombineExperts(Launch):
+    source: Buffer
+    routing: Buffer
+    residual: Buffer
+    scale: float
 
 
 @dataclass(eq=False)
@@ -87,7 +129,7 @@ class HeadNorms:
 @dataclass(eq=False)
 class RopeAndCache(Launch):
     projected: Buffer
-    angles: Buffer
+    angles: Buffer | None
     slots: Buffer
     cache: KVCache
     norms: HeadNorms | None
@@ -102,6 +144,39 @@ class PagedAttention(Launch):
     cache: KVCache
     scale: float
     window: int | None
+
+
+@dataclass(eq=False)
+class CausalConv(Launch):
+    cuts_pieces = True
+
+    source: Buffer
+    recurrence: Recurrence
+    state: Buffer
+    taps: Buffer
+    bias: Buffer | None
+
+
+@dataclass(frozen=True)
+class ScanWeights:
+    """Each buffer has a value for each head."""
+
+    shape: ScanShape
+    step_bias: Buffer
+    log_rates: Buffer
+    skips: Buffer
+    step_limits: tuple[float, float]
+
+
+@dataclass(eq=False)
+class SelectiveScan(Launch):
+    cuts_pieces = True
+
+    source: Buffer
+    steps: Buffer
+    recurrence: Recurrence
+    state: Buffer
+    weights: ScanWeights
 
 
 @dataclass(eq=False)

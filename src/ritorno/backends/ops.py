@@ -1,11 +1,23 @@
 """The ops that layers call. Each checks its shapes and appends a launch; none runs a kernel."""
 
 from ritorno.backends import launches
-from ritorno.backends.buffers import Buffer, DType, KVCache, Matrix, Sequences, Storage
-from ritorno.backends.launches import HeadNorms, Launch
+from ritorno.backends.buffers import (
+    MOVE_WORDS,
+    Buffer,
+    DType,
+    KVCache,
+    Matrix,
+    Recurrence,
+    Sequences,
+    Storage,
+)
+from ritorno.backends.launches import Activation, HeadNorms, Launch, ScanWeights
 from ritorno.backends.sampling import RESULT_WORDS, SETTINGS_WORDS
 
 MAX_HEAD_SIZE = 512
+MAX_CONV_TAPS = 16
+MAX_HEAD_STATE_FLOATS = 2**18
+MAX_EXPERTS = 2**16
 
 _INT32 = DType.INT32
 _FLOAT32 = DType.FLOAT32
@@ -36,10 +48,10 @@ class Ops:
         _expect(columns, rows.rows, 1, _INT32)
         return self.emit(launches.Lookup(self.temporary(rows, 1, _INT32), table, rows, columns))
 
-    def embed(self, tokens: Buffer, table: Matrix) -> Buffer:
+    def embed(self, tokens: Buffer, table: Matrix, scale: float = 1) -> Buffer:
         _expect(tokens, tokens.rows, 1, _INT32)
         out = self.temporary(tokens, table.inputs, self._dtype)
-        return self.emit(launches.Embed(out, tokens, table))
+        return self.emit(launches.Embed(out, tokens, table, scale))
 
     def gather(self, source: Buffer, indices: Buffer) -> Buffer:
         """source[indices[i]] for each i."""
@@ -48,11 +60,30 @@ class Ops:
         out = self.temporary(indices, source.columns, self._dtype)
         return self.emit(launches.Gather(out, source, indices))
 
-    def rms_norm(self, source: Buffer, weight: Buffer, epsilon: float) -> Buffer:
+    def concatenate(self, left: Buffer, right: Buffer) -> Buffer:
+        """Side by side."""
+        _expect(left, right.rows, left.columns, self._dtype)
+        _expect(right, left.rows, right.columns, self._dtype)
+        out = self.temporary(left, left.columns + right.columns, self._dtype)
+        return self.emit(launches.Concatenate(out, left, right))
+
+    def rms_norm(
+        self,
+        source: Buffer,
+        weight: Buffer,
+        epsilon: float,
+        gate: Buffer | None = None,
+        groups: int = 1,
+    ) -> Buffer:
+        """Of source * silu(gate) if there is a gate, and of each group of columns on its own."""
+        if source.columns % groups:
+            raise ValueError(f"{source.columns} columns do not make {groups} groups")
+        if gate:
+            _expect(gate, source.rows, source.columns, self._dtype)
         _expect(weight, 1, source.columns, _FLOAT32)
         _expect(source, source.rows, source.columns, self._dtype)
         out = self.temporary(source, source.columns, self._dtype)
-        return self.emit(launches.RmsNorm(out, source, weight, epsilon))
+        return self.emit(launches.RmsNorm(out, source, weight, epsilon, gate, groups))
 
     def linear(
         self,
@@ -60,15 +91,57 @@ class Ops:
         weight: Matrix,
         bias: Buffer | None = None,
         residual: Buffer | None = None,
+        activation: Activation = Activation.NONE,
+        scale: float = 1,
     ) -> Buffer:
-        """source x weight + bias; then silu(gate) * up if the weight is gated; then + residual."""
+        """activation(source x weight + bias) * scale + residual. With a gated weight, the
+        activation is of the gate, and is multiplied by the up. A bias that is an op's output has a
+        row for each of the source's."""
         _expect(source, source.rows, weight.inputs, self._dtype)
-        if bias:
+        if bias and bias.live:
+            _expect(bias, source.rows, weight.stored_rows, self._dtype)
+        elif bias:
             _expect(bias, 1, weight.stored_rows, _FLOAT32)
         if residual:
             _expect(residual, source.rows, weight.outputs, self._dtype)
         out = self.temporary(source, weight.outputs, self._dtype)
-        return self.emit(launches.Linear(out, source, weight, bias, residual))
+        return self.emit(launches.Linear(out, source, weight, bias, residual, activation, scale))
+
+    def route(self, logits: Buffer, choices: int, renormalize: bool) -> Buffer:
+        """Each row's best experts, weighted by a softmax over them alone if `renormalize`, and
+        otherwise over all."""
+        _expect(logits, logits.rows, logits.columns, self._dtype)
+        if not 0 < choices <= logits.columns <= MAX_EXPERTS:
+            raise ValueError(f"cannot choose {choices} of {logits.columns} experts")
+        out = self.temporary(logits, 2 * choices, _INT32)
+        return self.emit(launches.Route(out, logits, renormalize))
+
+    def grouped_linear(
+        self,
+        source: Buffer,
+        routing: Buffer,
+        weight: Matrix,
+        activation: Activation = Activation.NONE,
+    ) -> Buffer:
+        """`linear` with each chosen expert's weight, the results side by side. A row of `source` is
+        one input for all its choices, or an input for each."""
+        choices = routing.columns // 2
+        inputs = weight.inputs * (1 if source.columns == weight.inputs else choices)
+        _expect(source, source.rows, inputs, self._dtype)
+        _expect(routing, source.rows, 2 * choices, _INT32)
+        out = self.temporary(source, choices * weight.outputs, self._dtype)
+        return self.emit(launches.GroupedLinear(out, source, routing, weight, activation))
+
+    def combine_experts(
+        self, source: Buffer, routing: Buffer, residual: Buffer, scale: float = 1
+    ) -> Buffer:
+        """The weighted sum of what `grouped_linear` put side by side, * scale + residual."""
+        choices = routing.columns // 2
+        _expect(source, source.rows, choices * residual.columns, self._dtype)
+        _expect(routing, source.rows, 2 * choices, _INT32)
+        _expect(residual, source.rows, residual.columns, self._dtype)
+        out = self.temporary(source, residual.columns, self._dtype)
+        return self.emit(launches.CombineExperts(out, source, routing, residual, scale))
 
     def rope_angles(self, positions: Buffer, frequencies: Buffer, scale: float) -> Buffer:
         """The cosines, then the sines, of each position times each frequency, times `scale`."""
@@ -80,18 +153,19 @@ class Ops:
     def rope_and_cache(
         self,
         projected: Buffer,
-        angles: Buffer,
+        angles: Buffer | None,
         slots: Buffer,
         cache: KVCache,
         norms: HeadNorms | None = None,
     ) -> Buffer:
-        """Split rows of [queries, keys, values], rotate the first two, cache the last two at
-        `slots`, and return the queries. A negative slot is not written."""
+        """Split rows of [queries, keys, values], rotate the first two if there are angles, cache
+        the last two at `slots`, and return the queries. A negative slot is not written."""
         head_size = cache.shape.head_size
         query_columns = projected.columns - 2 * cache.shape.heads * head_size
         _expect_heads(query_columns, cache)
         _expect(projected, projected.rows, projected.columns, self._dtype)
-        _expect(angles, projected.rows, head_size, _FLOAT32)
+        if angles:
+            _expect(angles, projected.rows, head_size, _FLOAT32)
         _expect(slots, projected.rows, 1, _INT32)
         if norms:
             _expect(norms.query, 1, head_size, _FLOAT32)
@@ -115,6 +189,47 @@ class Ops:
         _expect(sequences.context_lengths, capacity, 1, _INT32)
         out = self.temporary(queries, queries.columns, self._dtype)
         return self.emit(launches.PagedAttention(out, queries, sequences, cache, scale, window))
+
+    def causal_conv(
+        self,
+        source: Buffer,
+        recurrence: Recurrence,
+        state: Buffer,
+        taps: Buffer,
+        bias: Buffer | None,
+    ) -> Buffer:
+        """silu(bias + each column's last few values, weighted by the rows of `taps`, oldest first).
+        A row of `state` is a slot, which keeps the values that the next step needs."""
+        channels = source.columns
+        _expect_recurrence(recurrence)
+        _expect(source, source.rows, channels, self._dtype)
+        _expect(taps, min(taps.rows, MAX_CONV_TAPS), channels, _FLOAT32)
+        _expect(state, state.rows, (taps.rows - 1) * channels, _FLOAT32)
+        if bias:
+            _expect(bias, 1, channels, _FLOAT32)
+        out = self.temporary(source, channels, self._dtype)
+        return self.emit(launches.CausalConv(out, source, recurrence, state, taps, bias))
+
+    def selective_scan(
+        self,
+        source: Buffer,
+        steps: Buffer,
+        recurrence: Recurrence,
+        state: Buffer,
+        weights: ScanWeights,
+    ) -> Buffer:
+        """Mamba-2's recurrence over rows of [x, B, C]. A row of `state` is a slot."""
+        shape = weights.shape
+        if shape.heads % shape.groups or shape.head_floats > MAX_HEAD_STATE_FLOATS:
+            raise ValueError(f"cannot scan {shape}")
+        _expect_recurrence(recurrence)
+        _expect(source, source.rows, shape.input_columns, self._dtype)
+        _expect(steps, source.rows, shape.heads, self._dtype)
+        _expect(state, state.rows, shape.heads * shape.head_floats, _FLOAT32)
+        for vector in (weights.step_bias, weights.log_rates, weights.skips):
+            _expect(vector, 1, shape.heads, _FLOAT32)
+        out = self.temporary(source, shape.heads * shape.head_size, self._dtype)
+        return self.emit(launches.SelectiveScan(out, source, steps, recurrence, state, weights))
 
     def sample(
         self,
@@ -141,6 +256,11 @@ def _expect(buffer: Buffer, rows: int, columns: int, dtype: DType) -> None:
             f"expected {rows} x {columns} {dtype.label}, "
             f"got {buffer.rows} x {buffer.columns} {buffer.dtype.label}"
         )
+
+
+def _expect_recurrence(recurrence: Recurrence) -> None:
+    _expect(recurrence.moves, recurrence.moves.rows, MOVE_WORDS, _INT32)
+    _expect(recurrence.query_offsets, recurrence.moves.rows + 1, 1, _INT32)
 
 
 def _expect_heads(query_columns: int, cache: KVCache) -> None:

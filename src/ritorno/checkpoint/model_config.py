@@ -1,6 +1,6 @@
 """Typed access to a checkpoint's JSON settings, in their published spelling or transformers 5's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
 
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
+_OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 _DTYPES = {dtype.label: dtype for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)}
 
 
@@ -30,6 +31,9 @@ class ModelConfig:
     def read_optional(cls, path: Path) -> "ModelConfig":
         return cls(read_json_object(path, CheckpointError) if path.is_file() else {}, path.name)
 
+    def replace(self, **values: Any) -> "ModelConfig":
+        return ModelConfig({**self.values, **values}, self._file_name)
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
@@ -46,12 +50,29 @@ class ModelConfig:
     def positive(self, key: str, default: float | None = None) -> float:
         return float(self.get(key, Annotated[float, Meta(gt=0)], default))
 
+    def count(self, key: str, default: int | None = None) -> int:
+        """A size that may be 0."""
+        return int(self.get(key, Annotated[int, Meta(ge=0, lt=2**31)], default))
+
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.get(key, bool, default))
 
     def token_ids(self, key: str) -> list[int]:
         ids = self.get(key, int | list[int], [])
         return [ids] if isinstance(ids, int) else list(ids)
+
+    def layer_types(
+        self, key: str, known: Collection[str], default: str | None = None
+    ) -> list[str]:
+        """One for each layer, in the spelling of transformers 5. `default` is for every layer."""
+        layers = self.size("num_hidden_layers")
+        given = self.get(key, list[str], default and [default] * layers)
+        if len(given) < layers:
+            raise CheckpointError(f"{key} has {len(given)} entries for {layers} layers")
+        types = [_OLD_LAYER_TYPES.get(name, name) for name in given[:layers]]
+        for name in set(types) - set(known):
+            raise CheckpointError(f"{key} has {name!r}; this family has only {', '.join(known)}")
+        return types
 
     def dtype(self, requested: str) -> DType:
         """What `--dtype` means for this checkpoint."""

@@ -19,6 +19,10 @@ class RandomSource:
         values = np.random.default_rng(0).standard_normal(_POOL_VALUES, np.float32) * 0.02
         self._pool = (values.view(np.uint32) >> 16).astype(np.uint16)
 
+    def has(self, name: str) -> bool:
+        """Only asked of a tensor that is optional, or is another's second name."""
+        return False
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Any tensor can be made."""
 

@@ -58,6 +58,9 @@ class SafetensorsSource:
             self._tensors |= _read_header(file)
         self._buffer = np.empty(_READ_BYTES, np.uint8)
 
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._tensors:
             raise CheckpointError(f"the tensor {name} is missing from {self._folder}")

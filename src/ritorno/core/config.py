@@ -41,7 +41,9 @@ class EngineFlags:
     max_model_len: Count | None = _flag(
         None, "Most tokens in a prompt and its reply. By default, the model's."
     )
-    max_num_seqs: StepCount = _flag(64, "Most requests in one step.")
+    max_num_seqs: StepCount | None = _flag(
+        None, "Most requests in one step. By default 64, or as many recurrent states as fit."
+    )
     max_num_batched_tokens: StepCount = _flag(512, "Most tokens in one step.")
     block_size: Annotated[int, Meta(ge=16, le=2**20, multiple_of=16)] = _flag(
         32, "Tokens in a KV block, a multiple of 16."
@@ -51,6 +53,9 @@ class EngineFlags:
         None, "The KV cache's size, such as 4G. By default, a quarter of the available memory."
     )
     enable_prefix_caching: bool = _flag(True, "Reuse the KV blocks of earlier prompts.", None)
+    max_state_snapshots: Annotated[int, Meta(ge=0, le=2**20)] | None = _flag(
+        None, "Most recurrent states kept for prefix hits. By default 128, or as many as fit."
+    )
     enforce_eager: bool = _flag(False, "Use no graphs: record every step afresh.", None)
     compilation_config: JsonObject | None = _flag(None, "Graph options, as in vLLM.", "JSON")
     graph_optimization_config: JsonObject | None = _flag(
@@ -128,6 +133,13 @@ class Limits:
     max_num_batched_tokens: int
     block_size: int
     num_blocks: int
+    state_snapshots: int | None = None
+    """None if the model has no recurrent state."""
+
+    @property
+    def state_slots(self) -> int:
+        """A request's own slot has the number of its row. The snapshots' come after those."""
+        return 0 if self.state_snapshots is None else self.max_num_seqs + self.state_snapshots
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -1,6 +1,7 @@
 """What the scheduler hands the runner for one step, and what it gets back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ritorno.core.messages import EngineRequest, TokenLogprobs
 
@@ -11,6 +12,20 @@ class Admission:
 
     request: EngineRequest
     tokens: list[int]
+
+
+NO_SLOT = -1
+
+
+class StateMove(NamedTuple):
+    """The slots that a chunk's recurrent state comes from and goes to."""
+
+    source: int = NO_SLOT
+    """With none it starts from zeros, so a used slot needs no clearing."""
+    target: int = NO_SLOT
+    snapshot: int = NO_SLOT
+    snapshot_tokens: int = 0
+    """How many of the chunk's tokens the snapshot is to have seen."""
 
 
 @dataclass(slots=True)
@@ -27,6 +42,7 @@ class Chunk:
     new_blocks: int
     """How many of the last `blocks` are not in the block table yet."""
     admission: Admission | None = None
+    state: StateMove = field(default_factory=StateMove)
 
 
 @dataclass(slots=True)

@@ -1,22 +1,75 @@
-"""Sizes the KV cache and the longest context: a pure function of the flags and the memory left."""
+"""Sizes the KV cache, the recurrent states and the longest context: a pure function of the flags
+and the memory left."""
 
 import logging
+from dataclasses import dataclass
 
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+# Shares of the memory that the weights leave.
 _DEFAULT_CACHE_SHARE = 0.25
+_DEFAULT_STATE_SHARE = 0.25
+_DEFAULT_SNAPSHOT_SHARE = 0.125
+
+_DEFAULT_SEQUENCES = 64
+_DEFAULT_SNAPSHOTS = 128
 _MAX_SLOTS = 2**31 - 1  # A slot is a 32-bit index in the step buffer.
+# With no attention a block only names a prefix. Each still costs the scheduler some memory.
+_BLOCKS_WITHOUT_ATTENTION = 2**17
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Over all layers. Either may be 0."""
+
+    block_bytes: int
+    state_bytes: int = 0
+
+    def total_bytes(self, limits: Limits) -> int:
+        return limits.num_blocks * self.block_bytes + limits.state_slots * self.state_bytes
+
+    def describe(self, limits: Limits) -> str:
+        parts = []
+        if self.block_bytes:
+            parts.append(f"KV cache of {limits.num_blocks * limits.block_size} tokens")
+        if self.state_bytes:
+            parts.append(
+                f"{limits.max_num_seqs} recurrent states and {limits.state_snapshots} snapshots "
+                f"of {self.state_bytes / 1e6:.1f} MB"
+            )
+        return ", ".join([*parts, f"context of {limits.max_model_len}"])
 
 
 def resolve_limits(
-    config: EngineConfig, max_positions: int, block_bytes: int, available_bytes: int
+    config: EngineConfig, max_positions: int, costs: Costs, available_bytes: int
 ) -> Limits:
-    """`block_bytes` is one block in every layer. `available_bytes` is what the weights leave."""
+    """`available_bytes` is what the weights leave."""
+    blocks = _blocks(config, costs.block_bytes, available_bytes)
+    sequences, snapshots = config.max_num_seqs or _DEFAULT_SEQUENCES, None
+    if costs.state_bytes:
+        spare_bytes = available_bytes - blocks * costs.block_bytes
+        sequences, snapshots = _state_slots(config, costs.state_bytes, available_bytes, spare_bytes)
+    elif config.max_state_snapshots is not None:
+        logger.warning("--max-state-snapshots has no effect: the model has no recurrent state")
+    return Limits(
+        max_model_len=_max_model_len(config, max_positions, blocks * config.block_size),
+        max_num_seqs=sequences,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        block_size=config.block_size,
+        num_blocks=blocks,
+        state_snapshots=snapshots,
+    )
+
+
+def _blocks(config: EngineConfig, block_bytes: int, available_bytes: int) -> int:
     cache_bytes = config.kv_cache_memory_bytes or int(available_bytes * _DEFAULT_CACHE_SHARE)
-    blocks = config.num_gpu_blocks_override or cache_bytes // block_bytes
+    if config.kv_cache_memory_bytes and not block_bytes:
+        logger.warning("--kv-cache-memory-bytes has no effect: the model has no attention")
+    fitting = cache_bytes // block_bytes if block_bytes else _BLOCKS_WITHOUT_ATTENTION
+    blocks = config.num_gpu_blocks_override or fitting
     if blocks * block_bytes > available_bytes:
         raise ConfigError(
             f"the KV cache would take {blocks * block_bytes:,} bytes, and {available_bytes:,} are "
@@ -27,9 +80,47 @@ def resolve_limits(
             f"a KV cache of {cache_bytes:,} bytes holds no block, which takes {block_bytes:,}; "
             "raise --kv-cache-memory-bytes"
         )
-    blocks = min(blocks, _MAX_SLOTS // config.block_size)
+    return min(blocks, _MAX_SLOTS // config.block_size)
 
-    cache_tokens = blocks * config.block_size
+
+def _state_slots(
+    config: EngineConfig, state_bytes: int, available_bytes: int, spare_bytes: int
+) -> tuple[int, int]:
+    """For requests, and for snapshots. `spare_bytes` is what the KV cache leaves."""
+    room = spare_bytes // state_bytes
+
+    def default(most: int, share: float, slots_left: int) -> int:
+        # Half of what is left at most, since a step needs memory too.
+        return min(most, int(available_bytes * share) // state_bytes, slots_left // 2)
+
+    def require(wanted: int, slots_left: int, flag: str) -> None:
+        if wanted > slots_left:
+            raise ConfigError(
+                f"{flag} is {wanted:,}, and the memory left holds {slots_left:,} recurrent states "
+                f"of {state_bytes:,} bytes; lower it or --kv-cache-memory-bytes"
+            )
+
+    sequences = config.max_num_seqs or max(
+        1, default(_DEFAULT_SEQUENCES, _DEFAULT_STATE_SHARE, room)
+    )
+    require(sequences, room, "--max-num-seqs")
+    if not config.max_num_seqs and sequences < _DEFAULT_SEQUENCES:
+        logger.warning(
+            "--max-num-seqs is lowered from %d to %d, since each request's state takes %.1f MB",
+            *(_DEFAULT_SEQUENCES, sequences, state_bytes / 1e6),
+        )
+    snapshots = config.max_state_snapshots
+    if not config.enable_prefix_caching:
+        if snapshots:
+            logger.warning("--max-state-snapshots has no effect: prefix caching is off")
+        return sequences, 0
+    if snapshots is None:
+        snapshots = default(_DEFAULT_SNAPSHOTS, _DEFAULT_SNAPSHOT_SHARE, room - sequences)
+    require(snapshots, room - sequences, "--max-state-snapshots")
+    return sequences, snapshots
+
+
+def _max_model_len(config: EngineConfig, max_positions: int, cache_tokens: int) -> int:
     max_model_len = config.max_model_len or min(max_positions, cache_tokens)
     if max_model_len > max_positions:
         raise ConfigError(
@@ -46,6 +137,4 @@ def resolve_limits(
             "the context is limited to the %d tokens that the KV cache holds, of the model's %d",
             *(max_model_len, max_positions),
         )
-    return Limits(
-        max_model_len, config.max_num_seqs, config.max_num_batched_tokens, config.block_size, blocks
-    )
+    return max_model_len

@@ -32,14 +32,15 @@ class Engine:
 
     def step(self) -> list[TokenEvent]:
         try:
-            while len(self._submitted) < self._steps_in_flight and (
-                step := self.scheduler.schedule()
-            ):
-                self._submitted.append((step, self.runner.submit(step.chunks)))
+            return self._step()
         except BaseException:
             # Such as Ctrl-C. The scheduler has offered blocks that may never have been written.
             self.scheduler.start_over()
             raise
+
+    def _step(self) -> list[TokenEvent]:
+        while len(self._submitted) < self._steps_in_flight and (step := self.scheduler.schedule()):
+            self._submitted.append((step, self.runner.submit(step.chunks)))
         if not self._submitted:
             return []
         step, collect = self._submitted.popleft()

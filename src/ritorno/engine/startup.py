@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from ritorno.backends.buffers import DType
 from ritorno.backends.devices import create_backend
 from ritorno.checkpoint.locate import locate
 from ritorno.checkpoint.model_config import ModelConfig
@@ -11,8 +12,9 @@ from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, GraphError
-from ritorno.engine.capacity import resolve_limits
+from ritorno.engine.capacity import Costs, resolve_limits
 from ritorno.engine.engine import Engine
+from ritorno.layers.blueprint import Blueprint
 from ritorno.models.registry import family_of
 from ritorno.runner.inspection import verify_graphs
 from ritorno.runner.runner import Runner
@@ -26,34 +28,37 @@ def locate_checkpoint(config: EngineConfig) -> Path:
 
 
 def load_engine(config: EngineConfig, folder: Path) -> Engine:
-    """A bad checkpoint or context length is refused before the slow reading of the weights begins."""
+    """A bad checkpoint or context length is refused before the slow reading of the weights."""
     backend = create_backend(config)
     model_config = ModelConfig.read(folder, config.hf_overrides)
     family = family_of(model_config)
     dtype = model_config.dtype(config.dtype)
     source = RandomSource() if config.load_format == "dummy" else SafetensorsSource(folder)
     weights = Weights(backend, source, dtype)
-    model = family(model_config, weights)
+    blueprint = Blueprint(weights)
+    model = family(model_config, blueprint)
 
-    shapes, block_size = model.cache_shapes, config.block_size
-    block_bytes = sum(backend.cache_block_bytes(shape, block_size, dtype) for shape in shapes)
+    block_size = config.block_size
+    costs = Costs(
+        block_bytes=sum(
+            backend.cache_block_bytes(one, block_size, dtype) for one in blueprint.caches
+        ),
+        state_bytes=sum(blueprint.states) * DType.FLOAT32.itemsize,
+    )
     available_bytes = backend.available_bytes() - weights.nbytes
-    limits = resolve_limits(config, model.max_positions, block_bytes, available_bytes)
-    caches = [
-        backend.allocate_cache(shape, limits.num_blocks, block_size, dtype) for shape in shapes
-    ]
+    limits = resolve_limits(config, model.max_positions, costs, available_bytes)
 
     weights.load()
     logger.info(
-        "%s: %.0f MB of %s weights on %s; KV cache of %d tokens, context of %d",
+        "%s: %.0f MB of %s weights on %s; %s",
         *(config.model, weights.nbytes / 1e6, dtype.label, backend.description),
-        *(limits.num_blocks * block_size, limits.max_model_len),
+        costs.describe(limits),
     )
-    runner = Runner(backend, model, caches, limits, config)
+    runner = Runner(backend, model, blueprint, dtype, limits, config)
     arena_bytes = runner.executor.recorder.arena.nbytes
-    if arena_bytes > (spare_bytes := available_bytes - limits.num_blocks * block_bytes):
+    if arena_bytes > (spare_bytes := available_bytes - costs.total_bytes(limits)):
         raise ConfigError(
-            f"a step needs {arena_bytes:,} bytes, and the weights and the KV cache leave "
+            f"a step needs {arena_bytes:,} bytes, and the weights and the caches leave "
             f"{spare_bytes:,}; lower --max-num-batched-tokens or --kv-cache-memory-bytes"
         )
     if config.verify_graphs:

@@ -1,14 +1,14 @@
-"""Grouped-query attention with rotary positions over the paged cache."""
+"""Grouped-query attention over the paged cache."""
 
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer, CacheShape, KVCache
+from ritorno.backends.buffers import Buffer, CacheShape
 from ritorno.backends.launches import HeadNorms
 from ritorno.backends.ops import MAX_HEAD_SIZE, Ops
-from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
+from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.projection import Projection
-from ritorno.layers.step_inputs import StepInputs
+from ritorno.layers.step_inputs import Pass
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class AttentionSpec:
     output_bias: bool = False
     head_norm_epsilon: float | None = None
     """Set if each query and key head is normalised before it is rotated."""
+    scale: float | None = None
+    """Of the scores, in place of one over the root of the head size."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -31,23 +33,34 @@ class AttentionSpec:
                 f"the head size is {self.head_size}; it must be even and at most {MAX_HEAD_SIZE}"
             )
 
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        keys = self.kv_heads * self.head_size
+        return self.heads * self.head_size, keys, keys
+
 
 class Attention:
     def __init__(
-        self, weights: Weights, name: str, hidden: int, spec: AttentionSpec, window: int | None
+        self,
+        blueprint: Blueprint,
+        name: str,
+        hidden: int,
+        spec: AttentionSpec,
+        window: int | None = None,
+        inputs: int | None = None,
     ) -> None:
-        size = spec.head_size
+        """`inputs` is the width that it reads, if that is not `hidden`."""
+        weights, size = blueprint.weights, spec.head_size
         parts = {
-            f"{name}.q_proj": spec.heads * size,
-            f"{name}.k_proj": spec.kv_heads * size,
-            f"{name}.v_proj": spec.kv_heads * size,
+            f"{name}.{part}_proj": width for part, width in zip("qkv", spec.widths, strict=True)
         }
-        self.cache_shape = CacheShape(spec.kv_heads, size)
-        self._qkv = Projection(weights, parts, hidden, spec.qkv_bias)
+        self.qkv = Projection(weights, parts, inputs or hidden, spec.qkv_bias)
         self.output = Projection(
             weights, {f"{name}.o_proj": hidden}, spec.heads * size, spec.output_bias
         )
-        self._scale: float = size**-0.5
+        self._cache = blueprint.add_cache(CacheShape(spec.kv_heads, size))
+        self._scale: float = spec.scale or size**-0.5
         self._window = window
         self._norms = None
         if spec.head_norm_epsilon is not None:
@@ -57,9 +70,11 @@ class Attention:
                 spec.head_norm_epsilon,
             )
 
-    def attend(
-        self, ops: Ops, source: Buffer, angles: Buffer, step: StepInputs, cache: KVCache
-    ) -> Buffer:
-        """The heads' outputs, before the `output` projection."""
-        queries = ops.rope_and_cache(self._qkv(ops, source), angles, step.slots, cache, self._norms)
+    def mix(self, ops: Ops, source: Buffer, current: Pass) -> Buffer:
+        return self.attend(ops, self.qkv(ops, source), current)
+
+    def attend(self, ops: Ops, projected: Buffer, current: Pass) -> Buffer:
+        step = current.step
+        cache = step.caches[self._cache]
+        queries = ops.rope_and_cache(projected, current.angles, step.slots, cache, self._norms)
         return ops.paged_attention(queries, step.sequences, cache, self._scale, self._window)

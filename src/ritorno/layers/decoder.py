@@ -1,95 +1,90 @@
-"""The pre-norm decoder stack that the dense families share."""
+"""The pre-norm decoder stack that every family's language model is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from ritorno.backends.buffers import Buffer, KVCache
+from ritorno.backends.buffers import Buffer
 from ritorno.backends.ops import Ops
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
-from ritorno.layers.attention import Attention, AttentionSpec
-from ritorno.layers.mlp import GatedMlp
-from ritorno.layers.projection import RmsNorm
+from ritorno.layers.projection import Projection, RmsNorm
 from ritorno.layers.rope import Rope
-from ritorno.layers.step_inputs import StepInputs
+from ritorno.layers.step_inputs import Pass, StepInputs
 
 
-def norm_epsilon(config: ModelConfig) -> float:
-    return config.positive("rms_norm_eps", 1e-6)
+class Mixer(Protocol):
+    """The part of a layer in which tokens see earlier ones."""
+
+    output: Projection
+
+    def mix(self, ops: Ops, source: Buffer, current: Pass) -> Buffer:
+        """All that comes before `output`."""
 
 
-def head_layout(config: ModelConfig, default_size: int | None = None) -> tuple[int, int, int]:
-    """Query heads, KV heads and the size of a head."""
-    heads = config.size("num_attention_heads")
-    size = config.size("head_dim", default_size or config.size("hidden_size") // heads)
-    return heads, config.size("num_key_value_heads", heads), size
+class FeedForward(Protocol):
+    def __call__(self, ops: Ops, source: Buffer, residual: Buffer, scale: float = 1) -> Buffer: ...
 
 
-def sliding_window(config: ModelConfig) -> int | None:
-    """Null means no window, but an absent key means the default one."""
-    if config.values.get("sliding_window", ...) is None:
-        return None
-    return config.size("sliding_window", 4096)
+@dataclass(frozen=True)
+class Block:
+    mixer_norm: RmsNorm
+    mixer: Mixer
+    feed_forward: tuple[RmsNorm, FeedForward] | None = None
+    residual_scale: float = 1
+    prelude: Callable[[Ops, Buffer, Pass], Buffer] | None = None
+    """Changes what the mixer reads, but not the residual."""
+
+    def __call__(self, ops: Ops, hidden: Buffer, current: Pass, rows: Buffer | None) -> Buffer:
+        """Only `rows` go on past the mixer, if any are named."""
+        source = self.prelude(ops, hidden, current) if self.prelude else hidden
+        mixed = self.mixer.mix(ops, self.mixer_norm(ops, source), current)
+        if rows:
+            mixed, hidden = ops.gather(mixed, rows), ops.gather(hidden, rows)
+        hidden = self.mixer.output(ops, mixed, hidden, self.residual_scale)
+        if not self.feed_forward:
+            return hidden
+        norm, feed_forward = self.feed_forward
+        return feed_forward(ops, norm(ops, hidden), hidden, self.residual_scale)
 
 
-class _Block:
+class Decoder:
     def __init__(
         self,
-        weights: Weights,
-        name: str,
-        config: ModelConfig,
-        attention: AttentionSpec,
-        window: int | None,
-        mlp_bias: bool,
-    ) -> None:
-        hidden, epsilon = config.size("hidden_size"), norm_epsilon(config)
-        inner = config.size("intermediate_size")
-        self.attention_norm = RmsNorm(weights, f"{name}.input_layernorm", hidden, epsilon)
-        self.attention = Attention(weights, f"{name}.self_attn", hidden, attention, window)
-        self.mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", hidden, epsilon)
-        self.mlp = GatedMlp(weights, f"{name}.mlp", hidden, inner, mlp_bias)
-
-
-class DenseDecoder:
-    def __init__(
-        self,
         config: ModelConfig,
         weights: Weights,
-        attention: AttentionSpec,
-        windows: Sequence[int | None],
-        mlp_bias: bool = False,
+        blocks: Sequence[Block],
+        norm: RmsNorm,
+        rope: Rope | None,
+        *,
+        embedding: str = "model.embed_tokens",
+        tied_by_default: bool = False,
+        default_positions: int = 2048,
+        embedding_scale: float = 1,
+        logits_scale: float = 1,
     ) -> None:
-        """`windows` has each layer's sliding window."""
-        if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-            raise CheckpointError(f"hidden_act {activation!r} is not supported, only silu")
         hidden = config.size("hidden_size")
         self.vocab_size = config.size("vocab_size")
-        self._rope = Rope(weights, config, attention.head_size)
-        self._embedding = weights.matrix({"model.embed_tokens.weight": self.vocab_size}, hidden)
-        self._blocks = [
-            _Block(weights, f"model.layers.{index}", config, attention, window, mlp_bias)
-            for index, window in enumerate(windows)
-        ]
-        self._norm = RmsNorm(weights, "model.norm", hidden, norm_epsilon(config))
-        self._head = self._embedding
-        if not config.flag("tie_word_embeddings"):
-            self._head = weights.matrix({"lm_head.weight": self.vocab_size}, hidden)
-        self.max_positions = self._rope.max_positions
-        self.cache_shapes = [block.attention.cache_shape for block in self._blocks]
+        self.max_positions = (
+            rope.max_positions
+            if rope
+            else config.size("max_position_embeddings", default_positions)
+        )
+        head = embedding if config.flag("tie_word_embeddings", tied_by_default) else "lm_head"
+        self._embedding = weights.matrix({f"{embedding}.weight": self.vocab_size}, hidden)
+        self._head = Projection(weights, {head: self.vocab_size}, hidden)
+        self._blocks, self._norm, self._rope = blocks, norm, rope
+        self._embedding_scale, self._logits_scale = embedding_scale, logits_scale
 
-    def forward(self, ops: Ops, step: StepInputs, caches: Sequence[KVCache]) -> Buffer:
-        angles = self._rope.angles(ops, step.positions)
-        hidden = ops.embed(step.tokens, self._embedding)
-        for block, cache in zip(self._blocks, caches, strict=True):
-            normed = block.attention_norm(ops, hidden)
-            attended = block.attention.attend(ops, normed, angles, step, cache)
-            if block is self._blocks[-1]:
-                # The last keys and values are cached, so the other rows have no further use.
-                attended = ops.gather(attended, step.output_rows)
-                hidden = ops.gather(hidden, step.output_rows)
-            hidden = block.attention.output(ops, attended, residual=hidden)
-            hidden = block.mlp(ops, block.mlp_norm(ops, hidden), residual=hidden)
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        angles = self._rope.angles(ops, step.positions) if self._rope else None
+        hidden = ops.embed(step.tokens, self._embedding, self._embedding_scale)
+        current = Pass(step, hidden, angles)
+        for block in self._blocks:
+            # Once the last mixer has seen them, the other rows have no further use.
+            rows = step.output_rows if block is self._blocks[-1] else None
+            hidden = block(ops, hidden, current, rows)
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
-        return ops.linear(hidden, self._head)
+        return self._head(ops, hidden, scale=self._logits_scale)

@@ -1,8 +1,9 @@
 """The buffers through which a model sees a step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer, Sequences
+from ritorno.backends.buffers import Buffer, KVCache, Recurrence, Sequences
 
 
 @dataclass(frozen=True)
@@ -12,5 +13,18 @@ class StepInputs:
     slots: Buffer
     """Where in the KV cache each token's keys and values go."""
     sequences: Sequences
+    recurrence: Recurrence
     output_rows: Buffer
     """The tokens whose final hidden states are wanted."""
+    caches: Sequence[KVCache]
+    states: Sequence[Buffer]
+    """Like the caches, by the numbers that the model's Blueprint gave out."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What every layer of one forward pass may read."""
+
+    step: StepInputs
+    embeddings: Buffer
+    angles: Buffer | None

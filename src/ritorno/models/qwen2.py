@@ -1,28 +1,26 @@
 """Qwen2 and Qwen2.5: biased queries, keys and values, and a window on the later layers if asked."""
 
-from typing import Literal
-
 from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
 from ritorno.layers.attention import AttentionSpec
-from ritorno.layers.decoder import DenseDecoder, head_layout, sliding_window
+from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.decoder import Decoder
+from ritorno.layers.transformer import head_layout, sliding_window, transformer
 
-_LayerType = Literal["full_attention", "attention", "sliding_attention"]
 
-
-def build(config: ModelConfig, weights: Weights) -> DenseDecoder:
+def build(config: ModelConfig, blueprint: Blueprint) -> Decoder:
     attention = AttentionSpec(*head_layout(config), qkv_bias=True)
-    return DenseDecoder(config, weights, attention, layer_windows(config))
+    return transformer(config, blueprint, attention, layer_windows(config))
+
+
+def optional_window(config: ModelConfig) -> int | None:
+    return sliding_window(config) if config.flag("use_sliding_window") else None
 
 
 def layer_windows(config: ModelConfig) -> list[int | None]:
-    layers = config.size("num_hidden_layers")
-    window = sliding_window(config) if config.flag("use_sliding_window") else None
+    window = optional_window(config)
     if not config.has("layer_types"):
         first_sliding = config.get("max_window_layers", int, 28)
-        return [window if layer >= first_sliding else None for layer in range(layers)]
-    types = config.get("layer_types", list[_LayerType])
-    if len(types) < layers:
-        raise CheckpointError(f"layer_types has {len(types)} entries for {layers} layers")
-    return [window if kind == "sliding_attention" else None for kind in types[:layers]]
+        layers = range(config.size("num_hidden_layers"))
+        return [window if layer >= first_sliding else None for layer in layers]
+    types = config.layer_types("layer_types", ("full_attention", "sliding_attention"))
+    return [window if kind == "sliding_attention" else None for kind in types]

@@ -3,18 +3,22 @@
 from collections.abc import Callable
 
 from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
-from ritorno.models import llama, mistral, qwen2, qwen3
+from ritorno.layers.blueprint import Blueprint
+from ritorno.models import granitemoehybrid, llama, mamba2, mistral, qwen2, qwen3, qwen3_moe, zamba2
 from ritorno.models.interface import Model
 
-Family = Callable[[ModelConfig, Weights], Model]
+Family = Callable[[ModelConfig, Blueprint], Model]
 
 FAMILIES: dict[str, Family] = {
+    "granitemoehybrid": granitemoehybrid.build,
     "llama": llama.build,
+    "mamba2": mamba2.build,
     "mistral": mistral.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
+    "zamba2": zamba2.build,
 }
 
 

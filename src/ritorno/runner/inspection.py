@@ -6,7 +6,7 @@ import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HOST_DTYPES, HostArray
-from ritorno.core.step import Chunk
+from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.plan import GraphKey
 from ritorno.graphs.self_check import Mismatch
 from ritorno.runner import layout
@@ -40,17 +40,18 @@ def _check(runner: Runner, key: GraphKey, tokens: int) -> Mismatch | None:
 
 
 def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> list[Chunk]:
-    """Its context is random keys and values, which costs far less than computing one."""
+    """Its context is random keys, values and states, which costs far less than computing one."""
     chunks = random_chunks(key.kind, tokens, runner.limits, runner.model.vocab_size)
     blocks = [block for chunk in chunks for block in chunk.blocks]
-    rng = np.random.default_rng(tokens)
-    for cache in runner.caches:
-        buffer = cache.blocks
-        values: HostArray = rng.standard_normal(buffer.columns + len(blocks), np.float32)
-        if buffer.dtype is DType.BFLOAT16:
-            values = values.view(np.uint32) >> 16
-        stored = values.astype(HOST_DTYPES[buffer.dtype])
-        for shift, block in enumerate(blocks):
-            runner.backend.write(buffer, stored[shift : shift + buffer.columns], block)
+    slots = [chunk.state.source for chunk in chunks if chunk.state.source != NO_SLOT]
+    targets = [(cache.blocks, blocks) for cache in runner.caches]
+    targets += [(state, slots) for state in runner.states]
+    longest = max(buffer.columns + len(rows) for buffer, rows in targets)
+    noise = np.random.default_rng(tokens).standard_normal(longest, np.float32)
+    for buffer, rows in targets:
+        values: HostArray = noise.view(np.uint32) >> 16 if buffer.dtype is DType.BFLOAT16 else noise
+        stored = values.astype(HOST_DTYPES[buffer.dtype], copy=False)
+        for shift, row in enumerate(rows):
+            runner.backend.write(buffer, stored[shift : shift + buffer.columns], row)
     runner.load(chunks)
     return chunks

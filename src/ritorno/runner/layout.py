@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from ritorno.backends.buffers import MOVE_WORDS
 from ritorno.core.config import Limits
-from ritorno.core.step import Chunk
+from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.plan import Kind
 from ritorno.runner.step_buffer import Padding, Section
@@ -19,6 +20,7 @@ def sections(limits: Limits) -> dict[str, Section]:
         "table_rows": Section(sequences),
         "context_lengths": Section(sequences),
         "query_offsets": Section(sequences + 1, Padding.REPEAT_LAST),
+        "state_moves": Section(sequences, Padding.NO_SLOT, MOVE_WORDS),
     }
 
 
@@ -42,7 +44,7 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
         if blocks:
             slots += [blocks[at // block_size] * block_size + at % block_size for at in span]
         else:
-            slots += [Padding.NO_SLOT.value] * len(span)
+            slots += [NO_SLOT] * len(span)
         query_offsets.append(len(positions))
     return {
         "token_rows": token_rows,
@@ -54,6 +56,7 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
         "table_rows": [chunk.row for chunk in chunks],
         "context_lengths": [chunk.end for chunk in chunks],
         "query_offsets": query_offsets,
+        "state_moves": [word for chunk in chunks for word in chunk.state],
     }
 
 

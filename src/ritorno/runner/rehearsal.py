@@ -5,7 +5,7 @@ import random
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest
 from ritorno.core.sampling_params import SamplingParams
-from ritorno.core.step import Admission, Chunk
+from ritorno.core.step import NO_SLOT, Admission, Chunk, StateMove
 from ritorno.graphs.plan import GraphKey, Kind
 
 _MAX_CONTEXT_TOKENS = 600  # Enough for attention to use every accumulator, and one twice.
@@ -51,7 +51,20 @@ def random_chunks(kind: Kind, tokens: int, limits: Limits, vocab_size: int) -> l
         blocks = [free_blocks.pop() for _ in range(limits.blocks_for(end))]
         logits = range(start if scores_prompt else end - 1, end)
         admission = Admission(request, prompt)
+        move = _random_move(rng, index, row, count, limits)
         chunks.append(
-            Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission)
+            Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission, move)
         )
     return chunks
+
+
+def _random_move(rng: random.Random, index: int, row: int, count: int, limits: Limits) -> StateMove:
+    """The first sequence leaves a snapshot, the second starts afresh and the third from one."""
+    if limits.state_snapshots is None:
+        return StateMove()
+    snapshots = range(limits.max_num_seqs, limits.state_slots)
+    if index == 0 and snapshots:
+        return StateMove(row, row, snapshots[0], rng.randint(1, count))
+    if index == 2 and len(snapshots) > 1:
+        return StateMove(snapshots[-1], row)
+    return StateMove(NO_SLOT if index == 1 else row, row)

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 
-from ritorno.backends.buffers import DType, KVCache, Sequences
+from ritorno.backends.buffers import DType, Recurrence, Sequences
 from ritorno.backends.interface import Backend
 from ritorno.backends.ops import Ops
 from ritorno.backends.sampling import RESULT_WORDS, decode_logprobs, decode_tokens
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.messages import EngineRequest
-from ritorno.core.step import Chunk, StepResult
+from ritorno.core.step import NO_SLOT, Chunk, StepResult
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import GraphKey, StepLimits
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint, State
+from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.interface import Model
 from ritorno.runner import layout
@@ -31,13 +32,21 @@ class Runner:
         self,
         backend: Backend,
         model: Model,
-        caches: Sequence[KVCache],
+        blueprint: Blueprint,
+        cache_dtype: DType,
         limits: Limits,
         config: EngineConfig,
     ) -> None:
         self.backend = backend
         self.model = model
-        self.caches = caches
+        self.caches = [
+            backend.allocate_cache(shape, limits.num_blocks, limits.block_size, cache_dtype)
+            for shape in blueprint.caches
+        ]
+        self.states = [
+            backend.allocate(limits.state_slots, floats, DType.FLOAT32)
+            for floats in blueprint.states
+        ]
         self.limits = limits
         self._tables = RequestTables(backend, limits, model.vocab_size)
         self._step_buffer = StepBuffer(backend, layout.sections(limits))
@@ -91,6 +100,11 @@ class Runner:
             State(f"layer {layer}'s KV block", cache.blocks, written)
             for layer, cache in enumerate(self.caches)
         ]
+        slots = {slot for c in chunks for slot in (c.state.target, c.state.snapshot)} - {NO_SLOT}
+        states += [
+            State(f"recurrent state {number}'s slot", state, sorted(slots))
+            for number, state in enumerate(self.states)
+        ]
         states.append(State("token history row", self._tables.history, [c.row for c in chunks]))
         entries = sum(len(chunk.logit_positions) for chunk in chunks)
         return Footprint(self._results.slice(0, entries), states)
@@ -112,20 +126,23 @@ class Runner:
     def _trace(self, ops: Ops, tokens: int) -> None:
         view, tables = self._step_buffer.view, self._tables
         sequences = min(tokens, self.limits.max_num_seqs)
-        positions = view("positions", tokens)
+        positions, offsets = view("positions", tokens), view("query_offsets", sequences + 1)
         step = StepInputs(
             tokens=ops.lookup(tables.history, view("token_rows", tokens), positions),
             positions=positions,
             slots=view("slots", tokens),
             sequences=Sequences(
                 table_rows=view("table_rows", sequences),
-                query_offsets=view("query_offsets", sequences + 1),
+                query_offsets=offsets,
                 context_lengths=view("context_lengths", sequences),
                 block_table=tables.blocks,
             ),
+            recurrence=Recurrence(view("state_moves", sequences), offsets),
             output_rows=view("output_rows", tokens),
+            caches=self.caches,
+            states=self.states,
         )
-        hidden = self.model.forward(ops, step, self.caches)
+        hidden = self.model.forward(ops, step)
 
         rows, indices = view("logit_rows", tokens), view("logit_indices", tokens)
         assert rows.live is not None

@@ -6,15 +6,16 @@ from enum import Enum
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer, DType
+from ritorno.backends.buffers import Buffer, DType, LiveRows
 from ritorno.backends.interface import Backend
+from ritorno.core.step import NO_SLOT
 
 
 class Padding(Enum):
     """What fills a section past its live entries."""
 
     ZERO = 0
-    NO_SLOT = -1
+    NO_SLOT = NO_SLOT
     REPEAT_LAST = None
     """For cumulative offsets: the tail is then a run of empty sequences."""
 
@@ -23,6 +24,8 @@ class Padding(Enum):
 class Section:
     capacity: int
     padding: Padding = Padding.ZERO
+    width: int = 1
+    """The words in each entry."""
 
 
 class StepBuffer:
@@ -35,27 +38,31 @@ class StepBuffer:
         words = 0
         for name, section in sections.items():
             self._starts[name] = words + 1
-            words += 1 + section.capacity
+            words += 1 + section.capacity * section.width
         self._host = np.zeros(words, np.int32)
         self._device = backend.allocate(words, 1, DType.INT32)
 
     def view(self, name: str, capacity: int) -> Buffer:
         """The first `capacity` entries of a section, which know their live count."""
-        if capacity > self._sections[name].capacity:
+        section = self._sections[name]
+        if capacity > section.capacity:
             raise ValueError(f"the section {name} has no room for {capacity} entries")
         start = self._starts[name]
         count = self._device.slice(start - 1, start)
-        return self._device.slice(start, start + capacity).counted_by(count)
+        first = self._device.slice(start, start + capacity * section.width)
+        return Buffer(
+            first.storage, capacity, section.width, DType.INT32, LiveRows(count), first.offset_bytes
+        )
 
     def upload(self, contents: Mapping[str, Sequence[int]]) -> None:
         host = self._host
         for name, section in self._sections.items():
             values, start = contents[name], self._starts[name]
-            live = len(values)
-            if live > section.capacity:
-                raise ValueError(f"{live} entries do not fit the section {name}")
+            live, words = len(values), section.capacity * section.width
+            if live > words:
+                raise ValueError(f"{live} words do not fit the section {name}")
             fill = section.padding.value
-            host[start - 1] = live
+            host[start - 1] = live // section.width
             host[start : start + live] = values
-            host[start + live : start + section.capacity] = values[-1] if fill is None else fill
+            host[start + live : start + words] = values[-1] if fill is None else fill
         self._backend.write(self._device, host)

@@ -8,6 +8,7 @@ from ritorno.core.messages import EngineRequest, FinishReason, TokenEvent
 from ritorno.core.step import Admission, Chunk, StepResult
 from ritorno.scheduler.block_pool import BlockPool
 from ritorno.scheduler.sequence import Sequence
+from ritorno.scheduler.states import StatePlanner
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Scheduler:
         self.preemptions = 0
         self._limits = limits
         self._prefix_caching = prefix_caching
+        self.states = None if limits.state_snapshots is None else StatePlanner(limits)
         self._by_id: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
 
@@ -45,17 +47,18 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         step = ScheduledStep([], [])
         budget = self._limits.max_num_batched_tokens
+        if self.states:
+            self.states.begin_step()
         # Preemption shortens the list from its end while this loop walks it from its start.
         for sequence in self.running:
             if sequence.awaits_last_token or not budget:
                 continue
-            count = min(sequence.length - sequence.computed, budget)
+            count = self._chunk_tokens(sequence, budget)
             if self._make_room(sequence, count):
                 budget -= self._advance(step, sequence, count)
         while budget and self.waiting and (admission := self._admit(self.waiting[0])):
             sequence = self.waiting.popleft()
-            count = min(sequence.length - sequence.computed, budget)
-            budget -= self._advance(step, sequence, count, admission)
+            budget -= self._advance(step, sequence, self._chunk_tokens(sequence, budget), admission)
         return step if step.chunks else None
 
     def commit(self, step: ScheduledStep, result: StepResult) -> list[TokenEvent]:
@@ -63,6 +66,8 @@ class Scheduler:
         entry = 0
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             first, entry = entry, entry + len(chunk.logit_positions)
+            if self.states:
+                self.states.commit(sequence, chunk)
             if sequence.finished:
                 continue
             request = sequence.request
@@ -80,6 +85,12 @@ class Scheduler:
         while self.running:
             self._preempt_newest()
         self.pool.forget_prefixes()
+        if self.states:
+            self.states.forget_snapshots()
+
+    def _chunk_tokens(self, sequence: Sequence, budget: int) -> int:
+        end = self.states.furthest_end(sequence) if self.states else sequence.length
+        return min(end - sequence.computed, budget)
 
     def _hand_out(self, sequence: Sequence, result: StepResult, entry: int) -> TokenEvent:
         request = sequence.request
@@ -106,6 +117,11 @@ class Scheduler:
         if self._prefix_caching:
             usable = sequence.next_logit // block_size
             hits = self.pool.cached_prefix(sequence.digests(usable, block_size)[:usable])
+        cached_blocks = len(hits)
+        if self.states:
+            if self.states.is_worth_waiting(sequence, cached_blocks):
+                return None
+            del hits[self.states.resumable_blocks(sequence, cached_blocks) :]
         shared = sum(map(self.pool.is_held, hits))
         if self._limits.blocks_for(sequence.length) - shared > self.pool.free_blocks:
             return None
@@ -114,6 +130,8 @@ class Scheduler:
         sequence.blocks = hits
         sequence.blocks_in_table, sequence.blocks_offered = 0, len(hits)
         sequence.computed, sequence.prefill_end = len(hits) * block_size, sequence.length
+        if self.states:
+            self.states.admit(sequence, cached_blocks)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self.running.append(sequence)
@@ -142,10 +160,11 @@ class Scheduler:
         new_blocks = len(blocks) - sequence.blocks_in_table
         is_prefill = start < sequence.prefill_end
         assert sequence.row is not None
+        chunk = Chunk(sequence.row, start, end, is_prefill, logits, blocks, new_blocks, admission)
+        if self.states:
+            chunk.state = self.states.move(sequence, chunk)
         step.sequences.append(sequence)
-        step.chunks.append(
-            Chunk(sequence.row, start, end, is_prefill, logits, blocks, new_blocks, admission)
-        )
+        step.chunks.append(chunk)
         sequence.uncollected += end == sequence.length
         sequence.computed, sequence.blocks_in_table = end, len(blocks)
         sequence.next_logit = max(sequence.next_logit, end)

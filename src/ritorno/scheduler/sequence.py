@@ -4,6 +4,7 @@ import hashlib
 from array import array
 
 from ritorno.core.messages import EngineRequest, FinishReason, TokenLogprobs
+from ritorno.core.step import NO_SLOT
 
 
 class Sequence:
@@ -23,6 +24,12 @@ class Sequence:
         self.blocks_in_table = 0
         self.blocks_offered = 0
         """How many of `blocks` the prefix cache has been told of."""
+        self.state_source = NO_SLOT
+        """The slot that holds its recurrent state at `computed`."""
+        self.snapshot_positions: list[int] = []
+        """Where the rest of its prefill is to leave snapshots, in order."""
+        self.rolling_snapshot: bytes | None = None
+        """The digest of the last snapshot that its decoding left."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.finished = False
@@ -45,6 +52,10 @@ class Sequence:
             tokens = array("i", self.tokens[start : start + block_size])
             digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return digests
+
+    def digest_at(self, position: int, block_size: int) -> bytes:
+        """Of the tokens before a block's boundary."""
+        return self.digests(position // block_size, block_size)[position // block_size - 1]
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

@@ -40,9 +40,11 @@ class CpuBackend:
         storage = self._allocator.allocate(rows * columns * dtype.itemsize)
         return Buffer(storage, rows, columns, dtype)
 
-    def allocate_matrix(self, outputs: int, inputs: int, dtype: DType, gated: bool) -> Matrix:
+    def allocate_matrix(
+        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+    ) -> Matrix:
         nbytes = self._kernels.packed_matrix_bytes(format_code(dtype), outputs, inputs, gated)
-        return Matrix(self.allocate(1, nbytes, DType.BYTE), outputs, inputs, dtype, gated)
+        return Matrix(self.allocate(experts, nbytes, DType.BYTE), outputs, inputs, dtype, gated)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         values = np.ascontiguousarray(values, HOST_DTYPES[dtype])

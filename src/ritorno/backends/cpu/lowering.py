@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ritorno.backends import launches
-from ritorno.backends.buffers import Buffer, DType, KVCache, Matrix
+from ritorno.backends.buffers import Buffer, DType, KVCache, Matrix, Recurrence
 
 Fields = tuple[int | float, ...]
 Call = tuple[str, Fields]
@@ -23,7 +23,9 @@ def live_fields(buffer: Buffer) -> Fields:
 
 
 def row_fields(buffer: Buffer | None) -> Fields:
-    return (buffer.storage.address + buffer.offset_bytes, buffer.columns) if buffer else (0, 0)
+    if not buffer:
+        return 0, 0
+    return buffer.storage.address + buffer.offset_bytes, buffer.columns + buffer.gap_columns
 
 
 def matrix_fields(matrix: Matrix) -> Fields:
@@ -37,13 +39,22 @@ def _cache_fields(cache: KVCache) -> Fields:
     return blocks.address, code, cache.block_size, shape.heads, shape.head_size
 
 
+def _routing_fields(routing: Buffer) -> Fields:
+    return routing.address, routing.columns // 2
+
+
+def _recurrence_fields(recurrence: Recurrence, state: Buffer) -> Fields:
+    moves, offsets = recurrence.moves, recurrence.query_offsets
+    return *live_fields(moves), moves.address, offsets.address, *row_fields(state)
+
+
 def _lookup(op: launches.Lookup, scratch: int) -> Call:
     columns = op.rows.address, op.columns.address, op.out.address
     return "lookup", (*live_fields(op.out), *row_fields(op.table), *columns)
 
 
 def _embed(op: launches.Embed, scratch: int) -> Call:
-    inputs = op.tokens.address, *matrix_fields(op.table)
+    inputs = op.tokens.address, *matrix_fields(op.table), float(op.scale)
     return "embed", (*live_fields(op.out), *inputs, *row_fields(op.out))
 
 
@@ -52,26 +63,68 @@ def _gather(op: launches.Gather, scratch: int) -> Call:
     return "gather", (*live_fields(op.out), *inputs, *row_fields(op.out), op.out.columns)
 
 
+def _concatenate(op: launches.Concatenate, scratch: int) -> Call:
+    inputs = *row_fields(op.left), op.left.columns, *row_fields(op.right), op.right.columns
+    return "concatenate", (*live_fields(op.out), *inputs, *row_fields(op.out))
+
+
 def _rms_norm(op: launches.RmsNorm, scratch: int) -> Call:
     return "rms_norm", (
         *live_fields(op.out),
         *row_fields(op.source),
+        *row_fields(op.gate),
         op.weight.address,
         *row_fields(op.out),
         op.out.columns,
+        op.out.columns // op.groups,
         float(op.epsilon),
     )
 
 
 def _linear(op: launches.Linear, scratch: int) -> Call:
+    bias = op.bias
     return "linear", (
         *live_fields(op.out),
         *row_fields(op.source),
         *matrix_fields(op.weight),
-        op.bias.address if op.bias else 0,
+        *((bias.address, 0) if bias and not bias.live else row_fields(bias)),
+        op.activation,
+        float(op.scale),
         *row_fields(op.residual),
         *row_fields(op.out),
         scratch,
+    )
+
+
+def _route(op: launches.Route, scratch: int) -> Call:
+    inputs = *row_fields(op.logits), op.logits.columns, int(op.renormalize)
+    return "route", (*live_fields(op.out), *inputs, *_routing_fields(op.out))
+
+
+def _grouped_linear(op: launches.GroupedLinear, scratch: int) -> Call:
+    weight = op.weight
+    return "grouped_linear", (
+        *live_fields(op.out),
+        *row_fields(op.source),
+        0 if op.source.columns == weight.inputs else weight.inputs,
+        *_routing_fields(op.routing),
+        *matrix_fields(weight),
+        weight.data.rows,
+        weight.data.row_bytes,
+        *(*row_fields(None), op.activation, 1.0, *row_fields(None), op.out.address, weight.outputs),
+        scratch,
+    )
+
+
+def _combine_experts(op: launches.CombineExperts, scratch: int) -> Call:
+    return "combine_experts", (
+        *live_fields(op.out),
+        *row_fields(op.source),
+        *_routing_fields(op.routing),
+        float(op.scale),
+        *row_fields(op.residual),
+        *row_fields(op.out),
+        op.out.columns,
     )
 
 
@@ -112,6 +165,31 @@ def _paged_attention(op: launches.PagedAttention, scratch: int) -> Call:
     )
 
 
+def _causal_conv(op: launches.CausalConv, scratch: int) -> Call:
+    return "causal_conv", (
+        *_recurrence_fields(op.recurrence, op.state),
+        *row_fields(op.source),
+        op.taps.address,
+        op.bias.address if op.bias else 0,
+        op.taps.rows,
+        op.taps.columns,
+        *row_fields(op.out),
+    )
+
+
+def _selective_scan(op: launches.SelectiveScan, scratch: int) -> Call:
+    weights, shape = op.weights, op.weights.shape
+    return "selective_scan", (
+        *_recurrence_fields(op.recurrence, op.state),
+        *row_fields(op.source),
+        *row_fields(op.steps),
+        *(weights.step_bias.address, weights.log_rates.address, weights.skips.address),
+        *map(float, weights.step_limits),
+        *(shape.heads, shape.head_size, shape.groups, shape.state_size),
+        *row_fields(op.out),
+    )
+
+
 def _sample(op: launches.Sample, scratch: int) -> Call:
     return "sample", (
         *live_fields(op.logits),
@@ -130,10 +208,16 @@ LOWERINGS: dict[type[launches.Launch], Callable[[Any, int], Call]] = {
     launches.Lookup: _lookup,
     launches.Embed: _embed,
     launches.Gather: _gather,
+    launches.Concatenate: _concatenate,
     launches.RmsNorm: _rms_norm,
     launches.Linear: _linear,
+    launches.Route: _route,
+    launches.GroupedLinear: _grouped_linear,
+    launches.CombineExperts: _combine_experts,
     launches.RopeAngles: _rope_angles,
     launches.RopeAndCache: _rope_and_cache,
     launches.PagedAttention: _paged_attention,
+    launches.CausalConv: _causal_conv,
+    launches.SelectiveScan: _selective_scan,
     launches.Sample: _sample,
 }

@@ -1,0 +1,65 @@
+"""Writes a checkpoint with a published model's shape, random weights and SmolLM2's tokenizer."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+from ritorno.checkpoint.locate import locate
+from ritorno.core.config import DEFAULT_MODEL
+
+_GRANITE = {
+    "model_type": "granitemoehybrid",
+    "vocab_size": 49152,
+    "hidden_size": 768,
+    "num_hidden_layers": 32,
+    "layer_types": ["attention" if n in (10, 13, 17, 27) else "mamba" for n in range(32)],
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "intermediate_size": 2048,
+    "shared_intermediate_size": 2048,
+    "mamba_n_heads": 48,
+    "mamba_d_head": 32,
+    "mamba_d_state": 128,
+    "position_embedding_type": "nope",
+    "attention_multiplier": 0.125,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+}
+_EXPERTS = {
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "intermediate_size": 256,
+    "shared_intermediate_size": 512,  # So that a token meets as many weights as without experts.
+}
+SHAPES = {"granite-4.0-h-350m": _GRANITE, "granite-64-experts": _GRANITE | _EXPERTS}
+
+
+def write_config(shape: str, folder: Path) -> Path:
+    """Enough for `--load-format dummy`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(locate(DEFAULT_MODEL, need_weights=False) / name, folder / name)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--no-weights", action="store_true", help="for --load-format dummy")
+    options = parser.parse_args()
+    write_config(options.shape, options.folder)
+    if not options.no_weights:
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(options.folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+        model.save_pretrained(options.folder)
+
+
+if __name__ == "__main__":
+    main()

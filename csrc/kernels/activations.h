@@ -1,0 +1,46 @@
+// Elementwise functions of a layer's outputs.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace ritorno::RITORNO_ISA {
+
+inline Floats absolute(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+inline Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+
+// x times the normal distribution function, whose tail is formula 7.1.26 of Abramowitz and Stegun.
+inline Floats gelu(Floats x) {
+  const Floats z = absolute(x) * (std::numbers::sqrt2_v<float> / 2);
+  const Floats t = 1.0f / multiply_add(z, broadcast(0.3275911f), broadcast(1));
+  Floats series = broadcast(1.061405429f);
+  for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = multiply_add(series, t, broadcast(term));
+  }
+  const Floats tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+// (1 + tanh u) / 2 is the logistic function of 2u.
+inline Floats gelu_tanh(Floats x) {
+  constexpr float kFactor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x / (1.0f +
+              exp(x * multiply_add(x * x, broadcast(-0.044715f * kFactor), broadcast(-kFactor))));
+}
+
+// log(1 + e^x). The quotient makes up for what rounding 1 + e^x loses of a small e^x.
+inline Floats softplus(Floats x) {
+  const Floats small = exp(-absolute(x)), sum = 1.0f + small;
+  return maximum(Floats{}, x) + (sum == 1.0f ? small : log(sum) * small / (sum - 1.0f));
+}
+
+// The codes are the values of Activation in backends/launches.py.
+template <class Function>
+inline void with_activation(int64_t code, Function function) {
+  if (code == 0) return function([](Floats x) { return x; });
+  if (code == 1) return function([](Floats x) { return silu(x); });
+  if (code == 2) return function([](Floats x) { return gelu(x); });
+  function([](Floats x) { return gelu_tanh(x); });
+}
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,39 @@
+// output[row] = residual[row] + scale * the weighted sum of its experts' outputs, which lie side by
+// side in input[row].
+// Reduction order: that of the routing, best expert first.
+#include "kernels/routing.h"
+#include "simd/vector.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct Arguments {
+  LiveRows rows;
+  Rows<const float> input;
+  Routing routing;
+  double scale;
+  Rows<const float> residual;
+  Rows<float> output;
+  int64_t width;
+};
+
+void combine_row(const Arguments& arguments, int64_t row, const Worker&) {
+  const float* weights = arguments.routing.weights(row);
+  for (int64_t at = 0; at < arguments.width; at += kLanes) {
+    const int64_t left = arguments.width - at;
+    Floats sum{};
+    for (int64_t choice = 0; choice < arguments.routing.choices; ++choice) {
+      const Floats values = load_first(arguments.input[row] + choice * arguments.width + at, left);
+      sum = multiply_add(broadcast(weights[choice]), values, sum);
+    }
+    const Floats residual = load_first(arguments.residual[row] + at, left);
+    store_first(arguments.output[row] + at, sum * float(arguments.scale) + residual, left);
+  }
+}
+
+}  // namespace
+
+extern const Kernel kCombineExperts{
+    "combine_experts", sizeof(Arguments), {EachRow<Arguments, combine_row>::stage}};
+
+}  // namespace ritorno::RITORNO_ISA

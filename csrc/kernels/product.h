@@ -1,0 +1,64 @@
+// Some rows times a PackedMatrix: the work of a linear layer, or of one expert.
+//
+// Layout: the rows are first copied to `left` as left-hand side tiles. A tile of the product is
+// then one panel of the weight times one block of rows. Reduction order: that of multiply_tile, for
+// one row as for a thousand.
+#pragma once
+
+#include "kernels/multiply.h"
+#include "kernels/packed_matrix.h"
+
+namespace ritorno::RITORNO_ISA {
+
+// output = activation(sums + bias) * scale + residual. With a gated weight the activation is of the
+// gate columns, and is multiplied by the up columns.
+struct Epilogue {
+  Rows<const float> bias;  // With a stride of 0 if all rows share one.
+  int64_t activation;
+  double scale;
+  Rows<const float> residual;
+  Rows<float> output;
+};
+
+// The bytes that one row takes in `left`.
+inline int64_t left_row_bytes(const PackedMatrix& weight) {
+  return with_format(weight.format, [&]<class Format>(Format) -> int64_t {
+    return weight.chunks() * kChunk * sizeof(typename Format::Operand);
+  });
+}
+
+struct Product {
+  static constexpr int kTileHeight = kAccumulators / 2;
+
+  int64_t rows;
+  PackedMatrix weight;
+  void* left;
+  Epilogue epilogue;
+  const int32_t* output_rows = nullptr;  // Where each row's result goes, if not in order.
+
+  EvenSplit row_tiles() const { return EvenSplit(rows, kTileHeight); }
+  int64_t tile_count() const;
+
+  template <class Format>
+  auto* left_tile(int64_t first_row) const {
+    return static_cast<typename Format::Operand*>(left) + first_row * weight.chunks() * kChunk;
+  }
+
+  // Copies the row tiles [begin, end) to `left`.
+  template <class Row>
+  void pack(int64_t begin, int64_t end, Row row_at) const {
+    const EvenSplit tiles = row_tiles();
+    with_format(weight.format, [&]<class Format>(Format) {
+      for (int64_t tile = begin; tile < end; ++tile) {
+        const int64_t first = tiles.first(tile);
+        pack_tile(left_tile<Format>(first), tiles.size_of(tile), weight.depth, 1,
+                  [&](int64_t row) { return row_at(first + row); });
+      }
+    });
+  }
+
+  // Computes the tiles [begin, end), once all rows are packed.
+  void multiply(int64_t begin, int64_t end, const Worker& worker) const;
+};
+
+}  // namespace ritorno::RITORNO_ISA

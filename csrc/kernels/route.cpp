@@ -1,0 +1,68 @@
+// Picks each row's best experts, the lowest number winning a tie, and weighs them by a softmax.
+// Reduction order: over all experts, lane by lane and then across; over the chosen, best first.
+#include "kernels/routing.h"
+#include "simd/vector.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct Arguments {
+  LiveRows rows;
+  Rows<const float> logits;
+  int64_t experts;
+  int64_t renormalize;  // Whether the softmax is over the chosen experts alone.
+  Routing routing;
+};
+
+float largest(const float* scores, int64_t count) {
+  Floats peak = broadcast(-kInfinity);
+  for (int64_t at = 0; at < count; at += kLanes) peak = maximum(peak, load(scores + at));
+  return max_lanes(peak);
+}
+
+int64_t take_best(float* scores, int64_t count) {
+  const float best = largest(scores, count);
+  int64_t at = 0;
+  while (!any_lane(load(scores + at) == best)) at += kLanes;
+  while (scores[at] != best) ++at;
+  scores[at] = -kInfinity;
+  return at;
+}
+
+void route_row(const Arguments& arguments, int64_t row, const Worker& worker) {
+  const int64_t experts = arguments.experts;
+  const float* logits = arguments.logits[row];
+  float* scores = reinterpret_cast<float*>(worker.workspace);
+  float* chances = scores + round_up(experts, kLanes);
+  // Even NaN must choose real experts, so it ranks above the padding and those already taken.
+  const Floats lowest = broadcast(std::numeric_limits<float>::lowest());
+  for (int64_t at = 0; at < experts; at += kLanes) {
+    const Floats values = load_first(logits + at, experts - at);
+    const Ints real = lane_numbers() < int32_t(experts - at);
+    store(scores + at, real ? (values > lowest ? values : lowest) : broadcast(-kInfinity));
+  }
+  const float peak = largest(scores, experts);
+  Floats totals{};
+  for (int64_t at = 0; at < experts; at += kLanes) {
+    const Floats values = exp(load_first(logits + at, experts - at, -kInfinity) - peak);
+    store(chances + at, values);
+    totals += values;
+  }
+
+  const Routing routing = arguments.routing;
+  float chosen_total = 0;
+  for (int64_t choice = 0; choice < routing.choices; ++choice) {
+    routing.experts(row)[choice] = take_best(scores, experts);
+    chosen_total += chances[routing.experts(row)[choice]];
+  }
+  const float total = arguments.renormalize ? chosen_total : sum_lanes(totals);
+  for (int64_t choice = 0; choice < routing.choices; ++choice) {
+    routing.weights(row)[choice] = chances[routing.experts(row)[choice]] / total;
+  }
+}
+
+}  // namespace
+
+extern const Kernel kRoute{"route", sizeof(Arguments), {EachRow<Arguments, route_row>::stage}};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,83 @@
+"""Where each request's recurrent state comes from, and where it leaves snapshots.
+
+A prefix hit needs a snapshot at its end. A request leaves one where its prompt parts from a cached
+prefix, one at its prompt's last full block, and a rolling one at each block boundary of its reply.
+"""
+
+from ritorno.core.config import Limits
+from ritorno.core.step import NO_SLOT, Chunk, StateMove
+from ritorno.scheduler.sequence import Sequence
+from ritorno.scheduler.snapshot_pool import SnapshotPool
+
+
+class StatePlanner:
+    def __init__(self, limits: Limits) -> None:
+        self._block_size = limits.block_size
+        self.pool = SnapshotPool(range(limits.max_num_seqs, limits.state_slots))
+        self._unpublished: dict[int, tuple[Chunk, bytes | None]] = {}
+        """By slot: the submitted chunk that writes it, and its digest if that is known yet."""
+
+    def begin_step(self) -> None:
+        self.pool.begin_step()
+
+    def resumable_blocks(self, sequence: Sequence, cached_blocks: int) -> int:
+        """The most of its cached blocks that end at a snapshot."""
+        digests = sequence.digests(cached_blocks, self._block_size)
+        counts = range(cached_blocks, 0, -1)
+        return next((count for count in counts if digests[count - 1] in self.pool), 0)
+
+    def is_worth_waiting(self, sequence: Sequence, cached_blocks: int) -> bool:
+        """Whether a submitted step is writing a better snapshot for it than any there is."""
+        digests = sequence.digests(cached_blocks, self._block_size)
+        better = digests[self.resumable_blocks(sequence, cached_blocks) : cached_blocks]
+        return not {digest for _, digest in self._unpublished.values()}.isdisjoint(better)
+
+    def admit(self, sequence: Sequence, cached_blocks: int) -> None:
+        size, start = self._block_size, sequence.computed
+        sequence.state_source = (
+            self.pool.resume(sequence.digest_at(start, size)) if start else NO_SLOT
+        )
+        wanted = {cached_blocks * size, (sequence.length - 1) // size * size}
+        sequence.snapshot_positions = sorted(at for at in wanted if at > start and self.pool.slots)
+
+    def furthest_end(self, sequence: Sequence) -> int:
+        """Of its next chunk, which can leave only one snapshot."""
+        positions = sequence.snapshot_positions
+        return positions[0] if len(positions) > 1 else sequence.length
+
+    def move(self, sequence: Sequence, chunk: Chunk) -> StateMove:
+        source, sequence.state_source = sequence.state_source, chunk.row
+        positions, digest = sequence.snapshot_positions, None
+        if positions and positions[0] <= chunk.end:
+            position = positions.pop(0)
+            digest = sequence.digest_at(position, self._block_size)
+        elif not chunk.is_prefill and chunk.end % self._block_size == 0:
+            position = chunk.end
+        else:
+            return StateMove(source, chunk.row)
+        if (digest and digest in self.pool) or (slot := self.pool.reserve()) is None:
+            return StateMove(source, chunk.row)
+        self._unpublished[slot] = chunk, digest
+        return StateMove(source, chunk.row, slot, position - chunk.start)
+
+    def commit(self, sequence: Sequence, chunk: Chunk) -> None:
+        """A snapshot is published only now: its last token may not have been known before, and no
+        other request could have read it in the step that wrote it."""
+        slot = chunk.state.snapshot
+        if slot not in self._unpublished or self._unpublished[slot][0] is not chunk:
+            return
+        del self._unpublished[slot]
+        position = chunk.start + chunk.state.snapshot_tokens
+        if position > len(sequence.tokens):  # It was aborted with steps in flight.
+            self.pool.give_back(slot)
+            return
+        digest = sequence.digest_at(position, self._block_size)
+        is_new = self.pool.publish(slot, digest)
+        if not chunk.is_prefill:
+            if sequence.rolling_snapshot:
+                self.pool.supersede(sequence.rolling_snapshot)
+            sequence.rolling_snapshot = digest if is_new else None
+
+    def forget_snapshots(self) -> None:
+        self.pool = SnapshotPool(self.pool.slots)
+        self._unpublished.clear()

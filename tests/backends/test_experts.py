@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ritorno.backends.buffers import DType
+from ritorno.backends.launches import Activation
+from tests.support import reference
+
+
+def routed(device, logits, choices, renormalize=True):
+    buffer = device.live(logits)
+    words = device.run(lambda ops: ops.route(buffer, choices, renormalize))
+    return words[:, :choices], words[:, choices:].view(np.float32)
+
+
+def expert_matrix(device, values, dtype, gated=False):
+    experts, rows, inputs = values.shape
+    matrix = device.backend.allocate_matrix(rows // (1 + gated), inputs, dtype, gated, experts)
+    for number, own in enumerate(values):
+        device.backend.fill_matrix(matrix.expert(number), 0, own, DType.FLOAT32)
+    return matrix
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize(("experts", "choices"), [(1, 1), (11, 11), (64, 6), (131, 8)])
+def test_routing_matches_the_reference_and_ties_go_to_the_lowest(
+    device, normal, experts, choices, renormalize
+):
+    logits = np.round(normal(19, experts) * 5)
+    chosen, weights = routed(device, logits, choices, renormalize)
+    expected = reference.route(logits, choices, renormalize)
+    assert_array_equal(chosen, expected[0])
+    assert_allclose(weights, expected[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_still_choose_real_experts(device, value):
+    assert routed(device, np.full((1, 5), value), 5)[0].tolist() == [[0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_experts_match_the_reference_and_no_other_experts_weights_are_read(
+    device, dtype, normal, rows
+):
+    source, residual, logits = normal(rows, 50), normal(rows, 50), normal(rows, 11)
+    logits[:, [0, 4, 10]] = -50
+    up, down = normal(11, 2 * 21, 50) / 7, normal(11, 50, 21) / 5
+    up[[0, 4, 10]] = down[[0, 4, 10]] = np.nan
+    matrices = expert_matrix(device, up, dtype, gated=True), expert_matrix(device, down, dtype)
+    buffers = [device.live(values) for values in (source, logits, residual)]
+
+    def mixture(ops):
+        routing = ops.route(buffers[1], 3, renormalize=False)
+        inner = ops.grouped_linear(buffers[0], routing, matrices[0], Activation.SILU)
+        outputs = ops.grouped_linear(inner, routing, matrices[1])
+        return ops.combine_experts(outputs, routing, buffers[2], 0.7)
+
+    up, down = reference.rounded(up, dtype), reference.rounded(down, dtype)
+    expected = residual.astype(np.float64)
+    for row, choices in enumerate(zip(*reference.route(logits, 3, False), strict=True)):
+        for expert, weight in zip(*choices, strict=True):
+            inner = reference.linear(
+                source[row], up[expert], gated=True, activation=Activation.SILU
+            )
+            expected[row] += 0.7 * weight * reference.linear(inner, down[expert])
+    assert_allclose(device.run(mixture), expected, atol=device.tolerance(dtype))
