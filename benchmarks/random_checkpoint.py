@@ -10,6 +10,8 @@ from ritorno.core.config import DEFAULT_MODEL
 
 _GRANITE = {
     "model_type": "granitemoehybrid",
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "torch_dtype": "bfloat16",
     "vocab_size": 49152,
     "hidden_size": 768,
     "num_hidden_layers": 32,
@@ -23,6 +25,13 @@ _GRANITE = {
     "mamba_n_heads": 48,
     "mamba_d_head": 32,
     "mamba_d_state": 128,
+    "mamba_d_conv": 4,
+    "mamba_n_groups": 1,
+    "mamba_expand": 2,
+    "rms_norm_eps": 1e-5,
+    "embedding_multiplier": 1.0,
+    "residual_multiplier": 1.0,
+    "logits_scaling": 1.0,
     "position_embedding_type": "nope",
     "attention_multiplier": 0.125,
     "max_position_embeddings": 32768,
@@ -52,13 +61,16 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-weights", action="store_true", help="for --load-format dummy")
     options = parser.parse_args()
-    write_config(options.shape, options.folder)
     if not options.no_weights:
         import transformers
 
-        config = transformers.AutoConfig.from_pretrained(options.folder)
+        config = transformers.AutoConfig.from_pretrained(
+            write_config(options.shape, options.folder)
+        )
         model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
         model.save_pretrained(options.folder)
+    # Last, since llama.cpp's converter cannot read the spellings that transformers 5 saves.
+    write_config(options.shape, options.folder)
 
 
 if __name__ == "__main__":

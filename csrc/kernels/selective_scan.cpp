@@ -119,8 +119,10 @@ class HeadScan {
         Floats state = load(from + v * kLanes);
 #pragma GCC unroll 8
         for (int t = 0; t < Tokens; ++t) {
-          state *= decays[t];
-          add_product(state, broadcast(b_rows[t][n]), inflows[t][v]);
+          // The product is off the chain from token to token, which keeps that chain short.
+          Floats next = broadcast(b_rows[t][n]) * inflows[t][v];
+          add_product(next, state, decays[t]);
+          state = next;
           add_product(sums[t][v], broadcast(b_rows[t][n + b_to_c]), state);
         }
         store(to + v * kLanes, state);
