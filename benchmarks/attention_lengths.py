@@ -14,6 +14,7 @@ from harness import Hardware, alternate, print_table
 from ritorno.backends.buffers import Buffer, CacheShape, DType, Sequences
 from ritorno.backends.interface import HostArray
 from ritorno.backends.ops import Ops
+from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
 
 QUERY_HEADS, SHAPE, BLOCK_SIZE = 15, CacheShape(heads=5, head_size=64), 32
@@ -58,6 +59,7 @@ class Bench:
                 ops.paged_attention(query_buffer, one, self._cache, SHAPE.head_size**-0.5)
 
         recorder = Recorder(self._backend, trace, batch_size)
+        allocate_arenas(self._backend, [recorder.arena])
         programs = recorder.programs(recorder.full(batch_size))
         sides = {
             "attention": lambda: launches * launch_bytes / sum(self._backend.time(programs)),

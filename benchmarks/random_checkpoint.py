@@ -1,4 +1,4 @@
-"""Writes a checkpoint with a published model's shape, random weights and SmolLM2's tokenizer."""
+"""Writes a checkpoint with a published model's shape, random weights and a Smol model's tokenizer."""
 
 import argparse
 import json
@@ -43,15 +43,43 @@ _EXPERTS = {
     "intermediate_size": 256,
     "shared_intermediate_size": 512,  # So that a token meets as many weights as without experts.
 }
-SHAPES = {"granite-4.0-h-350m": _GRANITE, "granite-64-experts": _GRANITE | _EXPERTS}
+_QWEN_VL = {
+    "model_type": "qwen2_5_vl",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "intermediate_size": 11008,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+    "image_token_id": 49190,  # SmolVLM's.
+    "vision_config": {
+        "depth": 32,
+        "hidden_size": 1280,
+        "num_heads": 16,
+        "intermediate_size": 3420,
+        "out_hidden_size": 2048,
+        "window_size": 112,
+        "fullatt_block_indexes": [7, 15, 23, 31],
+    },
+}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SHAPES = {
+    "granite-4.0-h-350m": _GRANITE,
+    "granite-64-experts": _GRANITE | _EXPERTS,
+    "qwen2.5-vl-3b": _QWEN_VL,
+}
 
 
 def write_config(shape: str, folder: Path) -> Path:
     """Enough for `--load-format dummy`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
+    tokenizer = locate(SMOLVLM if "vision_config" in SHAPES[shape] else DEFAULT_MODEL, None, False)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(locate(DEFAULT_MODEL, need_weights=False) / name, folder / name)
+        shutil.copyfile(tokenizer / name, folder / name)
     return folder
 
 
@@ -67,7 +95,8 @@ def main() -> None:
         config = transformers.AutoConfig.from_pretrained(
             write_config(options.shape, options.folder)
         )
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+        kind = "ImageTextToText" if hasattr(config, "vision_config") else "CausalLM"
+        model = getattr(transformers, f"AutoModelFor{kind}").from_config(config, dtype="bfloat16")
         model.save_pretrained(options.folder)
     # Last, since llama.cpp's converter cannot read the spellings that transformers 5 saves.
     write_config(options.shape, options.folder)

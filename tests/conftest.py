@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.vision import VISION_FAMILIES, save_tiny_vision_checkpoint
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -18,7 +19,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_family(tmp_path_factory):
     """Gives a small random checkpoint of a `model_type`."""
-    return functools.cache(lambda name: save_tiny_checkpoint(tmp_path_factory.mktemp(name), name))
+
+    @functools.cache
+    def saved(name):
+        save = save_tiny_vision_checkpoint if name in VISION_FAMILIES else save_tiny_checkpoint
+        return save(tmp_path_factory.mktemp(name), name)
+
+    return saved
 
 
 @pytest.fixture(scope="session")

@@ -10,11 +10,18 @@ struct Arguments {
   const int32_t* tokens;
   PackedMatrix table;
   double scale;
+  const int32_t* override_rows;  // Where one is not negative, the row is that of `overrides`.
+  Rows<const float> overrides;
   Rows<float> output;
 };
 
 void embed_row(const Arguments& arguments, int64_t row, const Worker&) {
   const PackedMatrix& table = arguments.table;
+  if (arguments.override_rows && arguments.override_rows[row] >= 0) {
+    std::copy_n(arguments.overrides[arguments.override_rows[row]], table.depth,
+                arguments.output[row]);
+    return;
+  }
   const int64_t token = arguments.tokens[row], plane = table.plane_elements();
   const int lane = table.column_lane(token);
   with_format(table.format, [&]<class Format>(Format) {

@@ -64,6 +64,8 @@ struct BFloat16 {
 };
 
 // The codes are FORMAT_CODES in backends/cpu/lowering.py.
+inline constexpr int64_t kBFloat16Code = 2;
+
 template <class Function>
 inline auto with_format(int64_t code, Function function) {
   if (code == 0) return function(Float32{});

@@ -2,6 +2,7 @@
 // and keys, returns the queries, and writes keys and values to each row's slot of the cache.
 #include "kernels/kv_cache.h"
 #include "kernels/rms_norm.h"
+#include "kernels/rotary.h"
 
 namespace ritorno::RITORNO_ISA {
 namespace {
@@ -19,27 +20,14 @@ struct Arguments {
   Rows<float> queries;
 };
 
-// Dimension i turns with dimension i + size / 2.
 void rotate_head(const Arguments& arguments, int64_t row, const float* head, const float* norm,
                  float* output) {
-  const int64_t size = arguments.cache.head_size, half = size / 2;
+  const int64_t size = arguments.cache.head_size;
   if (norm) {
     rms_normalize(head, norm, output, size, float(arguments.epsilon));
     head = output;
   }
-  if (!arguments.angles.data) {
-    std::memmove(output, head, size * sizeof(float));
-    return;
-  }
-  const float* angles = arguments.angles[row];
-  for (int64_t at = 0; at < half; at += kLanes) {
-    const int64_t left = half - at;
-    const Floats cosine = load_first(angles + at, left),
-                 sine = load_first(angles + half + at, left);
-    const Floats low = load_first(head + at, left), high = load_first(head + half + at, left);
-    store_first(output + at, low * cosine - high * sine, left);
-    store_first(output + half + at, high * cosine + low * sine, left);
-  }
+  rotate(head, arguments.angles[row], size, output);
 }
 
 template <class Format>

@@ -1,4 +1,5 @@
-// output[row] = the cosines, then the sines, of positions[row] * frequencies.
+// output[row] = the cosines, then the sines, of positions[row] x frequencies, which have a column
+// and a row for each axis.
 // Computed once a step for all layers, so no table grows with the longest context.
 #include <cmath>
 
@@ -10,6 +11,7 @@ namespace {
 struct Arguments {
   LiveRows rows;
   const int32_t* positions;
+  int64_t axes;
   const float* frequencies;
   int64_t frequency_count;
   double scale;
@@ -21,7 +23,11 @@ void fill_row(const Arguments& arguments, int64_t row, const Worker&) {
   float* sines = cosines + arguments.frequency_count;
   for (int64_t index = 0; index < arguments.frequency_count; ++index) {
     // Rounded to float32, as it was when the models were trained.
-    const float angle = float(arguments.positions[row]) * arguments.frequencies[index];
+    float angle = 0;
+    for (int64_t axis = 0; axis < arguments.axes; ++axis) {
+      angle += float(arguments.positions[row * arguments.axes + axis]) *
+               arguments.frequencies[axis * arguments.frequency_count + index];
+    }
     cosines[index] = std::cos(angle) * float(arguments.scale);
     sines[index] = std::sin(angle) * float(arguments.scale);
   }

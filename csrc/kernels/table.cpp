@@ -7,17 +7,19 @@
 
 namespace ritorno::RITORNO_ISA {
 
-extern const Kernel kCausalConv, kChecksum, kCombineExperts, kConcatenate, kEmbed, kGather,
-    kGroupedLinear, kLinear, kLookup, kMultiplyProbe, kPack, kPagedAttention, kReadProbe, kRmsNorm,
-    kRopeAndCache, kRopeAngles, kRoute, kSample, kSelectiveScan;
+extern const Kernel kLayerNorm, kScaleBytes, kScatter, kSegmentAttention, kCausalConv, kChecksum,
+    kCombineExperts, kConcatenate, kEmbed, kGather, kGroupedLinear, kLinear, kLookup,
+    kMultiplyProbe, kPack, kPagedAttention, kReadProbe, kRmsNorm, kRopeAndCache, kRopeAngles,
+    kRoute, kSample, kSelectiveScan;
 
 namespace {
 
 constexpr const Kernel* kKernels[] = {
-    &kLinear,        &kRmsNorm,    &kRopeAndCache,  &kPagedAttention, &kCausalConv,
-    &kSelectiveScan, &kRoute,      &kGroupedLinear, &kCombineExperts, &kConcatenate,
-    &kSample,        &kGather,     &kEmbed,         &kLookup,         &kPack,
-    &kChecksum,      &kRopeAngles, &kReadProbe,     &kMultiplyProbe};
+    &kLinear,        &kRmsNorm,   &kRopeAndCache,  &kPagedAttention, &kCausalConv,
+    &kSelectiveScan, &kRoute,     &kGroupedLinear, &kCombineExperts, &kConcatenate,
+    &kSample,        &kLayerNorm, &kScaleBytes,    &kScatter,        &kSegmentAttention,
+    &kGather,        &kEmbed,     &kLookup,        &kPack,           &kChecksum,
+    &kRopeAngles,    &kReadProbe, &kMultiplyProbe};
 
 int64_t packed_matrix_bytes(int64_t format, int64_t columns, int64_t depth, int64_t gated) {
   const PackedMatrix matrix{nullptr, format, columns, depth, gated};

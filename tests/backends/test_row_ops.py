@@ -30,6 +30,35 @@ def test_concatenate_puts_rows_side_by_side(device, normal):
     assert_array_equal(out, np.hstack([rows[:, 9:], rows[:, :7]]))
 
 
+def test_layer_norm_matches_the_reference(device, normal):
+    rows, weight, bias = normal(21, 37) + 30, normal(1, 37), normal(1, 37)
+    buffers = device.live(rows), device.upload(weight), device.upload(bias)
+    out = device.run(lambda ops: ops.layer_norm(*buffers, 0.01))
+    centred = rows - rows.mean(1, keepdims=True, dtype=np.float64)
+    assert_allclose(out, reference.rms_norm(centred, weight, 0.01) + bias, atol=1e-4)
+
+
+def test_bytes_are_scaled_column_by_column(device, normal):
+    values, scales, offsets = np.arange(259).reshape(7, 37) % 256, normal(1, 37), normal(1, 37)
+    buffers = device.live(values, DType.BYTE), device.upload(scales), device.upload(offsets)
+    out = device.run(lambda ops: ops.scale_bytes(*buffers))
+    assert_allclose(out, values * scales + offsets, atol=1e-4)
+
+
+def test_scatter_writes_the_rows_that_embed_takes_in_place_of_tokens(device, normal):
+    rows, table, cache = normal(3, 9), normal(5, 9), device.upload(np.zeros((4, 9), np.float32))
+    source, targets = device.live(rows), device.live([2, -1, 0], DType.INT32)
+    tokens, overrides = (device.live(ids, DType.INT32) for ids in ([4, 4, 1], [0, -1, 2]))
+    matrix = device.matrix(table, DType.FLOAT32)
+
+    def call(ops):
+        ops.scatter(source, targets, cache)
+        return ops.embed(tokens, matrix, 2, cache, overrides)
+
+    assert_array_equal(device.run(call), [rows[2], 2 * table[4], rows[0]])
+    assert not device.backend.read(cache)()[[1, 3]].any()
+
+
 def test_gather_picks_rows(device, normal):
     rows, indices = normal(9, 7), [8, 0, 0, 3]
     buffers = device.live(rows), device.live(indices, DType.INT32)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ritorno import SamplingParams
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, TokenEvent
+from ritorno.frontend.chat_messages import with_plain_text
 from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.reply import Reply
 from ritorno.frontend.stop_strings import StopStrings
@@ -91,7 +92,8 @@ def test_text_is_held_only_while_it_may_become_a_stop(tokenizer):
 
 
 def render(folder, source=None, content="<b>é", **variables):
-    return ChatTemplate(folder, source).render([{"role": "user", "content": content}], variables)
+    messages = with_plain_text([{"role": "user", "content": content}])
+    return ChatTemplate(folder, source).render(messages, variables)
 
 
 def test_templates_have_what_transformers_gives_them(tiny):

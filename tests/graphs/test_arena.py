@@ -7,7 +7,7 @@ from ritorno.backends.buffers import Buffer, DType, LiveRows, Storage
 from ritorno.backends.launches import Gather
 from ritorno.backends.ops import Ops
 from ritorno.core.errors import GraphError
-from ritorno.graphs.arena import plan_slots
+from ritorno.graphs.arena import allocate_arenas, plan_slots
 from ritorno.graphs.recorder import Recorder
 from tests.support.device import Device
 
@@ -52,5 +52,7 @@ def test_a_step_that_the_plan_does_not_cover_is_refused(steps, message):
         for _ in range(2 if tokens == 10 else steps - 1):
             outputs.append(ops.gather(outputs[-1 if tokens == 10 else 0], indices))
 
+    recorder = Recorder(device.backend, trace, 10)
+    allocate_arenas(device.backend, [recorder.arena])
     with pytest.raises(GraphError, match=message):
-        Recorder(device.backend, trace, 10).full(5)
+        recorder.full(5)

@@ -71,7 +71,7 @@ def test_padding_and_nan_leave_paused_states_alone_in_the_first_and_the_last_slo
     llm = load({"cudagraph_capture_sizes": [64]}, max_num_seqs=3, enable_prefix_caching=False)
     runner = llm._engine.runner
     llm._engine.scheduler._free_rows[:] = [1]
-    for buffer in (*runner.states, runner.executor.recorder.arena.memory):
+    for buffer in (*runner.states, runner.executor.memory):
         runner.backend.fill_with_nan(buffer)
 
     assert fingerprints(llm.generate(PROMPTS, exact())) == plainly(PROMPTS, exact())

@@ -185,7 +185,7 @@ def test_nan_in_padded_rows_and_unused_blocks_reaches_no_live_row(load, eagerly,
     submit = runner.submit
 
     def submit_over_nan(chunks):
-        runner.backend.fill_with_nan(runner.executor.recorder.arena.memory)
+        runner.backend.fill_with_nan(runner.executor.memory)
         return submit(chunks)
 
     monkeypatch.setattr(runner, "submit", submit_over_nan)
@@ -259,7 +259,7 @@ def test_the_log_tells_of_warm_ups_captures_and_steps_largest_first(load, caplog
 def test_the_reported_arena_holds_every_temporary_with_none_of_it_spare(load):
     llm = load()
     executor = llm._engine.runner.executor
-    arena = executor.recorder.arena
+    arena = executor.recorders[Kind.MIXED].arena
     ends = {
         buffer.storage.address + buffer.storage.nbytes - arena.memory.address
         for graph in executor.graphs.values()
@@ -268,7 +268,7 @@ def test_the_reported_arena_holds_every_temporary_with_none_of_it_spare(load):
         if arena.offset_of(buffer) is not None
     }
     largest = executor.graphs[GraphKey(Kind.MIXED, 512)].launches
-    needed = max(ends) + executor.recorder.backend.scratch_bytes(largest)
+    needed = max(ends) + executor.recorders[Kind.MIXED].backend.scratch_bytes(largest)
     assert llm.graph_report()["arena_bytes"] == arena.memory.storage.nbytes
     assert 0 <= arena.memory.storage.nbytes - needed < 256
 

@@ -11,7 +11,7 @@ from tests.support.checkpoints import (
     random_prompt,
     save_tiny_checkpoint,
 )
-from tests.support.models import exact, fingerprints, small_llm
+from tests.support.models import exact, fingerprints, logprob_errors, small_llm
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -34,16 +34,8 @@ def worst_error(folder, **flags):
     llm = small_llm(folder, max_num_batched_tokens=37, **flags)
     results = llm.generate(prompts, exact(max_tokens=64, prompt_logprobs=20))
     sequences = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
-    errors = [
-        abs(entry.logprob - row[token])
-        for result, expected in zip(results, oracle_logprobs(folder, sequences), strict=True)
-        for position, row in zip(
-            result.prompt_logprobs[1:] + result.outputs[0].logprobs, expected[:-1], strict=True
-        )
-        for token, entry in position.items()
-    ]
-    assert all(error == error for error in errors)
-    return max(errors)
+    pairs = zip(results, oracle_logprobs(folder, sequences), strict=True)
+    return max(error for pair in pairs for error in logprob_errors(*pair))
 
 
 CASES = {

@@ -191,4 +191,4 @@ def test_errors_that_clients_look_for(client, url):
     with pytest.raises(openai.NotFoundError, match="'other' is not served"):
         client.completions.create(model="other", prompt="a")
     assert fetch_json(f"{url}/v1/nothing")[1]["error"]["type"] == "not_found_error"
-    assert fetch(url + COMPLETION, b" " * (16 * 2**20 + 1))[0] == 413
+    assert fetch(url + COMPLETION, b" " * (64 * 2**20 + 1))[0] == 413

@@ -71,16 +71,20 @@ def save_tiny_checkpoint(folder, model_type, **overrides):
     settings |= _FAMILY_SETTINGS.get(model_type, {}) | overrides
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return save_with_random_weights(model, folder)
+
+
+def save_with_random_weights(model, folder):
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or "ln_q" in name:
                 weight.uniform_(0.5, 1.5)
             elif name.endswith("A_log"):
                 weight.uniform_(-5, 1)  # Some heads forget at once, and some remember for long.
             elif name.endswith(("dt_bias", ".D", "conv1d.weight")):
                 weight.normal_(0, 0.7)
-            elif "shared_transformer" in name:
-                # It is twice as wide. Any sharper, and transformers disagrees with itself by 1e-3.
+            elif "shared_transformer" in name or "vis" in name:
+                # Their inputs are wide. Any sharper, and transformers is 1e-3 from itself.
                 weight.normal_(0, 0.08)
             else:
                 weight.normal_(0, 0.15)

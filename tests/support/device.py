@@ -4,6 +4,7 @@ import numpy as np
 
 from ritorno.backends.buffers import CacheShape, DType, Sequences
 from ritorno.backends.cpu.backend import CpuBackend
+from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
 
 FORMATS = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16]
@@ -46,6 +47,7 @@ class Device:
         """Capture `call(ops)`, and return a function that replays it and gives its live rows."""
         outputs = []
         recorder = Recorder(self.backend, lambda ops, _: outputs.append(call(ops)), 0)
+        allocate_arenas(self.backend, [recorder.arena])
         graph = recorder.full(0)
 
         def replay():

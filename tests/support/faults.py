@@ -6,7 +6,7 @@ import numpy as np
 
 from ritorno.backends.buffers import DType, Recurrence
 from ritorno.backends.cpu.backend import CpuBackend
-from ritorno.backends.launches import PagedAttention, RopeAndCache, SelectiveScan
+from ritorno.backends.launches import PagedAttention, RopeAndCache, SegmentAttention, SelectiveScan
 from ritorno.graphs import arena
 from ritorno.runner import layout
 from ritorno.runner.step_buffer import Section
@@ -18,13 +18,15 @@ def _constant(backend, like, value):
     return buffer
 
 
-def _rewrite_at_capture(monkeypatch, kind, rewrite):
+def _rewrite_at_capture(monkeypatch, kind, rewrite, rows=8):
     """Capture `rewrite(backend, launch)` in place of the last launch of a kind."""
     capture, kept = CpuBackend.capture, []
 
     def faulty_capture(backend, launches, scratch):
         launches = list(launches)
-        matching = [at for at, op in enumerate(launches) if type(op) is kind and op.out.rows == 8]
+        matching = [
+            at for at, op in enumerate(launches) if type(op) is kind and op.out.rows == rows
+        ]
         for at in matching[-1:]:
             launches[at] = rewrite(backend, launches[at])
             kept.append(launches[at])
@@ -72,6 +74,17 @@ def misplace_a_state(monkeypatch):
         )
 
     _rewrite_at_capture(monkeypatch, SelectiveScan, rewrite)
+
+
+def freeze_the_windows(monkeypatch):
+    """The encoder's last layer keeps the one window that it was captured with."""
+
+    def rewrite(backend, launch):
+        offsets = _constant(backend, launch.offsets, 32)
+        backend.write(offsets, np.zeros(1))
+        return dataclasses.replace(launch, offsets=offsets.counted_by(launch.offsets.live.total))
+
+    _rewrite_at_capture(monkeypatch, SegmentAttention, rewrite, rows=32)
 
 
 def overlap_two_buffers(monkeypatch):

@@ -20,6 +20,18 @@ def fingerprints(results):
     ]
 
 
+def logprob_errors(result, expected):
+    """`expected` has a row of log probabilities for each token of the prompt and the reply."""
+    positions = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    errors = [
+        abs(entry.logprob - row[token])
+        for position, row in zip(positions, expected[:-1], strict=True)
+        for token, entry in position.items()
+    ]
+    assert all(error == error for error in errors)
+    return errors
+
+
 def replays(report):
     """The graphs that were used, as {(kind, size): replays}."""
     return {(g["kind"], g["size"]): g["replays"] for g in report["graphs"] if g["replays"]}

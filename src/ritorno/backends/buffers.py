@@ -75,6 +75,13 @@ class Buffer:
             offset += width * self.dtype.itemsize
         return parts
 
+    def regrouped(self, rows: int, live: LiveRows | None) -> "Buffer":
+        """The same values as so many longer rows."""
+        if self.gap_columns or self.rows % rows:
+            raise ValueError(f"{self.rows} rows cannot be joined into {rows}")
+        columns = self.rows // rows * self.columns
+        return Buffer(self.storage, rows, columns, self.dtype, live, self.offset_bytes)
+
     def counted_by(self, total: "Buffer") -> "Buffer":
         live, offset, gap = LiveRows(total), self.offset_bytes, self.gap_columns
         return Buffer(self.storage, self.rows, self.columns, self.dtype, live, offset, gap)

@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
-from ritorno.backends.buffers import Buffer, KVCache, Matrix, Recurrence, ScanShape, Sequences
+from ritorno.backends.buffers import (
+    Buffer,
+    DType,
+    KVCache,
+    Matrix,
+    Recurrence,
+    ScanShape,
+    Sequences,
+)
 
 
 class Support(IntEnum):
@@ -53,12 +61,37 @@ class Embed(Launch):
     tokens: Buffer
     table: Matrix
     scale: float
+    overrides: Buffer | None
+    override_rows: Buffer | None
+
+
+@dataclass(eq=False)
+class ScaleBytes(Launch):
+    source: Buffer
+    scales: Buffer
+    offsets: Buffer
 
 
 @dataclass(eq=False)
 class Gather(Launch):
     source: Buffer
     indices: Buffer
+
+
+@dataclass(eq=False)
+class Scatter(Launch):
+    """`out` lives outside the arena, and `indices` says which of its rows are written."""
+
+    source: Buffer
+    indices: Buffer
+
+
+@dataclass(eq=False)
+class LayerNorm(Launch):
+    source: Buffer
+    weight: Buffer
+    bias: Buffer
+    epsilon: float
 
 
 @dataclass(eq=False)
@@ -144,6 +177,17 @@ class PagedAttention(Launch):
     cache: KVCache
     scale: float
     window: int | None
+
+
+@dataclass(eq=False)
+class SegmentAttention(Launch):
+    cuts_pieces = True
+
+    projected: Buffer
+    angles: Buffer | None
+    offsets: Buffer
+    heads: int
+    precision: DType
 
 
 @dataclass(eq=False)

@@ -48,10 +48,29 @@ class Ops:
         _expect(columns, rows.rows, 1, _INT32)
         return self.emit(launches.Lookup(self.temporary(rows, 1, _INT32), table, rows, columns))
 
-    def embed(self, tokens: Buffer, table: Matrix, scale: float = 1) -> Buffer:
+    def embed(
+        self,
+        tokens: Buffer,
+        table: Matrix,
+        scale: float = 1,
+        overrides: Buffer | None = None,
+        override_rows: Buffer | None = None,
+    ) -> Buffer:
+        """Where an entry of `override_rows` is not negative, that row of `overrides` instead."""
+        if overrides and override_rows:
+            _expect(overrides, overrides.rows, table.inputs, self._dtype)
+            _expect(override_rows, tokens.rows, 1, _INT32)
         _expect(tokens, tokens.rows, 1, _INT32)
         out = self.temporary(tokens, table.inputs, self._dtype)
-        return self.emit(launches.Embed(out, tokens, table, scale))
+        return self.emit(launches.Embed(out, tokens, table, scale, overrides, override_rows))
+
+    def scale_bytes(self, source: Buffer, scales: Buffer, offsets: Buffer) -> Buffer:
+        """source * scales + offsets, column by column."""
+        _expect(source, source.rows, source.columns, DType.BYTE)
+        _expect(scales, 1, source.columns, _FLOAT32)
+        _expect(offsets, 1, source.columns, _FLOAT32)
+        out = self.temporary(source, source.columns, self._dtype)
+        return self.emit(launches.ScaleBytes(out, source, scales, offsets))
 
     def gather(self, source: Buffer, indices: Buffer) -> Buffer:
         """source[indices[i]] for each i."""
@@ -59,6 +78,20 @@ class Ops:
         _expect(indices, indices.rows, 1, _INT32)
         out = self.temporary(indices, source.columns, self._dtype)
         return self.emit(launches.Gather(out, source, indices))
+
+    def scatter(self, source: Buffer, indices: Buffer, target: Buffer) -> None:
+        """target[indices[i]] = source[i] for each i. A negative index is not written."""
+        _expect(source, indices.rows, target.columns, self._dtype)
+        _expect(indices, indices.rows, 1, _INT32)
+        _expect(target, target.rows, target.columns, self._dtype)
+        self.emit(launches.Scatter(target, source, indices))
+
+    def layer_norm(self, source: Buffer, weight: Buffer, bias: Buffer, epsilon: float) -> Buffer:
+        _expect(source, source.rows, source.columns, self._dtype)
+        _expect(weight, 1, source.columns, _FLOAT32)
+        _expect(bias, 1, source.columns, _FLOAT32)
+        out = self.temporary(source, source.columns, self._dtype)
+        return self.emit(launches.LayerNorm(out, source, weight, bias, epsilon))
 
     def concatenate(self, left: Buffer, right: Buffer) -> Buffer:
         """Side by side."""
@@ -144,9 +177,10 @@ class Ops:
         return self.emit(launches.CombineExperts(out, source, routing, residual, scale))
 
     def rope_angles(self, positions: Buffer, frequencies: Buffer, scale: float) -> Buffer:
-        """The cosines, then the sines, of each position times each frequency, times `scale`."""
-        _expect(positions, positions.rows, 1, _INT32)
-        _expect(frequencies, 1, frequencies.columns, _FLOAT32)
+        """The cosines, then the sines, of positions x frequencies, times `scale`. A position has a
+        column, and the frequencies a row, for each axis."""
+        _expect(positions, positions.rows, frequencies.rows, _INT32)
+        _expect(frequencies, frequencies.rows, frequencies.columns, _FLOAT32)
         out = self.temporary(positions, 2 * frequencies.columns, _FLOAT32)
         return self.emit(launches.RopeAngles(out, positions, frequencies, scale))
 
@@ -189,6 +223,28 @@ class Ops:
         _expect(sequences.context_lengths, capacity, 1, _INT32)
         out = self.temporary(queries, queries.columns, self._dtype)
         return self.emit(launches.PagedAttention(out, queries, sequences, cache, scale, window))
+
+    def segment_attention(
+        self,
+        projected: Buffer,
+        angles: Buffer | None,
+        offsets: Buffer,
+        heads: int,
+        precision: DType,
+    ) -> Buffer:
+        """Over rows of [queries, keys, values], each seeing all of its own segment. `offsets` are
+        cumulative. The back end may round keys and values to `precision`."""
+        head_size = projected.columns // (3 * heads)
+        if head_size > MAX_HEAD_SIZE:
+            raise ValueError(f"a head of {head_size} is too large")
+        _expect(projected, projected.rows, 3 * heads * head_size, self._dtype)
+        _expect(offsets, offsets.rows, 1, _INT32)
+        if angles:
+            _expect(angles, projected.rows, head_size, _FLOAT32)
+        out = self.temporary(projected, heads * head_size, self._dtype)
+        return self.emit(
+            launches.SegmentAttention(out, projected, angles, offsets, heads, precision)
+        )
 
     def causal_conv(
         self,

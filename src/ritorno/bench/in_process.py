@@ -11,7 +11,7 @@ import numpy as np
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import RequestBuilder
+from ritorno.frontend.requests import Prompt, RequestBuilder
 
 LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
 
@@ -45,7 +45,7 @@ class RandomBatches:
             request
             for _ in range(prompts)
             for request in self._builder.build(
-                self._random.choices(vocabulary, k=input_len), params, must_fit=True
+                Prompt(self._random.choices(vocabulary, k=input_len)), params, must_fit=True
             )
         ]
         prefilling = {request.id for request in requests}

@@ -34,9 +34,16 @@ class RequestTiming:
 
 
 def request_body(
-    model: str, prompt: str, output_len: int, is_chat: bool, sampling: Mapping[str, Any]
+    model: str,
+    prompt: str,
+    output_len: int,
+    is_chat: bool,
+    sampling: Mapping[str, Any],
+    image_urls: Sequence[str] = (),
 ) -> dict[str, Any]:
-    content = {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
+    parts = [{"type": "text", "text": prompt}, *images] if images else prompt
+    content = {"messages": [{"role": "user", "content": parts}]} if is_chat else {"prompt": prompt}
     stream = {"stream": True, "stream_options": {"include_usage": True}}
     return {"model": model, **content, "max_tokens": output_len, **stream, **sampling}
 

@@ -9,7 +9,13 @@ from ritorno.core.errors import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 _NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_OTHER_FILES = [INDEX_FILE, "generation_config.json", "special_tokens_map.json", "chat_template.*"]
+_OTHER_FILES = [
+    INDEX_FILE,
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "*processor_config.json",
+]
 
 
 def locate(model: str, revision: str | None = None, need_weights: bool = True) -> Path:

@@ -25,11 +25,37 @@ class ModelConfig:
     @classmethod
     def read(cls, folder: Path, overrides: Mapping[str, Any] | None = None) -> "ModelConfig":
         values = read_json_object(folder / "config.json", CheckpointError)
-        return cls({**values, **(overrides or {})})
+        for key, value in (overrides or {}).items():
+            if (
+                key.endswith("_config")
+                and isinstance(value, dict)
+                and isinstance(values.get(key), dict)
+            ):
+                values[key] |= value
+                continue
+            values[key] = value
+            if isinstance(values.get("text_config"), dict):
+                values["text_config"][key] = value
+        return cls(values)
+
+    @classmethod
+    def read_image_settings(cls, folder: Path) -> "ModelConfig":
+        """The image processor's, from its own file or from where transformers 5 puts them."""
+        processor = cls.read_optional(folder / "processor_config.json")
+        if processor.has("image_processor"):
+            return processor.section("image_processor")
+        return cls.read_optional(folder / "preprocessor_config.json")
 
     @classmethod
     def read_optional(cls, path: Path) -> "ModelConfig":
         return cls(read_json_object(path, CheckpointError) if path.is_file() else {}, path.name)
+
+    def section(self, key: str) -> "ModelConfig":
+        return ModelConfig(self.get(key, dict[str, Any]), f"{key} in {self._file_name}")
+
+    def text(self) -> "ModelConfig":
+        """The language model's settings, which a vision model may nest."""
+        return self.section("text_config") if self.has("text_config") else self
 
     def replace(self, **values: Any) -> "ModelConfig":
         return ModelConfig({**self.values, **values}, self._file_name)
@@ -77,7 +103,8 @@ class ModelConfig:
     def dtype(self, requested: str) -> DType:
         """What `--dtype` means for this checkpoint."""
         if requested == "auto":
-            requested = self.get("dtype", str, self.get("torch_dtype", str, "bfloat16"))
+            places = [(one, key) for one in (self, self.text()) for key in ("dtype", "torch_dtype")]
+            requested = next((one.get(key, str) for one, key in places if one.has(key)), "bfloat16")
         if requested not in _DTYPES:
             raise CheckpointError(f"the checkpoint's dtype {requested!r} is not supported")
         return _DTYPES[requested]

@@ -48,6 +48,10 @@ class Weights:
             {name: (rows, inputs) for name, rows in parts.items()}, inputs, gated, 1
         )
 
+    def kernel(self, name: str, shape: Shape) -> Matrix:
+        """A convolution whose stride is its size, as a matrix over flattened patches."""
+        return self._matrix({name: shape}, math.prod(shape[1:]), gated=False, experts=1)
+
     def experts(self, shapes: Mapping[str, Shape], count: int, gated: bool = False) -> Matrix:
         """The tensors' rows, taken in order, are each expert's matrix in turn."""
         return self._matrix(shapes, next(iter(shapes.values()))[-1], gated, count)
@@ -66,9 +70,9 @@ class Weights:
         self._declare(tensors, DType.FLOAT32)
         return self._taps.setdefault(tensors, self._backend.allocate(taps, channels, DType.FLOAT32))
 
-    def constant(self, values: Sequence[float]) -> Buffer:
-        buffer = self._backend.allocate(1, len(values), DType.FLOAT32)
-        self._backend.write(buffer, np.array(values, np.float32))
+    def constant(self, *rows: Sequence[float]) -> Buffer:
+        buffer = self._backend.allocate(len(rows), len(rows[0]), DType.FLOAT32)
+        self._backend.write(buffer, np.array(rows, np.float32))
         return buffer
 
     def load(self) -> None:
@@ -93,7 +97,8 @@ class Weights:
     def _fill(self, matrix: Matrix, tensors: _Tensors) -> None:
         filled = 0
         for name, shape in tensors:
-            for values, dtype in self._source.read(name, shape):
+            flat = math.prod(shape) // matrix.inputs, matrix.inputs
+            for values, dtype in self._source.read(name, flat):
                 while len(values):
                     expert, row = divmod(filled, matrix.stored_rows)
                     own, values = np.split(values, [matrix.stored_rows - row])

@@ -9,8 +9,9 @@ from ritorno.core.errors import ConfigError
 from ritorno.core.fields import json_object
 
 _FLAG = re.compile(r"(--[a-z][\w-]*)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
-_JSON_FLAG_ENDINGS = ("-config", "--hf-overrides", "--limit-mm-per-prompt")
+_JSON_FLAG_ENDINGS = ("-config", "-kwargs", "--hf-overrides", "--limit-mm-per-prompt")
 _FREE_TEXT_FLAGS = ("--prompt", "--system", "--api-key")
+_PYTHON_FLAGS = ("--random-mm-bucket-config",)  # Its keys are tuples.
 
 
 def normalize(arguments: Sequence[str]) -> list[str]:
@@ -23,7 +24,7 @@ def normalize(arguments: Sequence[str]) -> list[str]:
             plain.append(argument)
             continue
         flag, keys, value = match[1].replace("_", "-"), match[2], match[3]
-        if not keys and not flag.endswith(_JSON_FLAG_ENDINGS):
+        if not keys and (flag in _PYTHON_FLAGS or not flag.endswith(_JSON_FLAG_ENDINGS)):
             plain.append(flag if value is None else f"{flag}={value}")
             continue
         if value is None and (value := next(remaining, None)) is None:

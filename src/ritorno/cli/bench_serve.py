@@ -7,13 +7,14 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from ritorno.cli.bench import DatasetName, InputLen, NumPrompts, OutputLen
+from ritorno.cli.bench import InputLen, NumPrompts, OutputLen
 from ritorno.cli.remote import ApiKey
 from ritorno.cli.results import OutputJson, save_figures
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.core.errors import ConfigError, RitornoError
-from ritorno.core.fields import refuse_unknown
+from ritorno.core.fields import json_object, refuse_unknown
 
+_DEFAULT_BUCKETS = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}"
 _LABELS = {
     "completed": "Successful requests",
     "failed": "Failed requests",
@@ -40,7 +41,21 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="Another name in requests.")] = None,
     tokenizer: Annotated[str | None, Option(help="Another tokenizer's hub name or folder.")] = None,
     api_key: ApiKey = None,
-    dataset_name: DatasetName = "random",
+    dataset_name: Annotated[
+        Literal["random", "random-mm"], Option(help="Random text, or that and random images.")
+    ] = "random",
+    random_mm_base_items_per_request: Annotated[
+        int | None, Option(min=0, help="Images in a request.  [default: 1]")
+    ] = None,
+    random_mm_num_mm_items_range_ratio: Annotated[
+        float | None, Option(min=0, max=1, help="Their number varies by this share either way.")
+    ] = None,
+    random_mm_limit_mm_per_prompt: Annotated[
+        str | None, Option(help='The most in a request, as {"image": 255}.')
+    ] = None,
+    random_mm_bucket_config: Annotated[
+        str | None, Option(help=f"Shares by height, width and 1.  [default: {_DEFAULT_BUCKETS}]")
+    ] = None,
     input_len: InputLen = 1024,
     output_len: OutputLen = 128,
     random_range_ratio: Annotated[
@@ -66,6 +81,7 @@ def serve(
     import asyncio
 
     from ritorno.bench.figures import METRICS, serving_figures
+    from ritorno.bench.images import RandomImages
     from ritorno.bench.load import Load, request_body, send_requests
     from ritorno.bench.prompts import RandomPrompts
     from ritorno.checkpoint.locate import locate
@@ -79,6 +95,22 @@ def serve(
     url = (base_url or f"http://{host}:{port}").rstrip("/") + route
     load = Load(url, request_rate, max_concurrency, api_key, seed)
 
+    images = None
+    count, ratio = random_mm_base_items_per_request, random_mm_num_mm_items_range_ratio
+    buckets, limits = random_mm_bucket_config, random_mm_limit_mm_per_prompt
+    if dataset_name == "random-mm":
+        if not is_chat:
+            raise ConfigError("--dataset-name random-mm needs --backend openai-chat")
+        images = RandomImages(
+            buckets or _DEFAULT_BUCKETS,
+            1 if count is None else count,
+            ratio or 0,
+            json_object(limits or {}, "--random-mm-limit-mm-per-prompt"),
+            seed,
+        )
+    elif {count, ratio, buckets, limits} != {None}:
+        raise ConfigError("the --random-mm flags need --dataset-name random-mm")
+
     prompts = RandomPrompts(Tokenizer(locate(tokenizer or model, need_weights=False)), seed)
     prefix = prompts.text(random_prefix_len)
     given = {"ignore_eos": ignore_eos, "temperature": temperature, "top_p": top_p, "top_k": top_k}
@@ -89,6 +121,7 @@ def serve(
             prompts.length(output_len, random_range_ratio),
             is_chat,
             {key: value for key, value in given.items() if value is not None},
+            images.urls() if images else (),
         )
         for _ in range(num_warmups + num_prompts)
     ]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.cli.sampling_options import MaxTokens, System, Temperature, TopK, TopP
+from ritorno.cli.sampling_options import Images, MaxTokens, System, Temperature, TopK, TopP
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
 
@@ -14,26 +14,29 @@ from ritorno.core.errors import RequestError
 def chat(
     config: EngineConfig,
     system: System = None,
+    image: Images = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_p: TopP = None,
     top_k: TopK = None,
 ) -> None:
     """Chat in the terminal, with no server. /clear starts over; Ctrl-D leaves."""
-    from ritorno.cli.terminal import Terminal
+    from ritorno.cli.terminal import Terminal, image_parts
 
+    images = image_parts(image or [])
     terminal = Terminal(
         config, max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k
     )
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[dict[str, object]] = [{"role": "system", "content": system}] if system else []
     messages = opening
     for line in _lines():
         if line == "/clear":
             messages = opening
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        content = [*images, line] if messages is opening else line
+        asked: list[dict[str, object]] = [*messages, {"role": "user", "content": content}]
         try:
-            reply = terminal.print_reply(terminal.text.chat_prompt(asked)[1])
+            reply = terminal.answer(asked)
         except KeyboardInterrupt:
             print()
         except RequestError as problem:

@@ -15,14 +15,15 @@ _BAR_WIDTH = 24
 
 
 def print_report(report: GraphReport) -> None:
-    steps = report.steps
     print(
         f"mode {report.mode}: {len(report.graphs)} graphs captured in "
         f"{report.capture_seconds:.3f} s, arena {report.arena_bytes:,} bytes"
     )
-    print(f"{steps.replayed:,} of {steps.total:,} steps replayed")
-    for reason, count in steps.eager.items():
-        print(f"{count:,} ran eagerly: {reason}")
+    for label, steps in {"steps": report.steps, "encoder steps": report.encoder_steps}.items():
+        if steps:
+            print(f"{steps.replayed:,} of {steps.total:,} {label} replayed")
+            for reason, count in steps.eager.items():
+                print(f"{count:,} ran eagerly: {reason}")
     used = [graph for graph in report.graphs if graph.replays or graph.retired]
     most = max((graph.replays for graph in used), default=0) or 1
     rows = [

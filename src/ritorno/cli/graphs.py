@@ -71,7 +71,8 @@ def show(
     config: EngineConfig,
     size: Annotated[int, Option(min=1, help="The graph that a step of so many tokens takes.")] = 1,
     kind: Annotated[
-        Literal["decode", "mixed"] | None, Option(help="By default, decode if it has that size.")
+        Literal["decode", "mixed", "encoder"] | None,
+        Option(help="By default, decode if it has that size."),
     ] = None,
     dot: Annotated[bool, Option("--dot", help="Write Graphviz instead of a table.")] = False,
 ) -> None:
@@ -79,6 +80,7 @@ def show(
     from ritorno.cli.graph_drawing import print_dot, print_launches
     from ritorno.engine.startup import load_engine, locate_checkpoint
     from ritorno.graphs.listing import list_launches
+    from ritorno.graphs.plan import Kind
     from ritorno.runner.inspection import time_launches
 
     runner = load_engine(config, locate_checkpoint(config)).runner
@@ -86,10 +88,10 @@ def show(
     keys = [key for key in executor.graphs if key.size >= size and kind in (None, key.kind)]
     if not keys:
         raise ConfigError(f"no {kind or 'captured'} graph holds {size} tokens")
-    key = min(keys, key=lambda key: (key.kind, key.size))
-    arena = executor.recorder.arena
+    key = min(keys, key=lambda key: (list(Kind).index(key.kind), key.size))
+    arena = executor.recorders[key.kind].arena
     launches = list_launches(executor.graphs[key], arena, time_launches(runner, key))
     if dot:
         print_dot(key, launches)
     else:
-        print_launches(key, launches, arena.nbytes)
+        print_launches(key, launches, executor.memory.rows)

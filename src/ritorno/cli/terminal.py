@@ -2,23 +2,40 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError
 from ritorno.engine.startup import load_engine, locate_checkpoint
+from ritorno.frontend.chat_messages import Message
 from ritorno.frontend.drive import drive
+from ritorno.frontend.requests import Prompt
 from ritorno.frontend.text_model import TextModel
+
+
+def image_parts(paths: Sequence[Path]) -> list[object]:
+    try:
+        return [{"type": "image", "image": path.read_bytes()} for path in paths]
+    except OSError as problem:
+        raise ConfigError(f"cannot read {problem.filename}: {problem.strerror}") from None
 
 
 class Terminal:
     def __init__(self, config: EngineConfig, **sampling: float | None) -> None:
         folder = locate_checkpoint(config)
-        self.text = TextModel(config, folder)
-        self._params = self.text.params(**sampling)
+        self._text = TextModel(config, folder)
+        self._params = self._text.params(**sampling)
         self._engine = load_engine(config, folder)
-        self._builder = self.text.request_builder(self._engine)
+        self._builder = self._text.request_builder(self._engine)
 
-    def print_reply(self, prompt: Sequence[int]) -> str:
-        replies = self.text.replies(self._builder.build(prompt, self._params))
+    def answer(self, messages: Sequence[Message]) -> str:
+        return self._print_reply(self._text.chat_prompt(messages, self._builder.max_model_len))
+
+    def complete(self, text: str) -> str:
+        return self._print_reply(self._text.prompt(text, self._builder.max_model_len))
+
+    def _print_reply(self, prompt: Prompt) -> str:
+        replies = self._text.replies(self._builder.build(prompt, self._params))
         with closing(drive(self._engine, replies)) as deltas:
             for delta in deltas:
                 print(delta.text, end="", flush=True)

@@ -1,6 +1,7 @@
 """The flags of every command that loads a model, which are also the keywords of `LLM`."""
 
 import logging
+import os
 import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
@@ -15,6 +16,8 @@ from ritorno.core.graph_config import GraphConfig, GraphMode
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MAX_IMAGES = 32
+MAX_IMAGE_TOKENS = 16384  # The most that Qwen2.5-VL's published settings give one image.
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 StepCount = Annotated[int, Meta(ge=1, le=2**20)]
@@ -65,6 +68,18 @@ class EngineFlags:
     verify_graphs_every: Count | None = _flag(
         None, "Check every Nth replay, and retire a graph that fails."
     )
+    limit_mm_per_prompt: JsonObject | None = _flag(
+        None, 'Most images in a prompt, as {"image": 32}. 0 leaves the encoder unloaded.', "JSON"
+    )
+    mm_processor_kwargs: JsonObject | None = _flag(
+        None, "Defaults for min_pixels, max_pixels or do_image_splitting.", "JSON"
+    )
+    allowed_media_domains: str | list[str] | None = _flag(
+        None, "Hosts that images may be fetched from, with commas between.", "HOSTS"
+    )
+    allowed_local_media_path: str | None = _flag(
+        None, "A folder that file:// images may be read from.", "FOLDER"
+    )
     chat_template: str | None = _flag(None, "A Jinja chat template, or its file.", "TEXT")
     revision: str | None = _flag(None, "A branch, tag or commit on the hub.", "TEXT")
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
@@ -77,6 +92,7 @@ class EngineFlags:
 class EngineConfig(EngineFlags):
     model: str = DEFAULT_MODEL
     graphs: GraphConfig = field(default_factory=GraphConfig)
+    max_images: int = DEFAULT_MAX_IMAGES
 
     @classmethod
     def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
@@ -94,6 +110,8 @@ class EngineConfig(EngineFlags):
                 value = json_object(value, flag_name(name))
             elif ours[name].metadata["metavar"] == "N" and isinstance(value, str):
                 value = _parse_count(value, flag_name(name))
+            elif isinstance(value, os.PathLike):
+                value = os.fspath(value)
             elif name == "dtype":
                 value = _DTYPE_ALIASES.get(str(value), str(value).removeprefix("torch."))
             values[name] = convert(value, ours[name].type, flag_name(name))
@@ -108,7 +126,17 @@ class EngineConfig(EngineFlags):
         checks = values.get("verify_graphs") or values.get("verify_graphs_every")
         if graphs.mode is GraphMode.NONE and (checks or graphs != GraphConfig(GraphMode.NONE)):
             logger.warning("graphs are off, so the other graph options have no effect")
-        return cls(model=str(model), graphs=graphs, **values)
+        max_images = _max_images(values.get("limit_mm_per_prompt", {}))
+        return cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+
+
+def _max_images(limits: JsonObject) -> int:
+    refuse_unknown(limits, ["image", "video", "audio"], "key of --limit-mm-per-prompt")
+    for kind in ("video", "audio"):
+        if limits.get(kind):
+            raise ConfigError(f"{kind} is not supported, so its --limit-mm-per-prompt must be 0")
+    given = limits.get("image", DEFAULT_MAX_IMAGES)
+    return int(convert(given, Annotated[int, Meta(ge=0)], "image in --limit-mm-per-prompt"))
 
 
 def _parse_count(text: str, name: str) -> int:
@@ -125,6 +153,21 @@ def _parse_count(text: str, name: str) -> int:
 
 
 @dataclass(frozen=True)
+class ImageLimits:
+    """In tokens as the language model sees them."""
+
+    item_tokens: int
+    """The most in one image or tile."""
+    step_tokens: int
+    """The most that one step encodes, unless its first item alone has more."""
+    cache_tokens: int
+    budgets: tuple[int, ...]
+    """The sizes of the encoder's graphs, ascending."""
+    batch_items: int
+    """The most items in one run of the encoder."""
+
+
+@dataclass(frozen=True)
 class Limits:
     """The engine's capacities, once the model and the machine are known."""
 
@@ -135,6 +178,7 @@ class Limits:
     num_blocks: int
     state_snapshots: int | None = None
     """None if the model has no recurrent state."""
+    images: ImageLimits | None = None
 
     @property
     def state_slots(self) -> int:

@@ -25,7 +25,6 @@ class ForeignOption:
 
 _ONE_DEVICE = "a model runs on one device"
 _NO_COMPILER = "graphs are recorded, not compiled"
-_NO_IMAGES = "only text models are supported"
 _NO_TOOLS = "tool calls are not supported"
 
 FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
@@ -36,7 +35,6 @@ FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "enable_lora": ForeignOption("adapters are not supported", (False,), is_switch=True),
     "gpu_memory_utilization": ForeignOption("on a CPU, use --kv-cache-memory-bytes"),
     "kv_cache_dtype": ForeignOption("the KV cache follows --dtype", ("auto",)),
-    "limit_mm_per_prompt": ForeignOption(_NO_IMAGES),
     "pipeline_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
     "quantization": ForeignOption("weights run in bfloat16, float16 or float32", ()),
     "speculative_config": ForeignOption("there is no speculative decoding", ()),
@@ -55,9 +53,6 @@ FOREIGN_SERVER_FLAGS: Mapping[str, ForeignOption] = {
 
 FOREIGN_GRAPH_KEYS: Mapping[str, ForeignOption] = {
     "compile_mm_encoder": ForeignOption(_NO_COMPILER),
-    "cudagraph_mm_encoder": ForeignOption(_NO_IMAGES),
-    "encoder_cudagraph_max_vision_items_per_batch": ForeignOption(_NO_IMAGES),
-    "encoder_cudagraph_token_budgets": ForeignOption(_NO_IMAGES),
     "graph_opt_level": ForeignOption(_NO_COMPILER),
     "level": ForeignOption(_NO_COMPILER),
     "mode": ForeignOption(_NO_COMPILER),

@@ -27,10 +27,13 @@ class GraphMode(StrEnum):
 
 _KEY_TYPES: Mapping[str, Any] = {
     "cudagraph_capture_sizes": CaptureSizes,
+    "cudagraph_mm_encoder": bool,
     "cudagraph_mode": str,
     "cudagraph_num_of_warmups": Annotated[int, Meta(ge=0)],
     "cudagraph_only_prefill": bool,
     "cudagraph_prefill_limit": Annotated[int, Meta(ge=0)],
+    "encoder_cudagraph_max_vision_items_per_batch": Annotated[int, Meta(ge=1)],
+    "encoder_cudagraph_token_budgets": CaptureSizes,
     "full_cuda_graph": bool,
     "max_cudagraph_capture_size": Annotated[int, Meta(ge=1)],
     "use_cudagraph": bool,
@@ -46,6 +49,10 @@ class GraphConfig:
     prefill_limit: int | None = None
     only_prefill: bool = False
     warmups: int = 0
+    encoder_graphs: bool | None = None
+    """None is on."""
+    encoder_budgets: tuple[int, ...] | None = None
+    encoder_batch_items: int | None = None
 
     @classmethod
     def parse(cls, *sources: Mapping[str, Any], enforce_eager: bool = False) -> "GraphConfig":
@@ -57,6 +64,9 @@ class GraphConfig:
             prefill_limit=keys.get("cudagraph_prefill_limit"),
             only_prefill=keys.get("cudagraph_only_prefill", False),
             warmups=keys.get("cudagraph_num_of_warmups", 0),
+            encoder_graphs=keys.get("cudagraph_mm_encoder"),
+            encoder_budgets=keys.get("encoder_cudagraph_token_budgets"),
+            encoder_batch_items=keys.get("encoder_cudagraph_max_vision_items_per_batch"),
         )
         if enforce_eager and _mode(keys) not in (None, GraphMode.NONE):
             raise ConfigError(f"--enforce-eager contradicts the graph mode {_mode(keys)}")

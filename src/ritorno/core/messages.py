@@ -1,11 +1,32 @@
 """What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ritorno.core.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class ImageItem:
+    """What the encoder takes in one piece: a whole image, or one tile of it."""
+
+    start: int
+    """Where its tokens begin in the prompt."""
+    rows: int
+    columns: int
+    pixels: bytes = field(repr=False)
+    """For each token in reading order, its patches in reading order."""
+    digest: bytes
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +41,8 @@ class EngineRequest:
     noise_key: int
     """64 bits that fix all of this choice's sampling noise."""
     cache_salt: str | None = None
+    images: tuple[ImageItem, ...] = ()
+    """In the prompt's order."""
 
 
 @dataclass(frozen=True, slots=True)

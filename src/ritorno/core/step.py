@@ -1,9 +1,10 @@
 """What the scheduler hands the runner for one step, and what it gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ritorno.core.messages import EngineRequest, TokenLogprobs
+from ritorno.core.messages import EngineRequest, ImageItem, TokenLogprobs
 
 
 @dataclass(slots=True)
@@ -29,6 +30,14 @@ class StateMove(NamedTuple):
 
 
 @dataclass(slots=True)
+class Encoding:
+    """An item for the encoder, and the row of the image cache that each of its tokens goes to."""
+
+    item: ImageItem
+    cache_rows: list[int]
+
+
+@dataclass(slots=True)
 class Chunk:
     """One request's part of a step: the positions [start, end)."""
 
@@ -43,6 +52,10 @@ class Chunk:
     """How many of the last `blocks` are not in the block table yet."""
     admission: Admission | None = None
     state: StateMove = field(default_factory=StateMove)
+    encodings: Sequence[Encoding] = ()
+    """These run before the step."""
+    image_rows: list[int] | None = None
+    """For each position its row of the image cache, or NO_SLOT for text. None if all are text."""
 
 
 @dataclass(slots=True)

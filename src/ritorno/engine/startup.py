@@ -1,6 +1,7 @@
 """Builds an engine from flags and a checkpoint's folder."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from ritorno.backends.buffers import DType
@@ -14,6 +15,7 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.engine.capacity import Costs, resolve_limits
 from ritorno.engine.engine import Engine
+from ritorno.engine.image_capacity import image_limits, warn_of_image_options
 from ritorno.layers.blueprint import Blueprint
 from ritorno.models.registry import family_of
 from ritorno.runner.inspection import verify_graphs
@@ -35,7 +37,8 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
     dtype = model_config.dtype(config.dtype)
     source = RandomSource() if config.load_format == "dummy" else SafetensorsSource(folder)
     weights = Weights(backend, source, dtype)
-    blueprint = Blueprint(weights)
+    image_settings = ModelConfig.read_image_settings(folder) if config.max_images else None
+    blueprint = Blueprint(weights, image_settings)
     model = family(model_config, blueprint)
 
     block_size = config.block_size
@@ -47,6 +50,10 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
     )
     available_bytes = backend.available_bytes() - weights.nbytes
     limits = resolve_limits(config, model.max_positions, costs, available_bytes)
+    if model.encoder:
+        limits = replace(limits, images=image_limits(config, limits, model.encoder.shape))
+    else:
+        warn_of_image_options(config)
 
     weights.load()
     logger.info(
@@ -55,11 +62,12 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
         costs.describe(limits),
     )
     runner = Runner(backend, model, blueprint, dtype, limits, config)
-    arena_bytes = runner.executor.recorder.arena.nbytes
-    if arena_bytes > (spare_bytes := available_bytes - costs.total_bytes(limits)):
+    step_bytes = runner.executor.memory.rows + (runner.images.most_bytes() if runner.images else 0)
+    if step_bytes > (spare_bytes := available_bytes - costs.total_bytes(limits)):
         raise ConfigError(
-            f"a step needs {arena_bytes:,} bytes, and the weights and the caches leave "
-            f"{spare_bytes:,}; lower --max-num-batched-tokens or --kv-cache-memory-bytes"
+            f"a step needs {step_bytes:,} bytes, and the weights and the caches leave "
+            f"{spare_bytes:,}; lower --max-num-batched-tokens, --max-model-len or "
+            " --kv-cache-memory-bytes"
         )
     if config.verify_graphs:
         _require_sound_graphs(runner)

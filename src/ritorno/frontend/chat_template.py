@@ -16,8 +16,7 @@ import jinja2.sandbox
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.core.fields import read_text
-
-Message = Mapping[str, Any]
+from ritorno.frontend.chat_messages import Message
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -66,12 +65,9 @@ class ChatTemplate:
             raise RequestError(
                 "the model has no chat template; pass one with --chat-template", "messages"
             )
-        if not messages:
-            raise RequestError("messages is empty", "messages")
-        plain = [{**_checked(message), "content": plain_content(message)} for message in messages]
         context = {"add_generation_prompt": True, "tools": None, **self.special_tokens, **variables}
         try:
-            return self._template.render(context | {"messages": plain})
+            return self._template.render(context | {"messages": messages})
         except Exception as problem:  # A template is a program, and can fail in any way.
             raise RequestError(f"the chat template failed: {problem}", "messages") from None
 
@@ -102,29 +98,3 @@ def _own_source(folder: Path, settings: ModelConfig) -> str:
     if isinstance(source, list):
         source = next((one.get("template") for one in source if one.get("name") == "default"), "")
     return str(source or "")
-
-
-def _checked(message: Message) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError("each message must be an object with a role", "messages")
-    return message
-
-
-def plain_content(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "\n".join(map(_text_of, content))
-    if content is not None and not isinstance(content, str):
-        raise RequestError("a message's content must be a string or a list of parts", "messages")
-    return content or ""
-
-
-def _text_of(part: object) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if not isinstance(part, Mapping) or kind != "text":
-        raise RequestError(f"content of type {kind!r} is not supported, only text", "messages")
-    if not isinstance(text := part.get("text"), str):
-        raise RequestError("a text part must have a string under 'text'", "messages")
-    return text

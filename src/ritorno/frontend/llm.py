@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -13,18 +14,23 @@ from ritorno.core.errors import RequestError
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.startup import load_engine, locate_checkpoint
-from ritorno.frontend.chat_template import Message
+from ritorno.frontend.chat_messages import Message
 from ritorno.frontend.drive import drive
 from ritorno.frontend.outputs import RequestOutput, request_output
+from ritorno.frontend.requests import Prompt
 from ritorno.frontend.text_model import TextModel
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
+GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-_PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+_PROMPT_KEYS = {
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+}
 _DEFAULT_MAX_TOKENS = 16
-
-_Encoded = tuple[str | None, Sequence[int], str | None]  # Text, token ids and cache salt.
 
 
 class LLM:
@@ -40,13 +46,14 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: GivenPrompt | Sequence[GivenPrompt],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, token ids, or a mapping with "prompt" or
-        "prompt_token_ids" and perhaps "cache_salt". `use_tqdm` shows a progress bar."""
+        "prompt_token_ids" and perhaps "cache_salt", "multi_modal_data" and "mm_processor_kwargs".
+        `use_tqdm` shows a progress bar."""
         batch: Any = prompts
         if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
             batch = [batch]
@@ -60,14 +67,16 @@ class LLM:
         use_tqdm: bool = False,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         conversations: Any = messages
         if not messages or not isinstance(messages[0], list | tuple):
             conversations = [messages]
         variables = {"add_generation_prompt": add_generation_prompt, **(chat_template_kwargs or {})}
-        prompts: list[_Encoded] = [
-            (*self._text.chat_prompt(conversation, variables), None)
+        most = self._builder.max_model_len
+        prompts = [
+            self._text.chat_prompt(conversation, most, variables, image_options=mm_processor_kwargs)
             for conversation in conversations
         ]
         return self._run(prompts, sampling_params, use_tqdm)
@@ -78,21 +87,26 @@ class LLM:
             report: dict[str, Any] = msgspec.to_builtins(self._engine.graph_report(), str_keys=True)
         return report
 
-    def _encode(self, prompt: Prompt) -> _Encoded:
-        if isinstance(prompt, str):
-            return prompt, self._text.tokenizer.encode(prompt), None
-        if not isinstance(prompt, Mapping):
-            if not hasattr(prompt, "__len__"):
-                raise RequestError(f"a prompt cannot be {prompt!r}", "prompt")
-            return None, prompt, None
-        if unknown := prompt.keys() - _PROMPT_KEYS:
+    def _encode(self, given: GivenPrompt) -> Prompt:
+        fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"prompt": given}
+        if unknown := fields.keys() - _PROMPT_KEYS:
             raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
-        text, tokens, _ = self._encode(prompt.get("prompt_token_ids", prompt.get("prompt", "")))
-        salt = prompt.get("cache_salt")
-        return text, tokens, None if salt is None else str(salt)
+        content = fields.get("prompt_token_ids", fields.get("prompt", ""))
+        images = _images_of(fields.get("multi_modal_data") or {})
+        if isinstance(content, str):
+            most, options = self._builder.max_model_len, fields.get("mm_processor_kwargs")
+            prompt = self._text.prompt(content, most, images=images, image_options=options)
+        elif images:
+            raise RequestError("a prompt with images must be a text", "prompt")
+        elif hasattr(content, "__len__"):
+            prompt = Prompt(content)
+        else:
+            raise RequestError(f"a prompt cannot be {content!r}", "prompt")
+        salt = fields.get("cache_salt")
+        return replace(prompt, cache_salt=None if salt is None else str(salt))
 
     def _run(
-        self, prompts: Sequence[_Encoded], params: Params, show_progress: bool
+        self, prompts: Sequence[Prompt], params: Params, show_progress: bool
     ) -> list[RequestOutput]:
         if params is None:
             params = self._text.params(max_tokens=_DEFAULT_MAX_TOKENS)
@@ -101,8 +115,8 @@ class LLM:
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(params)} SamplingParams")
         groups = [
-            self._text.replies(self._builder.build(tokens, own_params, salt))
-            for (_, tokens, salt), own_params in zip(prompts, params, strict=True)
+            self._text.replies(self._builder.build(prompt, own_params))
+            for prompt, own_params in zip(prompts, params, strict=True)
         ]
         replies = [reply for group in groups for reply in group]
         with (
@@ -113,6 +127,13 @@ class LLM:
                 if delta.finish_reason:
                     tick()
         return [
-            request_output(text, group, self._text.tokenizer)
-            for (text, _, _), group in zip(prompts, groups, strict=True)
+            request_output(prompt.text, group, self._text.tokenizer)
+            for prompt, group in zip(prompts, groups, strict=True)
         ]
+
+
+def _images_of(data: Mapping[str, Any]) -> list[object]:
+    for kind in data.keys() - {"image"}:
+        raise RequestError(f"{kind} is not supported in multi_modal_data, only image", "prompt")
+    images = data.get("image", [])
+    return list(images) if isinstance(images, list | tuple) else [images]

@@ -9,15 +9,23 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
-from ritorno.core.messages import EngineRequest
+from ritorno.core.messages import EngineRequest, ImageItem
 from ritorno.core.sampling_params import SamplingParams
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    text: str | None = None
+    images: tuple[ImageItem, ...] = ()
+    cache_salt: str | None = None
 
 
 class RequestBuilder:
     def __init__(
         self, limits: Limits, vocab_size: int, eos_tokens: Collection[int], seed: int | None
     ) -> None:
-        self._max_model_len = limits.max_model_len
+        self.max_model_len = limits.max_model_len
         self._vocab_size = vocab_size
         self._eos_tokens = frozenset(token for token in eos_tokens if 0 <= token < vocab_size)
         self._seeds = random.Random(seed)
@@ -25,16 +33,15 @@ class RequestBuilder:
 
     def build(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt,
         params: SamplingParams,
-        cache_salt: str | None = None,
         must_fit: bool = False,
     ) -> list[EngineRequest]:
         """A request for each choice. A `max_tokens` that overruns the context is refused if
         `must_fit`, and otherwise cut to it."""
         params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
-        max_tokens = self._max_tokens(len(prompt), params, must_fit)
-        tokens = self._checked_ids(prompt, "prompt")
+        max_tokens = self._max_tokens(len(prompt.tokens), params, must_fit)
+        tokens = self._checked_ids(prompt.tokens, "prompt")
         self._checked_ids(params.logit_bias or (), "logit_bias")
         stop_tokens = frozenset(self._checked_ids(params.stop_token_ids or (), "stop_token_ids"))
         if not params.ignore_eos:
@@ -48,7 +55,8 @@ class RequestBuilder:
                 max_tokens=max_tokens,
                 stop_tokens=stop_tokens,
                 noise_key=_noise_key(seed, choice),
-                cache_salt=cache_salt,
+                cache_salt=prompt.cache_salt,
+                images=prompt.images,
             )
             for choice in range(params.n)
         ]
@@ -56,7 +64,7 @@ class RequestBuilder:
     def _max_tokens(self, prompt_tokens: int, params: SamplingParams, must_fit: bool) -> int:
         if prompt_tokens == 0:
             raise RequestError("the prompt is empty", "prompt")
-        room = self._max_model_len - prompt_tokens
+        room = self.max_model_len - prompt_tokens
         wanted = params.max_tokens
         if room < (0 if wanted == 0 else 1):
             problem, param = " and leaves no room for a reply" if room == 0 else "", "prompt"
@@ -68,7 +76,7 @@ class RequestBuilder:
             return room if wanted is None else min(int(wanted), room)
         raise RequestError(
             f"prompt has {prompt_tokens:,} tokens{problem}; "
-            f"--max-model-len is {self._max_model_len:,}",
+            f"--max-model-len is {self.max_model_len:,}",
             param,
             code="context_length_exceeded",
         )

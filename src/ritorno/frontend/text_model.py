@@ -1,4 +1,4 @@
-"""The text side of a checkpoint: its tokenizer, chat template and generation defaults."""
+"""The user's side of a checkpoint: its tokenizer, chat template, images and sampling defaults."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,11 +10,13 @@ from ritorno.core.errors import CheckpointError, RequestError
 from ritorno.core.messages import EngineRequest
 from ritorno.core.sampling_params import MAX_STOP_TOKENS, SamplingParams
 from ritorno.engine.engine import Engine
-from ritorno.frontend.chat_template import ChatTemplate, Message
+from ritorno.frontend.chat_messages import Message, with_images_apart, with_plain_text
+from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.reply import Reply
-from ritorno.frontend.requests import RequestBuilder
+from ritorno.frontend.requests import Prompt, RequestBuilder
 from ritorno.frontend.stop_strings import StopStrings
 from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.models.registry import family_of
 
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -32,11 +34,20 @@ class TextModel:
             raise CheckpointError(f"in generation_config.json, {problem}") from None
 
         eos = generation.token_ids("eos_token_id")
-        eos += ModelConfig.read(folder, config.hf_overrides).token_ids("eos_token_id")
+        model = ModelConfig.read(folder, config.hf_overrides)
+        eos += model.token_ids("eos_token_id") or model.text().token_ids("eos_token_id")
         named = self.tokenizer.token_id(self._template.special_tokens.get("eos_token", ""))
         self._eos_tokens = {*eos} if named is None else {*eos, named}
         if len(self._eos_tokens) > MAX_STOP_TOKENS:
             raise CheckpointError(f"the checkpoint has over {MAX_STOP_TOKENS:,} eos tokens")
+
+        self._images = None
+        if model.has("vision_config"):
+            family_of(model)  # So that an unknown family is refused as the engine would refuse it.
+            # Only here, since importing Pillow would delay every other model's start.
+            from ritorno.frontend.images.prompts import ImagePrompts
+
+            self._images = ImagePrompts(config, folder, model, self.tokenizer)
 
     def request_builder(self, engine: Engine) -> RequestBuilder:
         return RequestBuilder(engine.limits, engine.vocab_size, self._eos_tokens, self._seed)
@@ -50,12 +61,35 @@ class TextModel:
     def chat_prompt(
         self,
         messages: Sequence[Message],
+        max_tokens: int,
         variables: Mapping[str, Any] | None = None,
         add_special_tokens: bool = False,
-    ) -> tuple[str, list[int]]:
+        image_options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
         """A template writes its own special tokens, so by default the tokenizer adds none."""
+        messages, images = (
+            with_images_apart(messages) if self._images else (with_plain_text(messages), [])
+        )
         text = self._template.render(messages, variables or {})
-        return text, self.tokenizer.encode(text, add_special_tokens)
+        return self.prompt(text, max_tokens, add_special_tokens, images, image_options)
+
+    def prompt(
+        self,
+        text: str,
+        max_tokens: int,
+        add_special_tokens: bool = True,
+        images: Sequence[object] = (),
+        image_options: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """`max_tokens` only spares the work on images that could not fit."""
+        if not images:
+            return Prompt(self.tokenizer.encode(text, add_special_tokens), text)
+        if not self._images:
+            raise RequestError("the model takes no images", "prompt")
+        tokens, items = self._images.encode(
+            text, images, image_options or {}, add_special_tokens, max_tokens
+        )
+        return Prompt(tokens, text, items)
 
     def replies(self, requests: Sequence[EngineRequest]) -> list[Reply]:
         """For requests that share their parameters."""

@@ -5,7 +5,7 @@ smaller step makes the same temporaries in the same order, only shorter, so it t
 offsets. The arena's size is therefore exact, known at start-up, and never changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ritorno.backends.buffers import Buffer, DType, Storage
@@ -58,12 +58,18 @@ def plan_slots(recording: Ops) -> list[Slot]:
 
 
 class Arena:
+    """One network's plan for the memory, which it shares with others that never run at its time."""
+
+    memory: Buffer
+    scratch: Buffer
+
     def __init__(self, backend: Backend, largest: Ops) -> None:
         self._slots = plan_slots(largest)
-        slot_bytes = max((slot.end for slot in self._slots), default=0)
-        self.nbytes = slot_bytes + backend.scratch_bytes(largest.launches)
-        self.memory = backend.allocate(self.nbytes, 1, DType.BYTE)
-        self.scratch = self.memory.slice(slot_bytes, self.nbytes)
+        self._slot_bytes = max((slot.end for slot in self._slots), default=0)
+        self.nbytes = self._slot_bytes + backend.scratch_bytes(largest.launches)
+
+    def occupy(self, memory: Buffer) -> None:
+        self.memory, self.scratch = memory, memory.slice(self._slot_bytes, self.nbytes)
 
     def place(self, recording: Ops) -> None:
         """Give a recording's temporaries their addresses."""
@@ -85,3 +91,10 @@ class Arena:
         """None if the buffer lives outside the arena."""
         offset = buffer.address - self.memory.address
         return offset if 0 <= offset < self.nbytes else None
+
+
+def allocate_arenas(backend: Backend, arenas: Collection[Arena]) -> Buffer:
+    memory = backend.allocate(max(arena.nbytes for arena in arenas), 1, DType.BYTE)
+    for arena in arenas:
+        arena.occupy(memory)
+    return memory

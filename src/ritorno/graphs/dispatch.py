@@ -25,6 +25,6 @@ def choose(
         return Fallback.LONG_PREFILL
     sizes = plan.sizes[step.kind]
     if step.tokens > sizes[-1]:
-        return Fallback.TOO_MANY_TOKENS
+        return Fallback.IMAGE_TOO_LARGE if step.kind is Kind.ENCODER else Fallback.TOO_MANY_TOKENS
     key = GraphKey(step.kind, sizes[bisect_left(sizes, step.tokens)])
     return Fallback.RETIRED if key in retired else key

@@ -4,13 +4,22 @@ import dataclasses
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.dispatch import StepShape, choose
-from ritorno.graphs.plan import CapturePlan, Fallback, GraphKey, StepLimits, make_plan
+from ritorno.graphs.plan import (
+    TARGET_KINDS,
+    CapturePlan,
+    Fallback,
+    GraphKey,
+    Kind,
+    StepLimits,
+    make_plan,
+)
 from ritorno.graphs.recorder import Recorder, Recording
 from ritorno.graphs.self_check import Footprint, Mismatch, check_replay
 from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics
@@ -24,14 +33,19 @@ class GraphExecutor:
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorders: Mapping[Kind, Recorder],
         config: GraphConfig,
         limits: StepLimits,
         load_warm_up: Callable[[GraphKey], None],
         verify_every: int | None = None,
     ) -> None:
         """`load_warm_up` fills the step's inputs with work for a graph that changes no state."""
-        self.recorder = recorder
+        self.recorders = recorders
+        arenas = [recorder.arena for recorder in recorders.values()]
+        self.memory = allocate_arenas(recorders[Kind.MIXED].backend, arenas)
+        self._weakest_op = min(
+            (one.weakest_op for one in recorders.values()), key=lambda op: op.support
+        )
         self._config = config
         self._limits = limits
         self._load_warm_up = load_warm_up
@@ -39,7 +53,7 @@ class GraphExecutor:
         self._statistics = Statistics()
         self._capture(config)
         if self.plan.mode is not (wanted := config.mode or GraphMode.FULL):
-            op = recorder.weakest_op
+            op = self._weakest_op
             logger.warning(
                 "graph mode %s steps down to %s: the op %s supports only %s",
                 *(wanted, self.plan.mode, op.__name__, op.support.name),
@@ -51,13 +65,17 @@ class GraphExecutor:
             raise ConfigError(f"there are no graphs to recapture: the mode is {self.plan.mode}")
         self._capture(dataclasses.replace(self._config, capture_sizes=sizes))
 
-    def run(self, step: StepShape, footprint: Callable[[], Footprint]) -> Mismatch | None:
+    def run(
+        self, step: StepShape, footprint: Callable[[], Footprint], recorder: Recorder | None = None
+    ) -> Mismatch | None:
         """Run the step whose inputs are loaded. If its replay was checked and found wrong, the
-        step has the eager result all the same, and the mismatch is returned."""
+        step has the eager result all the same, and the mismatch is returned. A step too large for
+        the arena brings a `recorder` of its own."""
+        recorder = recorder or self.recorders[step.kind]
         choice = choose(step, self.plan, self._retired)
         mismatch = None
         if isinstance(choice, Fallback):
-            self.recorder.run(self.recorder.eager(step.tokens))
+            recorder.run_eagerly(step.tokens)
         elif self._is_check_due():
             mismatch = self.check(choice, step.tokens, footprint())
             if mismatch:
@@ -65,10 +83,12 @@ class GraphExecutor:
                 self._retired.add(choice)
                 choice = Fallback.RETIRED
         else:
-            self.recorder.run(self.graphs[choice])
+            recorder.run(self.graphs[choice])
         self._statistics.count(step, choice)
         if logger.isEnabledFor(logging.DEBUG):
-            steps = self._statistics.steps()
+            steps = self._statistics.steps(
+                TARGET_KINDS if step.kind in TARGET_KINDS else [step.kind]
+            )
             how = "eager" if isinstance(choice, Fallback) else "replayed"
             logger.debug(
                 "%s step of %d tokens: %s (%s); %d of %d steps replayed",
@@ -78,7 +98,7 @@ class GraphExecutor:
 
     def check(self, key: GraphKey, tokens: int, footprint: Footprint) -> Mismatch | None:
         """Run the loaded step both eagerly and on the graph `key`, and compare."""
-        return check_replay(self.recorder, key, self.graphs[key], tokens, footprint)
+        return check_replay(self.recorders[key.kind], key, self.graphs[key], tokens, footprint)
 
     def report(self) -> GraphReport:
         statistics = self._statistics
@@ -96,10 +116,13 @@ class GraphExecutor:
         return GraphReport(
             mode=str(self.plan.mode),
             capture_seconds=self._capture_seconds,
-            arena_bytes=self.recorder.arena.nbytes,
+            arena_bytes=self.memory.rows,
             graphs=rows,
-            steps=statistics.steps(),
-            histogram=statistics.sorted_histogram(),
+            steps=statistics.steps(TARGET_KINDS),
+            histogram=statistics.sorted_histogram(self._limits.kinds),
+            encoder_steps=statistics.steps([Kind.ENCODER])
+            if Kind.ENCODER in self.recorders
+            else None,
         )
 
     def _is_check_due(self) -> bool:
@@ -108,7 +131,7 @@ class GraphExecutor:
 
     def _capture(self, config: GraphConfig) -> None:
         started = time.perf_counter()
-        plan = make_plan(config, self._limits, self.recorder.weakest_op.support)
+        plan = make_plan(config, self._limits, self._weakest_op.support)
         with _collector_paused():
             graphs = self._capture_plan(plan)
         if missing := [str(key) for key in plan.graph_keys() if key not in graphs]:
@@ -118,7 +141,7 @@ class GraphExecutor:
         self._capture_seconds = time.perf_counter() - started
         logger.info(
             "graphs: mode %s, %d captured in %.3f s, arena %s bytes",
-            *(plan.mode, len(graphs), self._capture_seconds, f"{self.recorder.arena.nbytes:,}"),
+            *(plan.mode, len(graphs), self._capture_seconds, f"{self.memory.rows:,}"),
         )
         for kind, sizes in plan.sizes.items():
             logger.info("%s graph sizes: %s", kind, list(sizes))
@@ -127,15 +150,16 @@ class GraphExecutor:
         graphs = {}
         keys = plan.graph_keys()
         for key in keys:
+            recorder = self.recorders[key.kind]
             for done in range(1, self._config.warmups + 1):
                 self._load_warm_up(key)
-                self.recorder.run(self.recorder.eager(key.size))
+                recorder.run_eagerly(key.size)
                 logger.debug("warm-up %d of %d for the %s", done, self._config.warmups, key)
             if plan.is_piecewise(key.kind):
                 needed = self._limits.support_needed(key.kind)
-                graphs[key] = self.recorder.piecewise(key.size, needed)
+                graphs[key] = recorder.piecewise(key.size, needed)
             else:
-                graphs[key] = self.recorder.full(key.size)
+                graphs[key] = recorder.full(key.size)
             logger.debug("captured the %s, %d of %d", key, len(graphs), len(keys))
         return graphs
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ritorno.core.errors import ConfigError
-from ritorno.graphs.plan import Kind
+from ritorno.graphs.plan import TARGET_KINDS
 from ritorno.graphs.statistics import GraphReport
 
 
@@ -30,7 +30,7 @@ class Traffic:
 
 def traffic_of(report: GraphReport) -> list[Traffic]:
     traffic = []
-    for kind in Kind:
+    for kind in TARGET_KINDS:
         if sizes := sorted(graph.size for graph in report.graphs if graph.kind == kind):
             steps = report.histogram.get(kind, {})
             held = {tokens: count for tokens, count in steps.items() if 0 < tokens <= sizes[-1]}

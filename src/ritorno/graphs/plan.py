@@ -15,6 +15,11 @@ class Kind(StrEnum):
     DECODE = "decode"
     MIXED = "mixed"
     """A step with any prefill in it."""
+    ENCODER = "encoder"
+
+
+TARGET_KINDS = (Kind.DECODE, Kind.MIXED)
+"""The steps of the language model that is served."""
 
 
 class Fallback(StrEnum):
@@ -25,6 +30,7 @@ class Fallback(StrEnum):
     UNSUPPORTED_OP = "unsupported_op"
     LONG_PREFILL = "long_prefill"
     TOO_MANY_TOKENS = "too_many_tokens"
+    IMAGE_TOO_LARGE = "image_too_large"
     RETIRED = "retired"
 
 
@@ -42,6 +48,11 @@ class StepLimits:
     max_sequences: int
     max_tokens: int
     draft_tokens: int = 0
+    encoder_budgets: tuple[int, ...] = ()
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return TARGET_KINDS + (Kind.ENCODER,) * bool(self.encoder_budgets)
 
     def largest(self, kind: Kind) -> int:
         """The most tokens that a step of this kind can have."""
@@ -51,7 +62,7 @@ class StepLimits:
 
     def support_needed(self, kind: Kind) -> Support:
         """The lowest level of op that a graph of this kind can hold."""
-        if kind is Kind.MIXED:
+        if kind is not Kind.DECODE:
             return Support.ALWAYS
         return Support.UNIFORM_BATCH if self.draft_tokens else Support.UNIFORM_SINGLE_TOKEN_DECODE
 
@@ -63,8 +74,11 @@ class CapturePlan:
     """Ascending, for each kind of step that has graphs."""
     without_graphs: Mapping[Kind, Fallback]
     prefill_limit: int
+    support: Support
 
     def is_piecewise(self, kind: Kind) -> bool:
+        if kind is Kind.ENCODER:
+            return self.support < Support.ALWAYS
         return self.mode is GraphMode.PIECEWISE or (
             self.mode is GraphMode.FULL_AND_PIECEWISE and kind is Kind.MIXED
         )
@@ -81,23 +95,27 @@ def make_plan(config: GraphConfig, limits: StepLimits, support: Support) -> Capt
     mode = allowed_mode(wanted, limits, support)
     without_graphs: dict[Kind, Fallback] = {}
     if wanted is GraphMode.NONE:
-        without_graphs = dict.fromkeys(Kind, Fallback.DISABLED)
+        without_graphs = dict.fromkeys(limits.kinds, Fallback.DISABLED)
     elif wanted is GraphMode.FULL_DECODE_ONLY:
         without_graphs[Kind.MIXED] = Fallback.MODE
         if mode is GraphMode.NONE:
             without_graphs[Kind.DECODE] = Fallback.UNSUPPORTED_OP
     elif config.only_prefill:
         without_graphs[Kind.DECODE] = Fallback.MODE
+    if limits.encoder_budgets and config.encoder_graphs is False:
+        without_graphs[Kind.ENCODER] = Fallback.DISABLED
 
     sizes = {
-        kind: capture_sizes(config, limits.largest(kind))
-        for kind in Kind
+        kind: limits.encoder_budgets
+        if kind is Kind.ENCODER
+        else capture_sizes(config, limits.largest(kind))
+        for kind in limits.kinds
         if kind not in without_graphs
     }
     prefill_limit = config.prefill_limit
     if prefill_limit is None:
         prefill_limit = config.max_capture_size or limits.max_tokens
-    return CapturePlan(mode, sizes, without_graphs, prefill_limit)
+    return CapturePlan(mode, sizes, without_graphs, prefill_limit, support)
 
 
 def allowed_mode(wanted: GraphMode, limits: StepLimits, support: Support) -> GraphMode:

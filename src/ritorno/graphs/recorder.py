@@ -34,7 +34,9 @@ class Recording:
 
 class Recorder:
     def __init__(self, backend: Backend, trace: Trace, max_tokens: int) -> None:
+        """Nothing can be recorded until its arena has been given memory."""
         self.backend = backend
+        self.max_tokens = max_tokens
         self._trace = trace
         largest = self._trace_step(max_tokens)
         self.arena = Arena(backend, largest)
@@ -65,6 +67,9 @@ class Recorder:
 
     def run(self, recording: Recording) -> None:
         self.backend.run(self.programs(recording))
+
+    def run_eagerly(self, tokens: int) -> None:
+        self.run(self.eager(tokens))
 
     def _trace_step(self, tokens: int) -> Ops:
         ops = Ops(self.backend.activation_dtype)

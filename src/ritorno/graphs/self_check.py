@@ -32,9 +32,9 @@ class State:
 class Footprint:
     """Everything outside the arena that a step's launches could change."""
 
-    results: Buffer
-    """The live rows."""
     states: Sequence[State]
+    results: Buffer | None = None
+    """The live rows."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,9 @@ def check_replay(
     backend = recorder.backend
     eager = recorder.eager(tokens)
     owned = [_row(state, row) for state in footprint.states for row in state.owned_rows]
-    owned.append(_Region("the results", footprint.results))
-    backend.fill_with_nan(footprint.results)
+    if footprint.results:
+        owned.append(_Region("the results", footprint.results))
+        backend.fill_with_nan(footprint.results)
     before = _read(backend, owned)
 
     def rewind() -> None:

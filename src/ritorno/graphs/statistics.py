@@ -1,6 +1,7 @@
 """Counts of how steps ran, and the report that is made of them."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -37,13 +38,14 @@ class GraphReport:
     graphs: list[GraphRow]
     steps: StepCounts
     histogram: dict[str, dict[int, Annotated[int, Meta(ge=0, lt=2**53)]]]
+    encoder_steps: StepCounts | None = None
 
 
 @dataclass
 class Statistics:
     replays: Counter[GraphKey] = field(default_factory=Counter)
     live_tokens: Counter[GraphKey] = field(default_factory=Counter)
-    eager: Counter[Fallback] = field(default_factory=Counter)
+    eager: Counter[tuple[Kind, Fallback]] = field(default_factory=Counter)
     histogram: defaultdict[Kind, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
 
     def count(self, step: StepShape, choice: GraphKey | Fallback) -> None:
@@ -51,15 +53,18 @@ class Statistics:
             self.replays[choice] += 1
             self.live_tokens[choice] += step.tokens
         else:
-            self.eager[choice] += 1
+            self.eager[step.kind, choice] += 1
         # The histogram is for choosing sizes, and no size would make a long prefill replay.
         if choice is not Fallback.LONG_PREFILL:
             self.histogram[step.kind][step.tokens] += 1
 
-    def steps(self) -> StepCounts:
-        replayed = self.replays.total()
-        eager = {str(reason): count for reason, count in self.eager.items()}
-        return StepCounts(replayed + self.eager.total(), replayed, eager)
+    def steps(self, kinds: Container[Kind]) -> StepCounts:
+        replayed = sum(count for key, count in self.replays.items() if key.kind in kinds)
+        eager: Counter[str] = Counter()
+        for (kind, reason), count in self.eager.items():
+            if kind in kinds:
+                eager[str(reason)] += count
+        return StepCounts(replayed + eager.total(), replayed, dict(eager))
 
-    def sorted_histogram(self) -> dict[str, dict[int, int]]:
-        return {str(kind): dict(sorted(self.histogram[kind].items())) for kind in Kind}
+    def sorted_histogram(self, kinds: Iterable[Kind]) -> dict[str, dict[int, int]]:
+        return {str(kind): dict(sorted(self.histogram[kind].items())) for kind in kinds}

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 
 from ritorno.backends.buffers import CacheShape
+from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.weights import Weights
 
 
 @dataclass(frozen=True)
 class Blueprint:
     weights: Weights
+    image_settings: ModelConfig | None = None
+    """None if the model is to be built without its encoder."""
     caches: list[CacheShape] = field(default_factory=list)
     states: list[int] = field(default_factory=list)
     """The float32 values that each recurrent op keeps for a sequence."""

@@ -11,6 +11,7 @@ from ritorno.checkpoint.weights import Weights
 from ritorno.layers.projection import Projection, RmsNorm
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import Pass, StepInputs
+from ritorno.layers.vision import VisionEncoder
 
 
 class Mixer(Protocol):
@@ -64,6 +65,8 @@ class Decoder:
         logits_scale: float = 1,
     ) -> None:
         hidden = config.size("hidden_size")
+        self.encoder: VisionEncoder | None = None
+        self.position_axes = rope.axes if rope else 1
         self.vocab_size = config.size("vocab_size")
         self.max_positions = (
             rope.max_positions
@@ -78,7 +81,9 @@ class Decoder:
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles = self._rope.angles(ops, step.positions) if self._rope else None
-        hidden = ops.embed(step.tokens, self._embedding, self._embedding_scale)
+        hidden = ops.embed(
+            step.tokens, self._embedding, self._embedding_scale, step.image_cache, step.image_rows
+        )
         current = Pass(step, hidden, angles)
         for block in self._blocks:
             # Once the last mixer has seen them, the other rows have no further use.

@@ -43,3 +43,13 @@ class RmsNorm:
 
     def __call__(self, ops: Ops, source: Buffer, gate: Buffer | None = None) -> Buffer:
         return ops.rms_norm(source, self._weight, self._epsilon, gate, self._groups)
+
+
+class LayerNorm:
+    def __init__(self, weights: Weights, name: str, size: int, epsilon: float) -> None:
+        self._weight = weights.vector({f"{name}.weight": size})
+        self._bias = weights.vector({f"{name}.bias": size})
+        self._epsilon = epsilon
+
+    def __call__(self, ops: Ops, source: Buffer) -> Buffer:
+        return ops.layer_norm(source, self._weight, self._bias, self._epsilon)

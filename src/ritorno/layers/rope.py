@@ -1,6 +1,7 @@
 """Rotary position frequencies, and the ways of stretching them to longer contexts."""
 
 import math
+from collections.abc import Sequence
 
 from ritorno.backends.buffers import Buffer
 from ritorno.backends.ops import Ops
@@ -14,9 +15,18 @@ _TYPES = ("default", "linear", "llama3", "yarn")
 class Rope:
     """Each scaling keeps some share of a frequency as trained, and divides the rest by a factor."""
 
-    def __init__(self, weights: Weights, config: ModelConfig, head_size: int) -> None:
+    def __init__(
+        self, weights: Weights, config: ModelConfig, head_size: int, sections: Sequence[int] = ()
+    ) -> None:
+        """With `sections`, so many frequencies in turn follow each of three axes: M-RoPE."""
         rope = config.rope()
         kind = rope.get("rope_type", str, "default")
+        if sections and kind == "mrope":
+            kind = "default"
+        if sections and sum(sections) != head_size // 2:
+            raise CheckpointError(
+                f"mrope_section {list(sections)} does not add up to {head_size // 2}"
+            )
         if kind not in _TYPES:
             raise CheckpointError(f"rope type {kind!r} is not supported, only {', '.join(_TYPES)}")
         if rope.positive("partial_rotary_factor", 1) != 1:
@@ -39,15 +49,28 @@ class Rope:
             self.max_positions = max(self.max_positions, int(trained * factor))
             kept = _yarn_kept(rope, head_size, theta, trained)
             self._scale = _yarn_scale(rope, factor)
-        self._frequencies = weights.constant(
-            [
-                frequency * (share + (1 - share) / factor)
-                for frequency, share in zip(frequencies, kept, strict=True)
-            ]
+        frequencies = [
+            frequency * (share + (1 - share) / factor)
+            for frequency, share in zip(frequencies, kept, strict=True)
+        ]
+        self.axes = 3 if sections else 1
+        axis_of = [number % 3 for number, size in enumerate(sections) for _ in range(size)]
+        self._frequencies = by_axis(
+            weights, frequencies, axis_of or [0] * len(frequencies), self.axes
         )
 
     def angles(self, ops: Ops, positions: Buffer) -> Buffer:
         return ops.rope_angles(positions, self._frequencies, self._scale)
+
+
+def by_axis(
+    weights: Weights, frequencies: Sequence[float], axis_of: Sequence[int], axes: int
+) -> Buffer:
+    """A row for each axis, with zeros for the frequencies that follow another."""
+    pairs = list(zip(frequencies, axis_of, strict=True))
+    return weights.constant(
+        *([value * (own == axis) for value, own in pairs] for axis in range(axes))
+    )
 
 
 def _ramp(value: float, start: float, end: float) -> float:

@@ -10,6 +10,7 @@ from ritorno.backends.buffers import Buffer, KVCache, Recurrence, Sequences
 class StepInputs:
     tokens: Buffer
     positions: Buffer
+    """With a column for each of the model's axes."""
     slots: Buffer
     """Where in the KV cache each token's keys and values go."""
     sequences: Sequences
@@ -19,6 +20,9 @@ class StepInputs:
     caches: Sequence[KVCache]
     states: Sequence[Buffer]
     """Like the caches, by the numbers that the model's Blueprint gave out."""
+    image_cache: Buffer | None = None
+    image_rows: Buffer | None = None
+    """For each token, the row of the image cache that replaces its embedding, if not negative."""
 
 
 @dataclass(frozen=True)

@@ -53,14 +53,17 @@ def transformer(
     attention: AttentionSpec,
     windows: Sequence[int | None],
     feed_forward: Callable[[int, str], FeedForward] | None = None,
+    *,
+    prefix: str = "model",
+    rope_sections: Sequence[int] = (),
 ) -> Decoder:
     """`windows` has each layer's sliding window. `feed_forward` takes a layer's number and the name
     of its MLP, and by default makes a gated one with no bias."""
     weights, hidden = blueprint.weights, config.size("hidden_size")
-    rope = Rope(weights, config, attention.head_size)
+    rope = Rope(weights, config, attention.head_size, rope_sections)
     blocks = []
     for layer, window in enumerate(windows):
-        name = f"model.layers.{layer}"
+        name = f"{prefix}.layers.{layer}"
         mixer = Attention(blueprint, f"{name}.self_attn", hidden, attention, window)
         mlp = (
             feed_forward(layer, f"{name}.mlp")
@@ -68,4 +71,5 @@ def transformer(
             else gated_mlp(weights, f"{name}.mlp", config)
         )
         blocks.append(two_part_block(weights, name, config, mixer, mlp))
-    return Decoder(config, weights, blocks, hidden_norm(weights, "model.norm", config), rope)
+    norm = hidden_norm(weights, f"{prefix}.norm", config)
+    return Decoder(config, weights, blocks, norm, rope, embedding=f"{prefix}.embed_tokens")

@@ -6,9 +6,9 @@ import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HOST_DTYPES, HostArray
-from ritorno.core.step import NO_SLOT, Chunk
-from ritorno.graphs.plan import GraphKey
-from ritorno.graphs.self_check import Mismatch
+from ritorno.core.step import NO_SLOT
+from ritorno.graphs.plan import GraphKey, Kind
+from ritorno.graphs.self_check import Footprint, Mismatch
 from ritorno.runner import layout
 from ritorno.runner.rehearsal import random_chunks
 from ritorno.runner.runner import Runner
@@ -27,25 +27,29 @@ def verify_graphs(runner: Runner) -> Iterator[tuple[GraphKey, Mismatch | None]]:
 def time_launches(runner: Runner, key: GraphKey, repeats: int = 5) -> list[float]:
     """The median seconds of each launch of a graph, with every row live."""
     _load_random_step(runner, key, key.size)
-    programs = runner.executor.recorder.programs(runner.executor.graphs[key])
+    programs = runner.executor.recorders[key.kind].programs(runner.executor.graphs[key])
     runs = [runner.backend.time(programs) for _ in range(repeats)]
     seconds: list[float] = np.median(runs, axis=0).tolist()
     return seconds
 
 
 def _check(runner: Runner, key: GraphKey, tokens: int) -> Mismatch | None:
-    chunks = _load_random_step(runner, key, tokens)
-    live_tokens = layout.shape_of(chunks, runner.limits).tokens
-    return runner.executor.check(key, live_tokens, runner.footprint(chunks))
+    return runner.executor.check(key, *_load_random_step(runner, key, tokens))
 
 
-def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> list[Chunk]:
-    """Its context is random keys, values and states, which costs far less than computing one."""
+def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, Footprint]:
+    """Returns its live tokens too. Its context is random keys, values and states, which costs far
+    less than computing one."""
+    if runner.images and key.kind is Kind.ENCODER:
+        return runner.images.load_random(tokens, key.size)
     chunks = random_chunks(key.kind, tokens, runner.limits, runner.model.vocab_size)
     blocks = [block for chunk in chunks for block in chunk.blocks]
     slots = [chunk.state.source for chunk in chunks if chunk.state.source != NO_SLOT]
     targets = [(cache.blocks, blocks) for cache in runner.caches]
     targets += [(state, slots) for state in runner.states]
+    if runner.images:
+        image_rows = {row for chunk in chunks for row in chunk.image_rows or ()} - {NO_SLOT}
+        targets.append((runner.images.cache, sorted(image_rows)))
     longest = max(buffer.columns + len(rows) for buffer, rows in targets)
     noise = np.random.default_rng(tokens).standard_normal(longest, np.float32)
     for buffer, rows in targets:
@@ -54,4 +58,4 @@ def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> list[Chunk]
         for shift, row in enumerate(rows):
             runner.backend.write(buffer, stored[shift : shift + buffer.columns], row)
     runner.load(chunks)
-    return chunks
+    return layout.shape_of(chunks, runner.limits).tokens, runner.footprint(chunks)

@@ -1,9 +1,10 @@
 """The sections of the step buffer, and how a step's chunks fill them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ritorno.backends.buffers import MOVE_WORDS
 from ritorno.core.config import Limits
+from ritorno.core.messages import EngineRequest, ImageItem
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.plan import Kind
@@ -58,6 +59,46 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
         "query_offsets": query_offsets,
         "state_moves": [word for chunk in chunks for word in chunk.state],
     }
+
+
+def image_sections(limits: Limits, position_axes: int) -> dict[str, Section]:
+    tokens = limits.max_num_batched_tokens
+    return {
+        "image_rows": Section(tokens, Padding.NO_SLOT),
+        "axis_positions": Section(tokens, width=position_axes),
+    }
+
+
+def image_contents(
+    chunks: Sequence[Chunk], requests: Mapping[int, EngineRequest], position_axes: int
+) -> dict[str, list[int]]:
+    rows: list[int] = []
+    positions: list[int] = []
+    for chunk in chunks:
+        span = range(chunk.start, chunk.end)
+        rows += chunk.image_rows or [NO_SLOT] * len(span)
+        positions += (
+            span if position_axes == 1 else grid_positions(requests[chunk.row].images, span)
+        )
+    return {"image_rows": rows, "axis_positions": positions}
+
+
+def grid_positions(images: Sequence[ImageItem], span: range) -> list[int]:
+    """M-RoPE's time, row and column of each token. An image takes as many positions as its longer
+    side has tokens, and text goes on from there on all three axes."""
+    positions: list[int] = []
+    at, saved = span.start, 0
+    for item in images:
+        for text in range(at, min(item.start, span.stop)):
+            positions += [text - saved] * 3
+        origin = item.start - saved
+        for token in range(max(at, item.start), min(item.end, span.stop)):
+            row, column = divmod(token - item.start, item.columns)
+            positions += origin, origin + row, origin + column
+        at, saved = max(at, item.end), saved + item.tokens - max(item.rows, item.columns)
+    for text in range(at, span.stop):
+        positions += [text - saved] * 3
+    return positions
 
 
 def shape_of(chunks: Sequence[Chunk], limits: Limits) -> StepShape:

@@ -51,10 +51,11 @@ def random_chunks(kind: Kind, tokens: int, limits: Limits, vocab_size: int) -> l
         blocks = [free_blocks.pop() for _ in range(limits.blocks_for(end))]
         logits = range(start if scores_prompt else end - 1, end)
         admission = Admission(request, prompt)
-        move = _random_move(rng, index, row, count, limits)
-        chunks.append(
-            Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission, move)
-        )
+        chunk = Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission)
+        chunk.state = _random_move(rng, index, row, count, limits)
+        if limits.images and kind is Kind.MIXED:
+            chunk.image_rows = rng.choices([NO_SLOT, 0, limits.images.cache_tokens - 1], k=count)
+        chunks.append(chunk)
     return chunks
 
 

@@ -10,13 +10,14 @@ from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.messages import EngineRequest
 from ritorno.core.step import NO_SLOT, Chunk, StepResult
 from ritorno.graphs.executor import GraphExecutor
-from ritorno.graphs.plan import GraphKey, StepLimits
+from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.recorder import Recorder
-from ritorno.graphs.self_check import Footprint, State
+from ritorno.graphs.self_check import Footprint, Mismatch, State
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.interface import Model
 from ritorno.runner import layout
+from ritorno.runner.images import ImageRunner
 from ritorno.runner.rehearsal import warm_up_chunks
 from ritorno.runner.step_buffer import StepBuffer
 from ritorno.runner.tables import RequestTables
@@ -49,22 +50,40 @@ class Runner:
         ]
         self.limits = limits
         self._tables = RequestTables(backend, limits, model.vocab_size)
-        self._step_buffer = StepBuffer(backend, layout.sections(limits))
+        sections = layout.sections(limits)
+        self.images = None
+        if model.encoder and limits.images:
+            self.images = ImageRunner(backend, model.encoder, limits.images)
+        self._has_image_sections = bool(self.images) or model.position_axes > 1
+        if self._has_image_sections:
+            sections |= layout.image_sections(limits, model.position_axes)
+        self._step_buffer = StepBuffer(backend, sections)
         self._results = backend.allocate(limits.max_num_batched_tokens, RESULT_WORDS, DType.INT32)
         self._requests: dict[int, EngineRequest] = {}  # By row.
+        recorders = dict.fromkeys(
+            TARGET_KINDS, Recorder(backend, self._trace, limits.max_num_batched_tokens)
+        )
+        if self.images:
+            recorders[Kind.ENCODER] = self.images.recorder
+        budgets = limits.images.budgets if limits.images else ()
         self.executor = GraphExecutor(
-            Recorder(backend, self._trace, limits.max_num_batched_tokens),
+            recorders,
             config.graphs,
-            StepLimits(limits.max_num_seqs, limits.max_num_batched_tokens),
+            StepLimits(limits.max_num_seqs, limits.max_num_batched_tokens, encoder_budgets=budgets),
             self._load_warm_up,
             config.verify_graphs_every,
         )
 
     def submit(self, chunks: Sequence[Chunk]) -> PendingResult:
         """Start a step. The function returned collects it, and the next may be submitted first."""
+        mismatches: list[Mismatch | None] = []
+        if self.images:
+            encodings = [encoding for chunk in chunks for encoding in chunk.encodings]
+            mismatches += self.images.encode(encodings, self.executor)
         self.load(chunks)
         shape = layout.shape_of(chunks, self.limits)
-        mismatch = self.executor.run(shape, lambda: self.footprint(chunks))
+        mismatches.append(self.executor.run(shape, lambda: self.footprint(chunks)))
+        state_lost = any(mismatch and mismatch.wrote_outside for mismatch in mismatches)
         listed = self._logprobs_wanted(chunks)
         read = self.backend.read(self._results.slice(0, len(listed)))
 
@@ -75,9 +94,7 @@ class Runner:
                 for entry, count in enumerate(listed)
                 if count is not None
             }
-            return StepResult(
-                decode_tokens(rows), logprobs, bool(mismatch and mismatch.wrote_outside)
-            )
+            return StepResult(decode_tokens(rows), logprobs, state_lost)
 
         return collect
 
@@ -87,7 +104,10 @@ class Runner:
             if chunk.admission:
                 self._requests[chunk.row] = chunk.admission.request
             self._tables.update(chunk)
-        self._step_buffer.upload(layout.contents(chunks, self.limits.block_size))
+        contents = layout.contents(chunks, self.limits.block_size)
+        if self._has_image_sections:
+            contents |= layout.image_contents(chunks, self._requests, self.model.position_axes)
+        self._step_buffer.upload(contents)
 
     def footprint(self, chunks: Sequence[Chunk]) -> Footprint:
         block_size, blocks_for = self.limits.block_size, self.limits.blocks_for
@@ -107,7 +127,7 @@ class Runner:
         ]
         states.append(State("token history row", self._tables.history, [c.row for c in chunks]))
         entries = sum(len(chunk.logit_positions) for chunk in chunks)
-        return Footprint(self._results.slice(0, entries), states)
+        return Footprint(states, self._results.slice(0, entries))
 
     def _logprobs_wanted(self, chunks: Sequence[Chunk]) -> list[int | None]:
         """For each entry of the results, how many best tokens to list, if anything."""
@@ -121,7 +141,10 @@ class Runner:
         return wanted
 
     def _load_warm_up(self, key: GraphKey) -> None:
-        self.load(warm_up_chunks(key, self.limits, self._tables.spare_row))
+        if self.images and key.kind is Kind.ENCODER:
+            self.images.load_random(key.size, key.size, writes=False)
+        else:
+            self.load(warm_up_chunks(key, self.limits, self._tables.spare_row))
 
     def _trace(self, ops: Ops, tokens: int) -> None:
         view, tables = self._step_buffer.view, self._tables
@@ -129,7 +152,7 @@ class Runner:
         positions, offsets = view("positions", tokens), view("query_offsets", sequences + 1)
         step = StepInputs(
             tokens=ops.lookup(tables.history, view("token_rows", tokens), positions),
-            positions=positions,
+            positions=view("axis_positions", tokens) if self._has_image_sections else positions,
             slots=view("slots", tokens),
             sequences=Sequences(
                 table_rows=view("table_rows", sequences),
@@ -141,6 +164,8 @@ class Runner:
             output_rows=view("output_rows", tokens),
             caches=self.caches,
             states=self.states,
+            image_cache=self.images.cache if self.images else None,
+            image_rows=view("image_rows", tokens) if self.images else None,
         )
         hidden = self.model.forward(ops, step)
 

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from ritorno.backends.buffers import Buffer, DType, LiveRows
-from ritorno.backends.interface import Backend
+from ritorno.backends.interface import Backend, HostArray
 from ritorno.core.step import NO_SLOT
 
 
@@ -49,12 +49,10 @@ class StepBuffer:
             raise ValueError(f"the section {name} has no room for {capacity} entries")
         start = self._starts[name]
         count = self._device.slice(start - 1, start)
-        first = self._device.slice(start, start + capacity * section.width)
-        return Buffer(
-            first.storage, capacity, section.width, DType.INT32, LiveRows(count), first.offset_bytes
-        )
+        words = self._device.slice(start, start + capacity * section.width)
+        return words.regrouped(capacity, LiveRows(count))
 
-    def upload(self, contents: Mapping[str, Sequence[int]]) -> None:
+    def upload(self, contents: Mapping[str, Sequence[int] | HostArray]) -> None:
         host = self._host
         for name, section in self._sections.items():
             values, start = contents[name], self._starts[name]

@@ -7,6 +7,7 @@ from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, FinishReason, TokenEvent
 from ritorno.core.step import Admission, Chunk, StepResult
 from ritorno.scheduler.block_pool import BlockPool
+from ritorno.scheduler.image_cache import ImageCache
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.states import StatePlanner
 
@@ -28,6 +29,7 @@ class Scheduler:
         self._limits = limits
         self._prefix_caching = prefix_caching
         self.states = None if limits.state_snapshots is None else StatePlanner(limits)
+        self.images = ImageCache(limits.images) if limits.images else None
         self._by_id: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
 
@@ -49,16 +51,19 @@ class Scheduler:
         budget = self._limits.max_num_batched_tokens
         if self.states:
             self.states.begin_step()
+        if self.images:
+            self.images.begin_step()
         # Preemption shortens the list from its end while this loop walks it from its start.
         for sequence in self.running:
             if sequence.awaits_last_token or not budget:
                 continue
-            count = self._chunk_tokens(sequence, budget)
-            if self._make_room(sequence, count):
-                budget -= self._advance(step, sequence, count)
+            end = self._chunk_end(sequence, budget)
+            if end > sequence.computed and self._make_room(sequence, end):
+                budget -= self._advance(step, sequence, end)
         while budget and self.waiting and (admission := self._admit(self.waiting[0])):
             sequence = self.waiting.popleft()
-            budget -= self._advance(step, sequence, self._chunk_tokens(sequence, budget), admission)
+            end = self._chunk_end(sequence, budget)
+            budget -= self._advance(step, sequence, end, admission)
         return step if step.chunks else None
 
     def commit(self, step: ScheduledStep, result: StepResult) -> list[TokenEvent]:
@@ -87,10 +92,15 @@ class Scheduler:
         self.pool.forget_prefixes()
         if self.states:
             self.states.forget_snapshots()
+        if self.images:
+            self.images.forget()
 
-    def _chunk_tokens(self, sequence: Sequence, budget: int) -> int:
-        end = self.states.furthest_end(sequence) if self.states else sequence.length
-        return min(end - sequence.computed, budget)
+    def _chunk_end(self, sequence: Sequence, budget: int) -> int:
+        start = sequence.computed
+        end = min(
+            self.states.furthest_end(sequence) if self.states else sequence.length, start + budget
+        )
+        return self.images.reach(sequence, start, end) if self.images else end
 
     def _hand_out(self, sequence: Sequence, result: StepResult, entry: int) -> TokenEvent:
         request = sequence.request
@@ -125,11 +135,14 @@ class Scheduler:
         shared = sum(map(self.pool.is_held, hits))
         if self._limits.blocks_for(sequence.length) - shared > self.pool.free_blocks:
             return None
+        start = len(hits) * block_size
+        if self.images and self.images.reach(sequence, start, start + 1) == start:
+            return None
         self.pool.share(hits)
         sequence.row = self._free_rows.pop()
         sequence.blocks = hits
         sequence.blocks_in_table, sequence.blocks_offered = 0, len(hits)
-        sequence.computed, sequence.prefill_end = len(hits) * block_size, sequence.length
+        sequence.computed, sequence.prefill_end = start, sequence.length
         if self.states:
             self.states.admit(sequence, cached_blocks)
         if sequence.cached_tokens is None:
@@ -137,9 +150,9 @@ class Scheduler:
         self.running.append(sequence)
         return Admission(sequence.request, sequence.tokens)
 
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Preempt the newest requests until `count` more tokens fit. False if it was this one."""
-        needed = self._limits.blocks_for(sequence.computed + count) - len(sequence.blocks)
+    def _make_room(self, sequence: Sequence, end: int) -> bool:
+        """Preempt the newest requests until this one fits up to `end`. False if it was this one."""
+        needed = self._limits.blocks_for(end) - len(sequence.blocks)
         while needed > self.pool.free_blocks:
             if self._preempt_newest() is sequence:
                 return False
@@ -149,11 +162,11 @@ class Scheduler:
         self,
         step: ScheduledStep,
         sequence: Sequence,
-        count: int,
+        end: int,
         admission: Admission | None = None,
     ) -> int:
-        start, end = sequence.computed, sequence.computed + count
-        blocks = sequence.blocks
+        """Returns how many tokens it adds to the step."""
+        start, blocks = sequence.computed, sequence.blocks
         while len(blocks) * self._limits.block_size < end:
             blocks.append(self.pool.allocate())
         logits = range(sequence.next_logit, min(end, sequence.max_length - 1))
@@ -163,6 +176,8 @@ class Scheduler:
         chunk = Chunk(sequence.row, start, end, is_prefill, logits, blocks, new_blocks, admission)
         if self.states:
             chunk.state = self.states.move(sequence, chunk)
+        if self.images and is_prefill:
+            self.images.claim(sequence, chunk)
         step.sequences.append(sequence)
         step.chunks.append(chunk)
         sequence.uncollected += end == sequence.length
@@ -170,7 +185,7 @@ class Scheduler:
         sequence.next_logit = max(sequence.next_logit, end)
         # A later request of this very step may share these: each layer writes before it attends.
         self._offer_full_blocks(sequence)
-        return count
+        return end - start
 
     def _offer_full_blocks(self, sequence: Sequence) -> None:
         block_size = self._limits.block_size

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 
-from ritorno.core.messages import EngineRequest, FinishReason, TokenLogprobs
+from ritorno.core.messages import EngineRequest, FinishReason, ImageItem, TokenLogprobs
 from ritorno.core.step import NO_SLOT
 
 
@@ -44,14 +44,20 @@ class Sequence:
         return self.uncollected > 0 and self.length >= self.max_length
 
     def digests(self, count: int, block_size: int) -> list[bytes]:
-        """For at least the first `count` blocks, a digest of the salt and every token so far."""
+        """For the first `count` blocks at least, a digest of the salt and of all input so far."""
         digests = self._digests
         while len(digests) < count:
             start = len(digests) * block_size
             parent = digests[-1] if digests else self._root_digest()
             tokens = array("i", self.tokens[start : start + block_size])
-            digests.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            digest = hashlib.sha256(parent + tokens.tobytes())
+            for item in self.images_in(start, start + block_size):
+                digest.update(item.digest + item.start.to_bytes(4))
+            digests.append(digest.digest())
         return digests
+
+    def images_in(self, start: int, end: int) -> list[ImageItem]:
+        return [item for item in self.request.images if item.start < end and start < item.end]
 
     def digest_at(self, position: int, block_size: int) -> bytes:
         """Of the tokens before a block's boundary."""

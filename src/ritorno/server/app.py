@@ -24,7 +24,7 @@ from ritorno.server.protocol import Body, ChatBody, CompletionBody, parse_body, 
 from ritorno.server.response import GeneratedResponse
 from ritorno.server.wire import Answer
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """/v1/chat/completions."""
 
+from dataclasses import replace
+
 from ritorno.core.errors import RequestError
 from ritorno.core.sampling_params import MAX_TOP_LOGPROBS
-from ritorno.frontend.chat_template import plain_content
+from ritorno.frontend.chat_messages import plain_content
 from ritorno.frontend.reply import Delta
 from ritorno.frontend.requests import RequestBuilder
 from ritorno.frontend.text_model import TextModel
@@ -30,13 +32,20 @@ class ChatAnswer(Answer):
             "tools": body.tools or None,
             **body.chat_template_kwargs,
         }
-        _, tokens = text.chat_prompt(body.messages, variables, body.add_special_tokens)
-        requests = builder.build(tokens, params, body.cache_salt, must_fit=True)
+        prompt = text.chat_prompt(
+            body.messages,
+            builder.max_model_len,
+            variables,
+            body.add_special_tokens,
+            body.mm_processor_kwargs,
+        )
+        requests = builder.build(replace(prompt, cache_salt=body.cache_salt), params, must_fit=True)
         super().__init__(body, text.replies(requests), text.tokenizer)
         self._wants_logprobs = body.logprobs
         last = body.messages[-1]
         # As in vLLM, echo repeats the last message if the reply continues in its role.
         self._echo = plain_content(last) if body.echo and last["role"] == "assistant" else ""
+        body.messages.clear()  # The request may queue for long, and its images' text is large.
 
     def choice(self, index: int, delta: Delta, is_first: bool) -> Json:
         message = {"content": delta.text}

@@ -6,7 +6,7 @@ from typing import cast
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import TokenLogprobs
 from ritorno.frontend.reply import Delta
-from ritorno.frontend.requests import RequestBuilder
+from ritorno.frontend.requests import Prompt, RequestBuilder
 from ritorno.frontend.text_model import TextModel
 from ritorno.server.engine_client import MAX_QUEUED_REQUESTS
 from ritorno.server.protocol import CompletionBody
@@ -37,7 +37,9 @@ class CompletionAnswer(Answer):
                 tokens = text.tokenizer.encode(prompt, body.add_special_tokens)
             else:
                 tokens = prompt
-            requests += builder.build(tokens, params, body.cache_salt, body.token_limit is not None)
+            requests += builder.build(
+                Prompt(tokens, cache_salt=body.cache_salt), params, body.token_limit is not None
+            )
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else text.tokenizer.decode(tokens)
                 self._echoes += [echo] * params.n

@@ -14,6 +14,7 @@ from ritorno.frontend.reply import Delta, Reply
 T = TypeVar("T")
 
 MAX_QUEUED_REQUESTS = 4096
+MAX_QUEUED_PIXEL_BYTES = 4 << 30
 
 
 class Generation:
@@ -21,6 +22,8 @@ class Generation:
 
     def __init__(self, replies: Sequence[Reply]) -> None:
         self.replies = replies
+        # The choices of one prompt share its images.
+        self.pixel_bytes = sum(len(item.pixels) for item in replies[0].request.images)
         self._unfinished = len(replies)
         self._ready: deque[tuple[int, Delta]] = deque()
         self._changed = asyncio.Event()
@@ -68,6 +71,11 @@ class EngineClient:
         if len(self._choices) + len(replies) > self._capacity:
             raise RequestError(f"the queue of {MAX_QUEUED_REQUESTS:,} requests is full", status=503)
         generation = Generation(replies)
+        if generation.pixel_bytes:
+            unfinished = {other for other, _ in self._choices.values()}
+            if sum(one.pixel_bytes for one in (generation, *unfinished)) > MAX_QUEUED_PIXEL_BYTES:
+                message = f"the queue of {MAX_QUEUED_PIXEL_BYTES:,} bytes of images is full"
+                raise RequestError(message, status=503)
         for index, reply in enumerate(replies):
             self._choices[reply.request.id] = generation, index
         self._thread.add([reply.request for reply in replies])

@@ -55,7 +55,24 @@ def _lookup(op: launches.Lookup, scratch: int) -> Call:
 
 def _embed(op: launches.Embed, scratch: int) -> Call:
     inputs = op.tokens.address, *matrix_fields(op.table), float(op.scale)
-    return "embed", (*live_fields(op.out), *inputs, *row_fields(op.out))
+    overrides = op.override_rows.address if op.override_rows else 0, *row_fields(op.overrides)
+    return "embed", (*live_fields(op.out), *inputs, *overrides, *row_fields(op.out))
+
+
+def _scale_bytes(op: launches.ScaleBytes, scratch: int) -> Call:
+    inputs = *row_fields(op.source), op.scales.address, op.offsets.address
+    return "scale_bytes", (*live_fields(op.out), *inputs, *row_fields(op.out), op.out.columns)
+
+
+def _scatter(op: launches.Scatter, scratch: int) -> Call:
+    inputs = *row_fields(op.source), op.indices.address
+    return "scatter", (*live_fields(op.indices), *inputs, *row_fields(op.out), op.out.columns)
+
+
+def _layer_norm(op: launches.LayerNorm, scratch: int) -> Call:
+    inputs = *row_fields(op.source), op.weight.address, op.bias.address
+    outputs = *row_fields(op.out), op.out.columns
+    return "layer_norm", (*live_fields(op.out), *inputs, *outputs, float(op.epsilon))
 
 
 def _gather(op: launches.Gather, scratch: int) -> Call:
@@ -129,7 +146,7 @@ def _combine_experts(op: launches.CombineExperts, scratch: int) -> Call:
 
 
 def _rope_angles(op: launches.RopeAngles, scratch: int) -> Call:
-    inputs = op.positions.address, *row_fields(op.frequencies), float(op.scale)
+    inputs = *row_fields(op.positions), *row_fields(op.frequencies), float(op.scale)
     return "rope_angles", (*live_fields(op.out), *inputs, *row_fields(op.out))
 
 
@@ -160,6 +177,20 @@ def _paged_attention(op: launches.PagedAttention, scratch: int) -> Call:
         *_cache_fields(op.cache),
         float(op.scale),
         op.window or 0,
+        *row_fields(op.out),
+        scratch,
+    )
+
+
+def _segment_attention(op: launches.SegmentAttention, scratch: int) -> Call:
+    head_size = op.out.columns // op.heads
+    return "segment_attention", (
+        *live_fields(op.out),
+        *live_fields(op.offsets),
+        op.offsets.address,
+        *row_fields(op.projected),
+        *row_fields(op.angles),
+        *(op.heads, head_size, format_code(op.precision), head_size**-0.5),
         *row_fields(op.out),
         scratch,
     )
@@ -208,6 +239,10 @@ LOWERINGS: dict[type[launches.Launch], Callable[[Any, int], Call]] = {
     launches.Lookup: _lookup,
     launches.Embed: _embed,
     launches.Gather: _gather,
+    launches.ScaleBytes: _scale_bytes,
+    launches.Scatter: _scatter,
+    launches.LayerNorm: _layer_norm,
+    launches.SegmentAttention: _segment_attention,
     launches.Concatenate: _concatenate,
     launches.RmsNorm: _rms_norm,
     launches.Linear: _linear,

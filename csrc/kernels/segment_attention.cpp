@@ -1,0 +1,297 @@
+// Attention within segments of any lengths, with no mask and no cache: windows, or whole images.
+//
+// Layout: an input row is [query heads, key heads, value heads]. Stage one rotates the keys and
+// copies them and the values to scratch, [head][segment][keys, values], each as the right-hand side
+// of a product and padded with zeros. In stage two a tile is some queries of one segment and head.
+// Reduction order: an online softmax in base 2 over blocks of keys, counted from the segment's
+// start. So a row's result depends on its own segment alone.
+#include <new>
+
+#include "kernels/kv_cache.h"
+#include "kernels/multiply.h"
+#include "kernels/rotary.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr int kKeyGroup = 32;  // Whole panels and whole chunks.
+constexpr int kBlockKeys = 256;
+constexpr int kTileHeight = kAccumulators / 2;
+constexpr int kTileQueries = 96;
+
+// Running totals, so a segment's own counts are the next plan's less its own.
+struct SegmentPlan {
+  int64_t first_group;
+  int64_t first_tile;
+};
+
+struct Arguments {
+  LiveRows rows;
+  LiveRows offset_count;
+  const int32_t* offsets;
+  Rows<const float> input;
+  Rows<const float> angles;  // Null for no rotation.
+  int64_t heads;
+  int64_t head_size;
+  int64_t weight_format;
+  double scale;
+  Rows<float> output;
+  std::byte* scratch;
+
+  int64_t segments() const { return std::max<int64_t>(offset_count.count() - 1, 0); }
+  int64_t length(int64_t segment) const { return offsets[segment + 1] - offsets[segment]; }
+  int64_t key_size() const { return round_up(head_size, kChunk); }
+  int64_t value_size() const { return round_up(head_size, kPanel); }
+  int64_t group_elements() const { return kKeyGroup * (key_size() + value_size()); }
+  int64_t plan_bytes() const { return round_up(offset_count.capacity * sizeof(SegmentPlan), 64); }
+  SegmentPlan* plans() const { return reinterpret_cast<SegmentPlan*>(scratch); }
+  const SegmentPlan& totals() const { return plans()[segments()]; }
+
+  const float* head_of(int64_t row, int part, int64_t head) const {
+    return input[row] + (part * heads + head) * head_size;
+  }
+};
+
+// Narrow keys and values save no time unless the processor multiplies them as they are.
+template <class Function>
+auto with_operands([[maybe_unused]] const Arguments& arguments, Function function) {
+#ifdef RITORNO_BF16_DOT
+  if (arguments.weight_format == kBFloat16Code) return function(BFloat16{});
+#endif
+  return function(Float32{});
+}
+
+// A right-hand side of `depth` steps: [panel][pair][2 cells].
+template <class Format>
+struct Panels {
+  typename Format::Stored* data;
+  int64_t depth;
+
+  auto* cell(int64_t column, int64_t step) const {
+    return data + column / kPanel * kPanel * depth + step / 2 * 2 * kCell +
+           column % kPanel / kLanes * kCell;
+  }
+
+  template <int Height>
+  void multiply(const typename Format::Operand* left, int64_t column, int64_t first_step,
+                int64_t steps, Rows<float> result, bool resume) const {
+    const auto* cells = cell(column, first_step);
+    multiply_tile<Format, Height, 2>(
+        left, steps / kChunk,
+        [=](int64_t chunk, int pair, int v) {
+          return cells + ((chunk * kPairsPerChunk + pair) * 2 + v) * kCell;
+        },
+        [](int64_t, int) {}, result, resume);
+  }
+};
+
+template <class Format>
+struct PackedHead {
+  Panels<Format> keys, values;
+
+  PackedHead(const Arguments& arguments, int64_t segment, int64_t head) {
+    const int64_t padded_length = round_up(arguments.length(segment), kKeyGroup);
+    const int64_t group =
+        head * arguments.totals().first_group + arguments.plans()[segment].first_group;
+    auto* data =
+        reinterpret_cast<typename Format::Stored*>(arguments.scratch + arguments.plan_bytes()) +
+        group * arguments.group_elements();
+    keys = {data, arguments.key_size()};
+    values = {data + padded_length * arguments.key_size(), padded_length};
+  }
+};
+
+int64_t scratch_bytes(const Arguments& arguments, int) {
+  const int64_t groups = arguments.rows.capacity / kKeyGroup + arguments.offset_count.capacity;
+  return with_operands(arguments, [&]<class Format>(Format) -> int64_t {
+    return arguments.plan_bytes() +
+           arguments.heads * groups * arguments.group_elements() * sizeof(typename Format::Stored);
+  });
+}
+
+Tiles plan_segments(const Arguments& arguments, int) {
+  SegmentPlan next{0, 0};
+  for (int64_t segment = 0; segment < arguments.segments(); ++segment) {
+    arguments.plans()[segment] = next;
+    next.first_group += divide_up(arguments.length(segment), kKeyGroup);
+    next.first_tile += divide_up(arguments.length(segment), kTileQueries);
+  }
+  arguments.plans()[arguments.segments()] = next;
+  return {next.first_group, true};
+}
+
+template <class Format>
+void pack_token(const Arguments& arguments, const PackedHead<Format>& packed, int64_t token,
+                const float* key, const float* value, int64_t size) {
+  typename Format::Stored lanes[kLanes];
+  for (int64_t at = 0; at < arguments.key_size(); at += kLanes) {
+    Format::encode(lanes, load_first(key + at, size - at));
+    auto* cells = packed.keys.cell(token, at);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      cells[lane / 2 * 2 * kCell + Format::place(lane % 2, token % kLanes)] = lanes[lane];
+    }
+  }
+  for (int64_t at = 0; at < arguments.value_size(); at += kLanes) {
+    Format::encode(lanes, load_first(value + at, size - at));
+    auto* cell = packed.values.cell(at, token);
+    for (int lane = 0; lane < kLanes; ++lane) cell[Format::place(token % 2, lane)] = lanes[lane];
+  }
+}
+
+void pack_groups(const Arguments& arguments, int64_t begin, int64_t end, const Worker&) {
+  with_operands(arguments, [&]<class Format>(Format) {
+    float key[kMaxHeadSize] = {};
+    for (int64_t group = begin; group < end; ++group) {
+      const SegmentPlan* plans = arguments.plans();
+      const int64_t segment =
+          owner_of(plans, arguments.segments(), &SegmentPlan::first_group, group);
+      const int64_t first = (group - plans[segment].first_group) * kKeyGroup;
+      for (int64_t head = 0; head < arguments.heads; ++head) {
+        const PackedHead<Format> packed(arguments, segment, head);
+        for (int64_t token = first; token < first + kKeyGroup; ++token) {
+          if (token >= arguments.length(segment)) {
+            pack_token(arguments, packed, token, key, key, 0);
+            continue;
+          }
+          const int64_t row = arguments.offsets[segment] + token, size = arguments.head_size;
+          rotate(arguments.head_of(row, 1, head), arguments.angles[row], size, key);
+          pack_token(arguments, packed, token, key, arguments.head_of(row, 2, head), size);
+        }
+      }
+    }
+  });
+}
+
+// Lives in a worker's workspace.
+template <class Format>
+class Queries {
+  using Operand = typename Format::Operand;
+
+ public:
+  Queries(const Arguments& arguments, int64_t segment, int64_t head, int64_t first_row,
+          int64_t rows)
+      : arguments_(arguments),
+        packed_(arguments, segment, head),
+        tiles_(rows, kTileHeight),
+        sums_{sum_memory_, arguments.value_size()} {
+    const int64_t size = arguments.head_size;
+    for (int64_t row = 0; row < rows; ++row) {
+      rotate(arguments.head_of(first_row + row, 0, head), arguments.angles[first_row + row], size,
+             sums_[row]);
+    }
+    for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+      const int64_t first = tiles_.first(tile);
+      pack_tile(queries_ + first * arguments.key_size(), tiles_.size_of(tile), size,
+                float(arguments.scale) * kLog2E, [&](int64_t row) { return sums_[first + row]; });
+    }
+    std::fill_n(sum_memory_, rows * sums_.stride, 0.0f);
+    std::fill_n(peaks_, rows, -kInfinity);
+    std::fill_n(totals_, rows, Floats{});
+  }
+
+  void add_keys(int64_t first_key, int64_t keys) {
+    for (int64_t tile = 0; tile < tiles_.count; ++tile) {
+      with_height<kTileHeight>(tiles_.size_of(tile), [&](auto height) {
+        add_keys_to<height>(tiles_.first(tile), first_key, keys);
+      });
+    }
+  }
+
+  void write_row(int64_t row, float* output) const {
+    const float scale = 1 / sum_lanes(totals_[row]);
+    for (int64_t at = 0; at < arguments_.head_size; at += kLanes) {
+      store_first(output + at, load(sums_[row] + at) * scale, arguments_.head_size - at);
+    }
+  }
+
+ private:
+  template <int Height>
+  [[gnu::noinline]] void add_keys_to(int64_t first_row, int64_t first_key, int64_t keys) {
+    const int64_t padded_keys = round_up(keys, kKeyGroup), depth = arguments_.key_size();
+    for (int64_t key = 0; key < padded_keys; key += kPanel) {
+      packed_.keys.template multiply<Height>(queries_ + first_row * depth, first_key + key, 0,
+                                             depth, {scores_[0] + key, kBlockKeys}, false);
+    }
+    for (int row = 0; row < Height; ++row) {
+      std::fill(scores_[row] + keys, scores_[row] + padded_keys, -kInfinity);
+      weigh(scores_[row], padded_keys, first_row + row, weights_ + row * kChunk, Height);
+    }
+    for (int64_t column = 0; column < sums_.stride; column += kPanel) {
+      packed_.values.template multiply<Height>(weights_, column, first_key, padded_keys,
+                                               {sums_[first_row] + column, sums_.stride}, true);
+    }
+  }
+
+  // Writes 2^(scores - peak) as one row of a left-hand side, and rescales the row to its new peak.
+  void weigh(const float* scores, int64_t keys, int64_t row, Operand* weights, int height) {
+    Floats even = broadcast(peaks_[row]), odd = even;
+    for (int64_t key = 0; key < keys; key += kPanel) {
+      even = maximum(even, load(scores + key));
+      odd = maximum(odd, load(scores + key + kLanes));
+    }
+    const float peak = max_lanes(maximum(even, odd));
+    const Floats rescale = exp2(broadcast(std::exchange(peaks_[row], peak) - peak));
+    for (int64_t at = 0; at < sums_.stride; at += kLanes) {
+      store(sums_[row] + at, load(sums_[row] + at) * rescale);
+    }
+    Floats total = totals_[row] * rescale;
+    for (int64_t key = 0; key < keys; key += kChunk, weights += height * kChunk) {
+      for (int at = 0; at < kChunk; at += kLanes) {
+        const Floats values = exp2(load(scores + key + at) - peak);
+        total += values;
+        store_operand(weights + at, values);
+      }
+    }
+    totals_[row] = total;
+  }
+
+  const Arguments& arguments_;
+  const PackedHead<Format> packed_;
+  const EvenSplit tiles_;
+  const Rows<float> sums_;
+  float peaks_[kTileQueries];
+  Floats totals_[kTileQueries];
+  alignas(64) float scores_[kTileHeight][kBlockKeys];
+  alignas(64) Operand weights_[kTileHeight * kBlockKeys];
+  alignas(64) Operand queries_[kTileQueries * kMaxHeadSize];
+  alignas(64) float sum_memory_[kTileQueries * kMaxHeadSize];
+};
+
+Tiles open_queries(const Arguments& arguments, int) {
+  return {arguments.heads * arguments.totals().first_tile, true};
+}
+
+void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  const SegmentPlan* plans = arguments.plans();
+  const int64_t per_head = arguments.totals().first_tile;
+  with_operands(arguments, [&]<class Format>(Format) {
+    static_assert(sizeof(Queries<Format>) <= kWorkspaceBytes);
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t head = index / per_head, tile = index % per_head;
+      const int64_t segment = owner_of(plans, arguments.segments(), &SegmentPlan::first_tile, tile);
+      const int64_t length = arguments.length(segment);
+      const int64_t first = (tile - plans[segment].first_tile) * kTileQueries;
+      const int64_t first_row = arguments.offsets[segment] + first;
+      const int64_t rows = std::min<int64_t>(kTileQueries, length - first);
+      auto* queries =
+          new (worker.workspace) Queries<Format>(arguments, segment, head, first_row, rows);
+      for (int64_t key = 0; key < length; key += kBlockKeys) {
+        queries->add_keys(key, std::min<int64_t>(kBlockKeys, length - key));
+      }
+      for (int64_t row = 0; row < rows; ++row) {
+        queries->write_row(row, arguments.output[first_row + row] + head * arguments.head_size);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+extern const Kernel kSegmentAttention{
+    "segment_attention",
+    sizeof(Arguments),
+    {kStage<Arguments, plan_segments, pack_groups>, kStage<Arguments, open_queries, attend>},
+    scratch_of<Arguments, scratch_bytes>};
+
+}  // namespace ritorno::RITORNO_ISA

@@ -1,0 +1,1 @@
+"""From an image as a user sent it to the items that the encoder takes."""

@@ -1,0 +1,116 @@
+"""Puts images into a prompt's text and tokens."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.core.config import MAX_IMAGE_TOKENS, EngineConfig
+from ritorno.core.errors import CheckpointError, ConfigError, RequestError, RitornoError
+from ritorno.core.fields import convert
+from ritorno.core.messages import ImageItem
+from ritorno.frontend.images.decoding import decode_image
+from ritorno.frontend.images.processors import PROCESSORS
+from ritorno.frontend.images.sources import ImageSources
+from ritorno.frontend.tokenizer import Tokenizer
+
+
+class ImagePrompts:
+    def __init__(
+        self, config: EngineConfig, folder: Path, model: ModelConfig, tokenizer: Tokenizer
+    ) -> None:
+        settings = ModelConfig.read_image_settings(folder)
+        self._processor = PROCESSORS[model.get("model_type", str)](model, settings)
+        self._sources = ImageSources(config)
+        self._tokenizer = tokenizer
+        self._max_images = config.max_images
+        self._token = model.count("image_token_id")
+        self._placeholder = tokenizer.decode([self._token])
+        if tokenizer.encode(self._placeholder * 2, add_special_tokens=False) != [self._token] * 2:
+            raise CheckpointError(
+                f"image_token_id {self._token} is no special token of the tokenizer"
+            )
+        self._defaults = self._checked(config.mm_processor_kwargs or {}, ConfigError)
+
+    def encode(
+        self,
+        text: str,
+        images: Sequence[object],
+        options: Mapping[str, Any],
+        add_special_tokens: bool,
+        max_tokens: int,
+    ) -> tuple[list[int], tuple[ImageItem, ...]]:
+        """`text` has a placeholder for each image, which is a URL, a file's bytes or Pillow's."""
+        options = self._defaults | self._checked(options, RequestError)
+        if len(images) > self._max_images:
+            raise RequestError(
+                f"the prompt has {len(images):,} images; "
+                f"--limit-mm-per-prompt is {self._max_images:,}",
+                "messages",
+            )
+        expanded, *after_each = text.split(self._placeholder)
+        if len(after_each) != len(images):
+            raise RequestError(
+                f"the prompt has {len(images):,} images and {self._placeholder} "
+                f"{len(after_each):,} times; it needs one for each image",
+                "messages",
+            )
+        pieces: list[Image.Image] = []
+        image_tokens = 0
+        for number, (source, after) in enumerate(zip(images, after_each, strict=True), 1):
+            try:
+                image = self._decode(source)
+                layout = self._processor.layout(image.size, self._placeholder, options)
+                image_tokens += layout.tokens
+                _require_room(layout.tokens, image_tokens, max_tokens)
+            except RequestError as problem:
+                raise RequestError(f"image {number}: {problem}", "messages", problem.code) from None
+            pieces += layout.cut(image)
+            expanded += layout.text + after
+
+        tokens = self._tokenizer.encode(expanded, add_special_tokens)
+        items: list[ImageItem] = []
+        for piece in pieces:
+            items.append(
+                self._item(piece, tokens.index(self._token, items[-1].end if items else 0))
+            )
+        return tokens, tuple(items)
+
+    def _checked(self, options: Mapping[str, Any], error: type[RitornoError]) -> dict[str, Any]:
+        types = self._processor.option_types
+        for key in options.keys() - types.keys():
+            raise error(f"mm_processor_kwargs has {key!r}; this model takes {', '.join(types)}")
+        given = {key: value for key, value in options.items() if value is not None}
+        return {key: convert(value, types[key], key, error) for key, value in given.items()}
+
+    def _decode(self, source: object) -> Image.Image:
+        if isinstance(source, str):
+            return decode_image(self._sources.read(source))
+        if not isinstance(source, bytes | Image.Image):
+            raise RequestError(f"it is of type {type(source).__name__}, not a URL or an image")
+        return decode_image(source)
+
+    def _item(self, image: Image.Image, start: int) -> ImageItem:
+        patch, merge = self._processor.patch, self._processor.merge
+        rows, columns = image.height // (patch * merge), image.width // (patch * merge)
+        grid = np.asarray(image).reshape(rows, merge, patch, columns, merge, patch, 3, 1)
+        # To token, patch, colour, frame and pixel.
+        pixels = grid.transpose(0, 3, 1, 4, 6, 7, 2, 5).repeat(self._processor.frames, 5).tobytes()
+        digest = hashlib.sha256(columns.to_bytes(4) + pixels).digest()
+        return ImageItem(start, rows, columns, pixels, digest)
+
+
+def _require_room(own_tokens: int, all_tokens: int, max_tokens: int) -> None:
+    if all_tokens > max_tokens:
+        raise RequestError(
+            f"the images so far take {all_tokens:,} tokens; --max-model-len is {max_tokens:,}",
+            code="context_length_exceeded",
+        )
+    if own_tokens > MAX_IMAGE_TOKENS:
+        raise RequestError(
+            f"it takes {own_tokens:,} tokens; the limit is {MAX_IMAGE_TOKENS:,}; lower max_pixels"
+        )

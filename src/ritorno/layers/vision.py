@@ -1,0 +1,136 @@
+"""A vision transformer: patches in, and an embedding for each square of patches out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ritorno.backends.buffers import Buffer, Matrix
+from ritorno.backends.ops import MAX_HEAD_SIZE, Ops
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import CheckpointError
+from ritorno.layers.mlp import Mlp
+from ritorno.layers.projection import Projection
+
+Layer = Callable[[Ops, Buffer], Buffer]
+Colour = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class EncoderShape:
+    patch_values: int
+    merge: int
+    """A token is a square of patches, with so many on a side."""
+    window_side: int | None = None
+    """In tokens."""
+    tile_tokens: int | None = None
+    """Set if every item is a square of this many."""
+
+    @property
+    def token_patches(self) -> int:
+        return self.merge**2
+
+
+@dataclass(frozen=True)
+class EncoderInputs:
+    """A token's patches are consecutive rows, and so are a window's tokens."""
+
+    pixels: Buffer
+    patch_numbers: Buffer
+    """In its item's reading order."""
+    patch_positions: Buffer
+    """Row and column."""
+    item_offsets: Buffer
+    window_offsets: Buffer
+    tokens: Buffer
+    """Has a row for each token."""
+
+
+def encoder_head_size(hidden: int, heads: int, multiple: int = 1) -> int:
+    if hidden % (heads * multiple) or hidden // heads > MAX_HEAD_SIZE:
+        raise CheckpointError(
+            f"the encoder's {hidden} channels do not make {heads} heads of a multiple of "
+            f"{multiple}, up to {MAX_HEAD_SIZE}"
+        )
+    return hidden // heads
+
+
+class PatchEmbedding:
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        shape: tuple[int, ...],
+        bias: bool,
+        settings: ModelConfig,
+        default_mean: Colour,
+        default_deviation: Colour,
+    ) -> None:
+        """`shape` is the convolution's: outputs, colours, and a patch's own dimensions."""
+        self.weight = weights.kernel(f"{name}.weight", shape)
+        self._bias = weights.vector({f"{name}.bias": shape[0]}) if bias else None
+        factor = (
+            settings.positive("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1
+        )
+        mean, deviation = (0, 0, 0), (1, 1, 1)
+        if settings.flag("do_normalize", True):
+            mean = settings.get("image_mean", Colour, default_mean)
+            deviation = settings.get("image_std", Colour, default_deviation)
+        if not all(deviation):
+            raise CheckpointError("image_std has a 0")
+        colours = [colour for colour in range(3) for _ in range(self.weight.inputs // 3)]
+        self._scales = weights.constant([factor / deviation[colour] for colour in colours])
+        self._offsets = weights.constant([-mean[colour] / deviation[colour] for colour in colours])
+
+    def __call__(self, ops: Ops, pixels: Buffer, positions: Buffer | None) -> Buffer:
+        patches = ops.scale_bytes(pixels, self._scales, self._offsets)
+        return ops.linear(patches, self.weight, self._bias, positions)
+
+
+@dataclass(frozen=True)
+class EncoderBlock:
+    attention_norm: Layer
+    qkv: Projection
+    heads: int
+    output: Projection
+    mlp_norm: Layer
+    mlp: Mlp
+    windowed: bool = False
+
+    def __call__(
+        self, ops: Ops, hidden: Buffer, inputs: EncoderInputs, angles: Buffer | None
+    ) -> Buffer:
+        offsets = inputs.window_offsets if self.windowed else inputs.item_offsets
+        projected = self.qkv(ops, self.attention_norm(ops, hidden))
+        attended = ops.segment_attention(
+            projected, angles, offsets, self.heads, self.qkv.weight.dtype
+        )
+        hidden = self.output(ops, attended, hidden)
+        return self.mlp(ops, self.mlp_norm(ops, hidden), hidden)
+
+
+@dataclass(frozen=True)
+class VisionEncoder:
+    shape: EncoderShape
+    patches: PatchEmbedding
+    blocks: Sequence[EncoderBlock]
+    norm: Layer
+    merger: Sequence[Projection]
+    position_table: Matrix | None = None
+    frequencies: Buffer | None = None
+    """For rotating by row and by column."""
+
+    @property
+    def outputs(self) -> int:
+        return self.merger[-1].weight.outputs
+
+    def forward(self, ops: Ops, inputs: EncoderInputs) -> Buffer:
+        table, frequencies = self.position_table, self.frequencies
+        angles = ops.rope_angles(inputs.patch_positions, frequencies, 1) if frequencies else None
+        positions = ops.embed(inputs.patch_numbers, table) if table else None
+        hidden = self.patches(ops, inputs.pixels, positions)
+        for block in self.blocks:
+            hidden = block(ops, hidden, inputs, angles)
+        hidden = self.norm(ops, hidden).regrouped(inputs.tokens.rows, inputs.tokens.live)
+        for projection in self.merger:
+            hidden = projection(ops, hidden)
+        return hidden

@@ -1,0 +1,112 @@
+"""Runs the vision encoder, from pixels to rows of the image cache."""
+
+import math
+import random
+from collections.abc import Sequence
+from functools import partial
+
+from ritorno.backends.buffers import Buffer, DType
+from ritorno.backends.interface import Backend
+from ritorno.backends.ops import Ops
+from ritorno.core.config import ImageLimits
+from ritorno.core.messages import ImageItem
+from ritorno.core.step import NO_SLOT, Encoding
+from ritorno.graphs.arena import allocate_arenas
+from ritorno.graphs.dispatch import StepShape
+from ritorno.graphs.executor import GraphExecutor
+from ritorno.graphs.plan import Kind
+from ritorno.graphs.recorder import Recorder
+from ritorno.graphs.self_check import Footprint, Mismatch, State
+from ritorno.layers.vision import EncoderInputs, VisionEncoder
+from ritorno.runner import image_layout
+from ritorno.runner.step_buffer import StepBuffer
+
+
+class _Stage:
+    """The input buffers for batches of up to so many tokens and items, and their recorder."""
+
+    def __init__(
+        self, backend: Backend, encoder: VisionEncoder, cache: Buffer, tokens: int, items: int
+    ) -> None:
+        shape = encoder.shape
+        self._backend, self._encoder, self._cache, self._items = backend, encoder, cache, items
+        self._step_buffer = StepBuffer(backend, image_layout.sections(shape, tokens, items))
+        self._pixels = backend.allocate(
+            tokens * shape.token_patches, shape.patch_values, DType.BYTE
+        )
+        self.recorder = Recorder(backend, self._trace, tokens)
+
+    def load(self, batch: Sequence[Encoding]) -> None:
+        contents, pixels = image_layout.contents(self._encoder.shape, batch)
+        self._step_buffer.upload(contents)
+        self._backend.write(self._pixels, pixels)
+
+    def _trace(self, ops: Ops, tokens: int) -> None:
+        sections = image_layout.sections(self._encoder.shape, tokens, self._items)
+        views = {name: self._step_buffer.view(name, one.capacity) for name, one in sections.items()}
+        cache_rows, patches = views.pop("cache_rows"), views["patch_numbers"]
+        pixels = self._pixels.slice(0, patches.rows).regrouped(patches.rows, patches.live)
+        embeddings = self._encoder.forward(ops, EncoderInputs(pixels, tokens=cache_rows, **views))
+        ops.scatter(embeddings, cache_rows, self._cache)
+
+
+class ImageRunner:
+    def __init__(self, backend: Backend, encoder: VisionEncoder, limits: ImageLimits) -> None:
+        self._backend, self._encoder, self._limits = backend, encoder, limits
+        self.cache = backend.allocate(
+            limits.cache_tokens, encoder.outputs, backend.activation_dtype
+        )
+        self._stage = _Stage(backend, encoder, self.cache, limits.budgets[-1], limits.batch_items)
+        self.recorder = self._stage.recorder
+
+    def most_bytes(self) -> int:
+        """Beside the arena: the cache, and about what the largest image would borrow."""
+        times = self._limits.item_tokens / self.recorder.max_tokens
+        borrowed = int(self.recorder.arena.nbytes * times) if times > 1 else 0
+        return self.cache.rows * self.cache.row_bytes + borrowed
+
+    def encode(
+        self, encodings: Sequence[Encoding], executor: GraphExecutor
+    ) -> list[Mismatch | None]:
+        mismatches = []
+        most_tokens = self.recorder.max_tokens
+        for batch in image_layout.batches(encodings, most_tokens, self._limits.batch_items):
+            stage, tokens = self._stage, _tokens(batch)
+            if tokens > most_tokens:
+                # It borrows memory for this run alone, so nothing that a graph uses has to grow.
+                stage = _Stage(self._backend, self._encoder, self.cache, tokens, 1)
+                allocate_arenas(self._backend, [stage.recorder.arena])
+            stage.load(batch)
+            footprint = partial(self._footprint, batch)
+            mismatches.append(
+                executor.run(StepShape(Kind.ENCODER, tokens), footprint, stage.recorder)
+            )
+        return mismatches
+
+    def load_random(self, tokens: int, budget: int, writes: bool = True) -> tuple[int, Footprint]:
+        """A made-up batch of about `tokens` within `budget`. Returns its live tokens too."""
+        shape, rng = self._encoder.shape, random.Random(tokens)
+        if shape.tile_tokens:
+            side = math.isqrt(shape.tile_tokens)
+            grids = [(side, side)] * min(-(-tokens // side**2), budget // side**2)
+        else:
+            # Ragged windows, then the rest as a strip, which has the most windows.
+            rows = math.isqrt(tokens // 2) + 1
+            columns = tokens * 3 // 4 // rows
+            grids = [grid for grid in [(rows, columns), (1, tokens - rows * columns)] if all(grid)]
+        free_rows = rng.sample(range(self.cache.rows), budget)
+        batch = []
+        for rows, columns in grids[: self._limits.batch_items]:
+            pixels = rng.randbytes(rows * columns * shape.token_patches * shape.patch_values)
+            targets = [free_rows.pop() if writes else NO_SLOT for _ in range(rows * columns)]
+            batch.append(Encoding(ImageItem(0, rows, columns, pixels, b""), targets))
+        self._stage.load(batch)
+        return _tokens(batch), self._footprint(batch)
+
+    def _footprint(self, batch: Sequence[Encoding]) -> Footprint:
+        rows = [row for encoding in batch for row in encoding.cache_rows]
+        return Footprint([State("image cache row", self.cache, rows)])
+
+
+def _tokens(batch: Sequence[Encoding]) -> int:
+    return sum(encoding.item.tokens for encoding in batch)

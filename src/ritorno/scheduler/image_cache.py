@@ -1,0 +1,79 @@
+"""Which images' embeddings are on the device, and which a step may add."""
+
+from collections import OrderedDict
+
+from ritorno.core.config import ImageLimits
+from ritorno.core.messages import ImageItem
+from ritorno.core.step import NO_SLOT, Chunk, Encoding
+from ritorno.scheduler.sequence import Sequence
+
+_Key = tuple[str | None, bytes]
+
+
+class ImageCache:
+    """An item is found by its content. One that the step being scheduled uses stays, and of the
+    others the least recently used makes way. One lost between two chunks is encoded again."""
+
+    def __init__(self, limits: ImageLimits) -> None:
+        self._limits = limits
+        self._rows_of: OrderedDict[_Key, list[int]] = OrderedDict()  # Least recently used first.
+        self._free_rows: list[int] = []
+        self._in_step: dict[_Key, int] = {}  # With their tokens.
+        self._encoded_tokens = 0
+        self.forget()
+
+    def begin_step(self) -> None:
+        self._in_step.clear()
+        self._encoded_tokens = 0
+
+    def forget(self) -> None:
+        self._rows_of.clear()
+        self._free_rows = list(reversed(range(self._limits.cache_tokens)))
+
+    def reach(self, sequence: Sequence, start: int, end: int) -> int:
+        """`end`, or sooner the start of the first item that this step cannot have."""
+        items = sequence.images_in(start, end)
+        if not items:
+            return end
+        used, encoded = dict(self._in_step), self._encoded_tokens
+        for item in items:
+            if (key := _key(sequence, item)) in used:
+                continue
+            used[key] = item.tokens
+            over_budget = False
+            if key not in self._rows_of:
+                over_budget = 0 < encoded > self._limits.step_tokens - item.tokens
+                encoded += item.tokens
+            if over_budget or sum(used.values()) > self._limits.cache_tokens:
+                return max(start, item.start)
+        return end
+
+    def claim(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Give a chunk that ends within reach its rows, and what must be encoded for them."""
+        items = sequence.images_in(chunk.start, chunk.end)
+        if not items:
+            return
+        for item in items:  # First, so that none of these makes way for another.
+            self._in_step[key := _key(sequence, item)] = item.tokens
+            if key in self._rows_of:
+                self._rows_of.move_to_end(key)
+        encodings, rows = [], [NO_SLOT] * (chunk.end - chunk.start)
+        for item in items:
+            if (key := _key(sequence, item)) not in self._rows_of:
+                self._rows_of[key] = self._allocate(item.tokens)
+                self._encoded_tokens += item.tokens
+                encodings.append(Encoding(item, self._rows_of[key]))
+            first, end = max(item.start, chunk.start), min(item.end, chunk.end)
+            own_rows = self._rows_of[key][first - item.start : end - item.start]
+            rows[first - chunk.start : end - chunk.start] = own_rows
+        chunk.encodings, chunk.image_rows = encodings, rows
+
+    def _allocate(self, tokens: int) -> list[int]:
+        while len(self._free_rows) < tokens:
+            self._free_rows += self._rows_of.popitem(last=False)[1]
+        return [self._free_rows.pop() for _ in range(tokens)]
+
+
+def _key(sequence: Sequence, item: ImageItem) -> _Key:
+    # Salted like prefixes, or a quick reply would show that someone else had sent the image.
+    return sequence.request.cache_salt, item.digest

@@ -1,0 +1,144 @@
+"""The vision families against transformers on tiny checkpoints, and the real SmolVLM."""
+
+import json
+
+import pytest
+import transformers
+from PIL import Image, ImageDraw
+
+from ritorno import LLM, SamplingParams
+from ritorno.core.errors import CheckpointError
+from tests.support.checkpoints import edited_copy
+from tests.support.command import ritorno
+from tests.support.models import exact, fingerprints, logprob_errors, small_llm
+from tests.support.vision import (
+    IMAGE_TOKEN,
+    SMOLVLM,
+    VISION_FAMILIES,
+    asking,
+    picture,
+    vision_logprobs,
+)
+
+SIZES = {
+    "square": [(80, 80)],
+    "wide": [(301, 37)],
+    "tall": [(45, 131)],
+    "tiny": [(3, 2)],
+    "over the most pixels": [(333, 257)],
+    "several": [(60, 44), (9, 70), (60, 44), (100, 100)],
+}
+# The oracle would take a sampled placeholder for part of an image.
+PARAMS = exact(20, prompt_logprobs=20, logit_bias={IMAGE_TOKEN: -100})
+
+
+def worst_error(folder, sizes, **options):
+    images = [picture(*size) for size in sizes]
+    llm = small_llm(folder, max_num_batched_tokens=37)
+    (result,) = llm.chat(asking(*images), PARAMS, mm_processor_kwargs=options)
+    tokens = result.prompt_token_ids + result.outputs[0].token_ids
+    return max(logprob_errors(result, vision_logprobs(folder, tokens, images, **options)))
+
+
+@pytest.mark.parametrize("case", SIZES)
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_float32_is_within_1e_3_of_transformers(tiny_family, family, case):
+    assert worst_error(tiny_family(family), SIZES[case]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2_5_vl", {"max_pixels": 2000}),
+        ("qwen2_5_vl", {"min_pixels": 15_000}),
+        ("idefics3", {"do_image_splitting": False}),
+    ],
+    ids=str,
+)
+def test_processor_options_mean_what_they_do_in_transformers(tiny_family, family, options):
+    assert worst_error(tiny_family(family), [(90, 61)], **options) < 1e-3
+
+
+def test_qwens_published_flat_config_and_transformers_own_names_mean_the_same(
+    tmp_path, tiny_family
+):
+    saved = tiny_family("qwen2_5_vl")
+    text = json.loads((saved / "config.json").read_text())["text_config"]
+    scaling = {"type": "mrope", "mrope_section": text.pop("rope_parameters")["mrope_section"]}
+    flat = text | {"model_type": "qwen2_5_vl", "rope_theta": 500, "rope_scaling": scaling}
+    published = edited_copy(saved, tmp_path / "flat", ["text_config"], **flat)
+    renamed = edited_copy(saved, tmp_path / "renamed")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(saved)
+    model.save_pretrained(renamed, save_original_format=False)
+
+    results = [
+        small_llm(one).chat(asking(picture(50, 30)), exact()) for one in (saved, published, renamed)
+    ]
+
+    assert fingerprints(results[0]) == fingerprints(results[1]) == fingerprints(results[2])
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("qwen2_5_vl", {"vision_config": {"num_heads": 2}}, "60 channels do not make 2 heads"),
+        ("qwen2_5_vl", {"vision_config": {"window_size": 7}}, "window_size is under 8"),
+        ("qwen2_5_vl", {"rope_parameters": {"mrope_section": [1, 2]}}, "does not add up to 12"),
+        ("idefics3", {"scale_factor": 3}, "not a multiple of 15"),
+        ("idefics3", {"image_token_id": 100}, "image_token_id 100 is no special token"),
+        ("idefics3", {"model_type": "llava"}, "model_type llava"),
+    ],
+)
+def test_a_checkpoint_that_cannot_run_is_named(tiny_family, family, overrides, message):
+    with pytest.raises(CheckpointError, match=message):
+        small_llm(tiny_family(family), hf_overrides=overrides)
+
+
+def drawing(colour, shape):
+    image = Image.new("RGB", (400, 400), "white")
+    draw = ImageDraw.Draw(image)
+    if shape == "triangle":
+        draw.polygon([(200, 60), (50, 340), (350, 340)], fill=colour)
+    else:
+        {"circle": draw.ellipse, "square": draw.rectangle}[shape]((80, 80, 320, 320), fill=colour)
+    return image
+
+
+COLOUR, SHAPE = "What color is the shape?", "What shape is in the picture?"
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    return LLM(SMOLVLM, mm_processor_kwargs={"do_image_splitting": False})
+
+
+@pytest.mark.parametrize(
+    ("colour", "shape"), [("red", "circle"), ("blue", "square"), ("green", "triangle")]
+)
+def test_smolvlm_names_colours_and_shapes(smolvlm, colour, shape):
+    conversations = [asking(drawing(colour, shape), text=question) for question in (COLOUR, SHAPE)]
+    results = smolvlm.chat(conversations, SamplingParams(temperature=0, max_tokens=24))
+    for word, result in zip((colour, shape), results, strict=True):
+        assert word in result.outputs[0].text.lower()
+
+
+def test_generate_takes_an_image(capsys, tmp_path):
+    drawing("red", "circle").save(tmp_path / "a photo.jpg")
+    flags = "--mm-processor-kwargs.do_image_splitting", "false", "--temperature", 0
+    arguments = "--image", tmp_path / "a photo.jpg", "--prompt", COLOUR, "--max-tokens", 24
+    outcome = ritorno(capsys, "generate", SMOLVLM, *flags, *arguments)
+    assert outcome.code == 0
+    assert "red" in outcome.out.lower()
+
+
+@pytest.mark.parametrize(
+    ("size", "tiles"), [((512, 512), 17), ((1024, 768), 13), ((300, 1999), 5), ((900, 1), 5)]
+)
+def test_smolvlms_prompt_is_that_of_transformers(smolvlm, size, tiles):
+    image = picture(*size)
+    ours = smolvlm._text.chat_prompt(
+        asking(image), 8192, image_options={"do_image_splitting": True}
+    )
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    assert ours.tokens == processor(text=ours.text, images=[image])["input_ids"][0]
+    assert [item.tokens for item in ours.images] == [64] * tiles

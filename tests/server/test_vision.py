@@ -1,0 +1,104 @@
+"""Images over HTTP."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from ritorno.core.errors import RequestError
+from ritorno.server import engine_client
+from tests.support.client import fetch_json
+from tests.support.command import ritorno, serving
+from tests.support.models import exact, small_llm
+from tests.support.vision import asking, data_url, picture
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_family):
+    return tiny_family("qwen2_5_vl")
+
+
+@pytest.fixture(scope="module")
+def url(folder, tmp_path_factory):
+    log = tmp_path_factory.mktemp("vision") / "log"
+    with serving(log, folder, "--num-gpu-blocks-override", 128) as (url, _):
+        yield url
+
+
+def test_the_openai_client_sends_an_image_and_a_bad_one_gets_a_400(url, folder):
+    chat, options = asking(picture(90, 60)), {"max_pixels": 2000}
+    (expected,) = small_llm(folder).chat(chat, exact(temperature=0), mm_processor_kwargs=options)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as client:
+        create = client.chat.completions.create
+        with pytest.raises(openai.BadRequestError, match="image 1: it is not a JPEG"):
+            create(model=str(folder), messages=asking(data_url(b"junk")), stream=True)
+        extra = {"mm_processor_kwargs": options, "ignore_eos": True}
+        reply = create(
+            model=str(folder), messages=chat, temperature=0, max_tokens=12, extra_body=extra
+        )
+    assert reply.choices[0].message.content == expected.outputs[0].text
+    assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
+
+
+def bench(capsys, url, folder, *flags):
+    common = "--base-url", url, "--model", folder, "--backend", "openai-chat", "--num-prompts", 3
+    return ritorno(capsys, "bench", "serve", *common, "--input-len", 5, "--output-len", 2, *flags)
+
+
+def test_bench_serve_sends_fresh_random_images(capsys, tmp_path, url, folder):
+    def encoded_tokens():
+        histogram = fetch_json(f"{url}/graphs")[1]["histogram"]["encoder"]
+        return sum(int(tokens) * count for tokens, count in histogram.items())
+
+    before = encoded_tokens()
+    outcome = bench(
+        *(capsys, url, folder, "--dataset-name", "random-mm", "--output-json", tmp_path / "out"),
+        *("--random-mm-base-items-per-request", 2, "--random-mm-num-mm-items-range-ratio", 0),
+        *("--random-mm-bucket-config", "{(24, 40, 1): 1.0, (8, 8, 16): 0}"),
+        *("--random-mm-limit-mm-per-prompt", '{"image": 2}'),
+    )
+    assert outcome.code == 0
+    assert json.loads((tmp_path / "out").read_text())["completed"] == 3
+    assert encoded_tokens() - before == 3 * 2 * 15
+    assert "encoder steps replayed" in ritorno(capsys, "graphs", "report", url).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--random-mm-bucket-config", "{(8, 8, 16): 1}"), "video is not supported"),
+        (("--random-mm-bucket-config", "8x8"), "must look like"),
+        (("--random-mm-limit-mm-per-prompt", '{"image": 0}'), "allows 0"),
+        (("--backend", "openai"), "needs --backend openai-chat"),
+        (("--dataset-name", "random", "--random-mm-base-items-per-request", 1), "need --dataset"),
+    ],
+)
+def test_bad_random_mm_flags_are_named(capsys, url, folder, flags, message):
+    outcome = bench(capsys, url, folder, "--dataset-name", "random-mm", *flags)
+    assert outcome.code != 0
+    assert message in outcome.err
+
+
+def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
+    llm = small_llm(folder)
+    prompt = llm._text.chat_prompt(asking(picture(16, 16)), 99)
+    monkeypatch.setattr(engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.images[0].pixels))
+    idle = SimpleNamespace(add=lambda requests: None, abort=lambda request_id: None)
+    monkeypatch.setattr(engine_client, "EngineThread", lambda *given, **named: idle)
+
+    async def queue():
+        client = engine_client.EngineClient(llm._engine, print)
+
+        def start():
+            return client.start(llm._text.replies(llm._builder.build(prompt, exact(n=3))))
+
+        first, _ = start(), start()
+        with pytest.raises(RequestError, match="bytes of images is full") as refusal:
+            start()
+        assert refusal.value.status == 503
+        client.abort(first)
+        start()
+
+    asyncio.run(queue())

@@ -1,0 +1,118 @@
+"""Tiny random vision checkpoints, pictures, and transformers' view of both."""
+
+import base64
+import io
+import json
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from PIL import Image
+
+from tests.support.checkpoints import EOS, VOCAB_SIZE, save_with_random_weights
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_FAMILIES = ("idefics3", "qwen2_5_vl")
+IMAGE_TOKEN = VOCAB_SIZE - 1
+
+_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}:{% for part in message.content %}"
+    "{{ ' <image>.' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}"
+    "{% endfor %}<s>assistant:"
+)
+_TEXT = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 151,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [2, 5, 5]}
+# Qwen's token is 8 pixels on a side and its window 3 tokens. Idefics' tile is 4 tokens on a side.
+_CONFIGS = {
+    "qwen2_5_vl": {
+        "text_config": _TEXT | {"rope_parameters": _MROPE},
+        "vision_config": {
+            "depth": 3,
+            "hidden_size": 60,
+            "num_heads": 3,
+            "intermediate_size": 77,
+            "patch_size": 4,
+            "window_size": 24,
+            "fullatt_block_indexes": [1],
+            "out_hidden_size": 96,
+        },
+    },
+    "idefics3": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": {
+            "num_hidden_layers": 2,
+            "hidden_size": 57,
+            "num_attention_heads": 3,
+            "intermediate_size": 77,
+            "patch_size": 5,
+            "image_size": 40,
+        },
+    },
+}
+
+
+def _image_processor(family, **options):
+    if family == "idefics3":
+        sizes = {"size": {"longest_edge": 110}, "max_image_size": {"longest_edge": 40}}
+        return transformers.Idefics3ImageProcessorPil(**sizes | options, image_mean=[0.4, 0.5, 0.6])
+    sizes = {"min_pixels": 256, "max_pixels": 20_000}
+    return transformers.Qwen2VLImageProcessorPil(patch_size=4, **sizes | options)
+
+
+def save_tiny_vision_checkpoint(folder, family):
+    torch.manual_seed(0)
+    settings = json.loads(json.dumps(_CONFIGS[family]))
+    config = transformers.AutoConfig.for_model(family, image_token_id=IMAGE_TOKEN, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    save_with_random_weights(model, folder)
+    _image_processor(family).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(_TEMPLATE)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    spare = [f"<spare {n}>" for n in range(IMAGE_TOKEN - 2 - tokenizer.get_vocab_size())]
+    tokenizer.add_special_tokens([*spare, "<fake_token_around_image>", "<global-img>", "<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def vision_logprobs(folder, tokens, images, **options):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    family, ids = model.config.model_type, torch.tensor([tokens])
+    processor = _image_processor(family, **options)
+    inputs = dict(processor([images] if family == "idefics3" else images, return_tensors="pt"))
+    if family == "qwen2_5_vl":
+        inputs["mm_token_type_ids"] = (ids == IMAGE_TOKEN).int()
+    with torch.no_grad():
+        return model(ids, **inputs).logits[0].log_softmax(-1).numpy()
+
+
+def picture(width, height, seed=0):
+    pixels = np.random.default_rng([width, height, seed]).integers(0, 256, (height, width, 3))
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def file_bytes(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def asking(*images, text="the lazy dog"):
+    """A conversation. An image is Pillow's, or a URL."""
+    urls = [one if isinstance(one, str) else data_url(file_bytes(one)) for one in images]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
