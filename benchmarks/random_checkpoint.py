@@ -1,4 +1,4 @@
-"""Writes a checkpoint with a published model's shape, random weights and a Smol model's tokenizer."""
+"""Writes a checkpoint with a published shape, random weights and a Smol model's tokenizer."""
 
 import argparse
 import json

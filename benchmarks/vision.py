@@ -68,7 +68,7 @@ def padding(options: argparse.Namespace) -> None:
     def encoder(**graph_options: object) -> partial[float]:
         flags = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}}
         runner = engine_for(str(options.qwen), **flags, compilation_config=graph_options).runner
-        shape = runner.model.encoder.shape
+        shape = runner.target.model.encoder.shape
         pixels = random.randbytes(tokens * shape.token_patches * shape.patch_values)
         item = ImageItem(0, QWEN_SIDE_TOKENS, QWEN_SIDE_TOKENS, pixels, b"")
         run = partial(runner.images.encode, [Encoding(item, [*range(tokens)])], runner.executor)

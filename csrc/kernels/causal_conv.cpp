@@ -1,7 +1,7 @@
 // output = silu(bias + each channel's last few inputs, weighted), carried on from step to step.
 //
-// Layout: weights are [tap][channel], and a state is the last taps - 1 inputs, oldest first. A tile
-// is some channels of one sequence.
+// Layout: weights are [tap][channel], and a state is the last taps - 1 inputs, oldest first, and
+// then those of any drafts. A tile is some channels of one sequence.
 // Reduction order: the bias, then the taps from the oldest.
 #include "kernels/activations.h"
 #include "kernels/recurrence.h"
@@ -33,7 +33,7 @@ void convolve(const Arguments& arguments, int64_t sequence, int64_t first_channe
   const float* source = recurrence.state(move.source, first_channel);
   const auto input_at = [&](int64_t token) {
     if (token >= 0) return arguments.input[first_row + token] + first_channel;
-    return source ? source + (token + kept) * channels : kZeros;
+    return source ? source + (token + kept + move.accepted) * channels : kZeros;
   };
 
   const float* weights = arguments.weights + first_channel;
@@ -56,14 +56,14 @@ void convolve(const Arguments& arguments, int64_t sequence, int64_t first_channe
   }
 
   // Rows only move towards the start, so the target may be the source.
-  const auto save = [&](int32_t slot, int64_t seen) {
+  const auto save = [&](int32_t slot, int64_t seen, int64_t drafts) {
     float* state = recurrence.state(slot, first_channel);
-    for (int64_t row = 0; state && row < kept; ++row) {
+    for (int64_t row = 0; state && row < kept + drafts; ++row) {
       std::memmove(state + row * channels, input_at(seen - kept + row), width * sizeof(float));
     }
   };
-  save(move.snapshot, move.snapshot_tokens);
-  save(move.target, tokens);
+  save(move.snapshot, move.snapshot_tokens, 0);
+  save(move.target, tokens - move.drafts, move.drafts);
 }
 
 Tiles open(const Arguments& arguments, int) {

@@ -22,7 +22,8 @@ struct Arguments {
   int64_t query_heads;
   KvCache cache;
   double scale;
-  int64_t window;  // Keys that a token sees, itself included; 0 for all.
+  int64_t window;        // Keys that a token sees, itself included; 0 for all.
+  int64_t skipped_keys;  // The first positions, which have none.
   Rows<float> output;
   std::byte* scratch;
 
@@ -31,7 +32,7 @@ struct Arguments {
     return (query_offsets[sequence + 1] - query_offsets[sequence]) * group();
   }
   int64_t first_key(int64_t end_key) const {
-    return window ? std::max<int64_t>(0, end_key - window) : 0;
+    return window ? std::max(skipped_keys, end_key - window) : skipped_keys;
   }
 };
 

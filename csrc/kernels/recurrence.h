@@ -5,12 +5,17 @@
 
 namespace ritorno::RITORNO_ISA {
 
-// A row of Recurrence.moves in backends/buffers.py. A negative slot is none.
+// The StateMove of core/step.py. A negative slot is none.
+//
+// A draft may be rejected, so it must not change the state. Its inputs are stashed in the slot
+// instead, and the next step first takes the state through those that were accepted.
 struct StateMove {
   int32_t source;  // Without one, the sequence starts from zeros.
   int32_t target;
   int32_t snapshot;
-  int32_t snapshot_tokens;  // How many of the step's tokens the snapshot has seen; at least 1.
+  int32_t snapshot_tokens;  // How many of the step's tokens the snapshot has seen; over -accepted.
+  int32_t accepted;
+  int32_t drafts;  // The step's last tokens.
 };
 
 struct Recurrence {

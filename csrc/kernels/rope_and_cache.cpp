@@ -11,6 +11,7 @@ struct Arguments {
   LiveRows rows;
   Rows<const float> projected;
   Rows<const float> angles;  // Null for no rotation.
+  int64_t interleaved;       // Whether dimension 2i turns with 2i + 1.
   const int32_t* slots;      // A negative slot is padding.
   const float* query_norm;
   const float* key_norm;
@@ -26,6 +27,12 @@ void rotate_head(const Arguments& arguments, int64_t row, const float* head, con
   if (norm) {
     rms_normalize(head, norm, output, size, float(arguments.epsilon));
     head = output;
+  }
+  float halves[kMaxHeadSize];
+  if (arguments.interleaved) {
+    // Queries and keys are reordered alike, which leaves their products as they were.
+    for (int64_t at = 0; at < size; ++at) halves[at % 2 * size / 2 + at / 2] = head[at];
+    head = halves;
   }
   rotate(head, arguments.angles[row], size, output);
 }

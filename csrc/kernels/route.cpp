@@ -11,6 +11,8 @@ struct Arguments {
   Rows<const float> logits;
   int64_t experts;
   int64_t renormalize;  // Whether the softmax is over the chosen experts alone.
+  double least_share;   // Renormalizing divides by no less.
+  const float* bias;    // If there is one, experts are picked by their softmax plus this.
   Routing routing;
 };
 
@@ -34,19 +36,25 @@ void route_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   const float* logits = arguments.logits[row];
   float* scores = reinterpret_cast<float*>(worker.workspace);
   float* chances = scores + round_up(experts, kLanes);
-  // Even NaN must choose real experts, so it ranks above the padding and those already taken.
-  const Floats lowest = broadcast(std::numeric_limits<float>::lowest());
   for (int64_t at = 0; at < experts; at += kLanes) {
-    const Floats values = load_first(logits + at, experts - at);
-    const Ints real = lane_numbers() < int32_t(experts - at);
-    store(scores + at, real ? (values > lowest ? values : lowest) : broadcast(-kInfinity));
+    store(scores + at, load_first(logits + at, experts - at, -kInfinity));
   }
   const float peak = largest(scores, experts);
   Floats totals{};
   for (int64_t at = 0; at < experts; at += kLanes) {
-    const Floats values = exp(load_first(logits + at, experts - at, -kInfinity) - peak);
-    store(chances + at, values);
-    totals += values;
+    store(chances + at, exp(load(scores + at) - peak));
+    totals += load(chances + at);
+  }
+  const float all_total = sum_lanes(totals);
+
+  // Even NaN must choose real experts, so it ranks above the padding and those already taken.
+  const Floats lowest = broadcast(std::numeric_limits<float>::lowest());
+  for (int64_t at = 0; at < experts; at += kLanes) {
+    const Floats values = arguments.bias ? load(chances + at) / all_total +
+                                               load_first(arguments.bias + at, experts - at)
+                                         : load(scores + at);
+    const Ints real = lane_numbers() < int32_t(experts - at);
+    store(scores + at, real ? (values > lowest ? values : lowest) : broadcast(-kInfinity));
   }
 
   const Routing routing = arguments.routing;
@@ -55,7 +63,9 @@ void route_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     routing.experts(row)[choice] = take_best(scores, experts);
     chosen_total += chances[routing.experts(row)[choice]];
   }
-  const float total = arguments.renormalize ? chosen_total : sum_lanes(totals);
+  const float total = arguments.renormalize
+                          ? std::max(chosen_total, all_total * float(arguments.least_share))
+                          : all_total;
   for (int64_t choice = 0; choice < routing.choices; ++choice) {
     routing.weights(row)[choice] = chances[routing.experts(row)[choice]] / total;
   }

@@ -1,5 +1,6 @@
 // For each row of logits, picks the token at an index of a sequence and appends it to the
-// sequence's history. An index inside the prompt is only scored.
+// sequence's history. An index inside the prompt is only scored. Appending is a stage of its own,
+// since a row's penalties count the drafts that earlier rows replace.
 //
 // Layout: Settings and Result mirror backends/sampling.py. Scratch is two rows for each worker.
 // Reduction order: see scores.h. One thread handles a whole row.
@@ -165,20 +166,20 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   const int32_t table_row = arguments.table_rows[row], index = arguments.indices[row];
   const auto& settings = *reinterpret_cast<const Settings*>(arguments.settings[table_row]);
   auto& result = *reinterpret_cast<Result*>(arguments.results[row]);
-  int32_t* history = arguments.history[table_row];
+  const int32_t* history = arguments.history[table_row];
   const Scores logits{arguments.logits[row], arguments.vocabulary};
 
   const bool in_prompt = index < settings.prompt_tokens;
+  int32_t token = history[index];
   if (!in_prompt) {
     float* first = arguments.scratch + 2 * worker.index * scratch_row_floats(arguments);
     float* second = first + scratch_row_floats(arguments);
     const Scores scores = adjust(settings, logits, history, index, first, second);
-    history[index] = settings.temperature == 0
-                         ? scores.best([](int64_t, Floats values) { return values; })
-                         : draw(settings, scores, index, first, second);
+    token = settings.temperature == 0 ? scores.best([](int64_t, Floats values) { return values; })
+                                      : draw(settings, scores, index, first, second);
   }
   result = {};
-  result.token = history[index];
+  result.token = token;
   const int32_t listed = in_prompt ? settings.prompt_logprobs : settings.logprobs;
   if (listed >= 0) report_logprobs(logits, listed, result);
 }
@@ -189,11 +190,21 @@ void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& w
   for (int64_t row = begin; row < end; ++row) sample_row(arguments, row, worker);
 }
 
+Tiles open_appending(const Arguments&, int) { return {1}; }
+
+void append(const Arguments& arguments, int64_t, int64_t, const Worker&) {
+  for (int64_t row = 0; row < arguments.rows.count(); ++row) {
+    const auto& result = *reinterpret_cast<const Result*>(arguments.results[row]);
+    arguments.history[arguments.table_rows[row]][arguments.indices[row]] = result.token;
+  }
+}
+
 }  // namespace
 
-extern const Kernel kSample{"sample",
-                            sizeof(Arguments),
-                            {kStage<Arguments, open, run>},
-                            scratch_of<Arguments, scratch_bytes>};
+extern const Kernel kSample{
+    "sample",
+    sizeof(Arguments),
+    {kStage<Arguments, open, run>, kStage<Arguments, open_appending, append>},
+    scratch_of<Arguments, scratch_bytes>};
 
 }  // namespace ritorno::RITORNO_ISA

@@ -11,7 +11,7 @@ from ritorno.backends.launches import ScanWeights
 from ritorno.core.step import NO_SLOT, StateMove
 from tests.support import reference
 
-SLOTS = 5
+SLOTS, DRAFTS = 5, 6
 
 
 class Layer:
@@ -40,7 +40,7 @@ def conv_layer(device, normal, channels, tap_count):
     return Layer(
         device,
         channels,
-        (tap_count - 1) * channels,
+        (tap_count - 1 + DRAFTS) * channels,
         lambda ops, source, recurrence, state: ops.causal_conv(source, recurrence, state, *buffers),
         lambda rows: reference.causal_conv(rows, taps, bias),
     )
@@ -68,9 +68,9 @@ def scan_layer(device, normal, shape, limits):
     params=[
         (conv_layer, 37, 2),
         (conv_layer, 600, 4),
-        (scan_layer, ScanShape(6, 24, 3, 19), (0, math.inf)),
-        (scan_layer, ScanShape(4, 5, 1, 8), (0.1, 0.9)),
-        (scan_layer, ScanShape(2, 64, 2, 128), (0, math.inf)),
+        (scan_layer, ScanShape(6, 24, 3, 19, DRAFTS), (0, math.inf)),
+        (scan_layer, ScanShape(4, 5, 1, 8, DRAFTS), (0.1, 0.9)),
+        (scan_layer, ScanShape(2, 64, 2, 128, DRAFTS), (0, math.inf)),
     ],
     ids=lambda param: " ".join([param[0].__name__, *map(str, param[1:])]),
 )
@@ -112,3 +112,19 @@ def test_two_sequences_resume_from_a_snapshot_and_leave_it_as_it_was(layer, norm
         assert_array_equal(outputs[0], whole[4 + seen :])
         assert_array_equal(outputs[1], whole[4 + seen : 5 + seen])
     assert_array_equal(layer.step((rows[14:], StateMove(0, 0)))[0], whole[14:])
+
+
+@pytest.mark.parametrize(("accepted", "seen"), [(0, 1), (2, -1), (2, 0), (6, -5), (6, 1)])
+def test_only_accepted_drafts_reach_the_state_and_a_snapshot(layer, normal, accepted, seen):
+    rows, rejected = normal(20, layer.columns), normal(DRAFTS - accepted, layer.columns)
+    (whole,) = layer.step((rows, StateMove()))
+    layer.step((rows[:4], StateMove(target=0)))
+    at = 5 + accepted
+
+    (verified,) = layer.step((np.vstack([rows[4:at], rejected]), StateMove(0, 0, drafts=DRAFTS)))
+    (after,) = layer.step((rows[at : at + 3], StateMove(0, 0, 4, seen, accepted, drafts=2)))
+    (resumed,) = layer.step((rows[at + seen :], StateMove(4, 1)))
+
+    assert_array_equal(verified[: 1 + accepted], whole[4:at])
+    assert_array_equal(after, whole[at : at + 3])
+    assert_array_equal(resumed, whole[at + seen :])

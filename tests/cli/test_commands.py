@@ -64,7 +64,7 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(capsys, monkeypatch
         (("--max-num-seq", 2), "--max-num-seqs"),
         (("--device", "cuda"), "--device cuda is not supported"),
         (("--model", "other"), "given twice"),
-        (("--speculative-config.method", "ngram"), "--speculative-config"),
+        (("--speculative-config.method", "eagle"), "the method 'eagle' is not supported"),
         (("--log-level", "loud"), "unknown --log-level"),
         (("--revision", "main"), "is a folder"),
         (("--chat-template", "missing.jinja"), "neither a file nor a template"),

@@ -81,7 +81,7 @@ def test_a_salt_keeps_prefixes_apart(llm):
         ([5, 1.5], "whole numbers"),
         ("a\ud800", "lone surrogate"),
         ([5] * 201, "prompt has 201 tokens; --max-model-len is 200"),
-        ({"prompt": "a", "multi_modal_data": {}}, "'multi_modal_data' is not supported"),
+        ({"prompt": "a", "prompt_embeds": {}}, "'prompt_embeds' is not supported"),
     ],
 )
 def test_a_bad_prompt_is_refused_before_anything_runs(llm, prompt, message):

@@ -21,7 +21,7 @@ def test_the_default_list():
 def test_the_largest_possible_step_ends_the_list():
     assert plan(sequences=13).sizes[DECODE] == (1, 2, 4, 8, 13)
     assert plan(sequences=13, drafts=2).sizes[DECODE][-2:] == (32, 39)
-    assert plan(tokens=21).sizes == dict.fromkeys(Kind, (1, 2, 4, 8, 16, 21))
+    assert plan(tokens=21).sizes == dict.fromkeys((DECODE, MIXED), (1, 2, 4, 8, 16, 21))
     assert plan(sequences=1024, tokens=8192).sizes[DECODE][-1] == 512
 
 

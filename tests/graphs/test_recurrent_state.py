@@ -71,12 +71,12 @@ def test_padding_and_nan_leave_paused_states_alone_in_the_first_and_the_last_slo
     llm = load({"cudagraph_capture_sizes": [64]}, max_num_seqs=3, enable_prefix_caching=False)
     runner = llm._engine.runner
     llm._engine.scheduler._free_rows[:] = [1]
-    for buffer in (*runner.states, runner.executor.memory):
+    for buffer in (*runner.target.states, runner.executor.memory):
         runner.backend.fill_with_nan(buffer)
 
     assert fingerprints(llm.generate(PROMPTS, exact())) == plainly(PROMPTS, exact())
     assert llm.graph_report()["steps"]["eager"] == {}
-    for state in runner.states:
+    for state in runner.target.states:
         assert state.rows == 3
         assert (runner.backend.read(state)()[[0, 2]].view("u1") == 0xFF).all()
 

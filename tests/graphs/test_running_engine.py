@@ -168,19 +168,19 @@ def test_padding_leaves_a_paused_request_alone_in_the_first_and_the_last_slot(lo
     scheduler, backend = llm._engine.scheduler, llm._engine.runner.backend
     _, middle, _ = (scheduler.pool.allocate() for _ in range(3))
     scheduler.pool.release([middle])
-    for cache in llm._engine.runner.caches:
+    for cache in llm._engine.runner.target.caches:
         backend.fill_with_nan(cache.blocks)
 
     assert fingerprints(llm.generate(PROMPTS[0], exact())) == eagerly(PROMPTS[0], exact())
     assert llm.graph_report()["steps"]["eager"] == {}
-    for cache in llm._engine.runner.caches:
+    for cache in llm._engine.runner.target.caches:
         assert (backend.read(cache.blocks)()[[0, 2]].view("u1") == 0xFF).all()
 
 
 def test_nan_in_padded_rows_and_unused_blocks_reaches_no_live_row(load, eagerly, monkeypatch):
     llm = load({"cudagraph_capture_sizes": [64]}, dtype="float32")
     runner = llm._engine.runner
-    for cache in runner.caches:
+    for cache in runner.target.caches:
         runner.backend.fill_with_nan(cache.blocks)
     submit = runner.submit
 

@@ -62,6 +62,17 @@ CASES = {
         "qwen3_moe",
         WINDOW | {"norm_topk_prob": True, "decoder_sparse_step": 2, "num_hidden_layers": 4},
     ),
+    "ernie4_5_moe": ("ernie4_5_moe", {}),
+    "ernie4_5_moe, sparser and with no shared experts": (
+        "ernie4_5_moe",
+        {
+            "num_hidden_layers": 6,
+            "moe_layer_interval": 2,
+            "moe_layer_end_index": 4,
+            "moe_num_shared_experts": 0,
+            "moe_norm_min": 0.5,
+        },
+    ),
     "mamba2": ("mamba2", {}),
     "mamba2, tied, biased and clamped": (
         "mamba2",

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from ritorno import SamplingParams
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, TokenLogprobs
+from ritorno.core.speculation import Method, Speculation, StepCost
 from ritorno.core.step import NO_SLOT, StepResult
+from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.scheduler import Scheduler
 
 BLOCK_SIZE = 4
@@ -18,7 +20,9 @@ STOP = 0
 
 
 def next_token(prefix):
-    return zlib.crc32(bytes(prefix)) % 9
+    """Often the last token again, so that some drafts are accepted."""
+    choice = zlib.crc32(bytes(prefix)) % 20
+    return choice if choice < 9 else prefix[-1]
 
 
 @dataclass
@@ -44,10 +48,11 @@ class PretendDevice:
             history, request = self.history[chunk.row], self.requests[chunk.row]
             for position in range(chunk.end):
                 assert self.slots[self._slot(chunk, position)] == self._content(chunk, position)
+            inputs = list(history)
             for position in chunk.logit_positions:
                 assert chunk.start <= position < chunk.end
                 if position + 1 >= len(request.prompt):
-                    history[position + 1 :] = [next_token(history[: position + 1])]
+                    history[position + 1 :] = [next_token(inputs[: position + 1])]
                 token = history[position + 1]
                 result.logprobs[len(result.tokens)] = TokenLogprobs(token, position, 1, [])
                 result.tokens.append(token)
@@ -56,18 +61,19 @@ class PretendDevice:
     def _move_states(self, chunks):
         written = {}
         for chunk in chunks:
-            source, target, snapshot, snapshot_tokens = chunk.state
-            assert self.states.get(source) == (
-                self._content(chunk, chunk.start - 1) if chunk.start else None
-            )
-            assert target == chunk.row
-            written[target] = self._content(chunk, chunk.end - 1)
+            source, target, snapshot, snapshot_tokens, accepted, drafts = chunk.state
+            assert (target, drafts) == (chunk.row, chunk.drafts)
+            assert (source == NO_SLOT) == (chunk.start == 0)
+            if chunk.start:
+                (salt, seen), stashed = self.states[source]
+                assert (salt, seen + stashed[:accepted]) == self._content(chunk, chunk.start - 1)
+            written[target] = self._content(chunk, chunk.end - drafts - 1), chunk.draft_tokens or []
             if snapshot != NO_SLOT:
                 assert self.limits.max_num_seqs <= snapshot < self.limits.state_slots
-                assert 0 < snapshot_tokens <= chunk.end - chunk.start
+                assert -accepted < snapshot_tokens <= chunk.end - drafts - chunk.start
                 assert snapshot not in written
                 assert snapshot not in [other.state.source for other in chunks]
-                written[snapshot] = self._content(chunk, chunk.start + snapshot_tokens - 1)
+                written[snapshot] = self._content(chunk, chunk.start + snapshot_tokens - 1), []
         self.states |= written
 
     def _write(self, chunk):
@@ -76,9 +82,10 @@ class PretendDevice:
             self.history[chunk.row] = list(chunk.admission.tokens)
             self.requests[chunk.row], self.tables[chunk.row] = chunk.admission.request, []
         self.tables[chunk.row] += chunk.blocks[len(chunk.blocks) - chunk.new_blocks :]
-        assert chunk.is_prefill or chunk.start + 1 == chunk.end > len(
-            self.requests[chunk.row].prompt
-        )
+        certain = chunk.end - chunk.drafts
+        assert chunk.is_prefill or chunk.start + 1 == certain > len(self.requests[chunk.row].prompt)
+        if chunk.drafts:
+            self.history[chunk.row][certain:] = chunk.draft_tokens
         for position in range(chunk.start, chunk.end):
             self.slots[self._slot(chunk, position)] = self._content(chunk, position)
             yield self._slot(chunk, position)
@@ -124,7 +131,7 @@ arrivals = st.tuples(
 )
 
 
-@settings(max_examples=800)
+@settings(max_examples=1200)
 @given(
     traffic=st.lists(arrivals, min_size=1, max_size=10),
     limits=st.builds(
@@ -138,11 +145,16 @@ arrivals = st.tuples(
     ),
     prefix_caching=st.booleans(),
     steps_in_flight=st.integers(1, 2),
+    drafts=st.sampled_from([0, 0, 1, 3, 6]),
 )
 def test_every_request_ends_rightly_and_nothing_leaks_or_is_shared_wrongly(
-    traffic, limits, prefix_caching, steps_in_flight
+    traffic, limits, prefix_caching, steps_in_flight, drafts
 ):
-    scheduler, device = Scheduler(limits, prefix_caching), PretendDevice(limits)
+    planner = None
+    if drafts:
+        config = Speculation(Method.NGRAM, drafts, adaptive=False, shortest_match=1)
+        planner, steps_in_flight = DraftPlanner(config, BLOCK_SIZE, StepCost(1, 0), None), 1
+    scheduler, device = Scheduler(limits, prefix_caching, planner), PretendDevice(limits)
     requests = [request(number, *fields) for number, (fields, _, _) in enumerate(traffic)]
     events = {one.id: [] for one in requests}
     submitted = deque()

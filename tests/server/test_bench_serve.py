@@ -4,7 +4,7 @@ import pytest
 
 from ritorno.bench.figures import serving_figures
 from ritorno.bench.load import RequestTiming
-from tests.support.command import ritorno
+from tests.support.command import ritorno, serving
 
 
 def bench(capsys, url, tiny, *flags):
@@ -52,3 +52,11 @@ def test_the_figures_of_known_timings():
     }
     figures = serving_figures(timings, [100])
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
+
+
+def test_acceptance_reaches_the_benchmark_through_usage(capsys, tmp_path, tiny):
+    speculation = json.dumps({"model": str(tiny), "num_speculative_tokens": 3, "adaptive": False})
+    with serving(tmp_path / "log", tiny, "--speculative-config", speculation) as (url, _):
+        sizes = "--input-len", 4, "--output-len", 9, "--num-prompts", 2
+        outcome = ritorno(capsys, "bench", "serve", "--base-url", url, "--model", tiny, *sizes)
+    assert "Acceptance: 12 of 12 draft tokens (100.0%)" in outcome.out

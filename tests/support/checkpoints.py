@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -21,6 +22,13 @@ _CORPUS = "the quick brown fox jumps over the lazy dog and then they rest in the
 _EXPERTS = {"num_experts_per_tok": 3, "num_local_experts": 11}
 _FAMILY_SETTINGS = {
     "qwen3_moe": {**_EXPERTS, "moe_intermediate_size": 43},
+    "ernie4_5_moe": {
+        "num_hidden_layers": 3,
+        "moe_num_experts": 11,
+        "moe_k": 3,
+        "moe_intermediate_size": 43,
+        "num_nextn_predict_layers": 1,
+    },
     "mamba2": {"num_heads": 6, "head_dim": 32, "n_groups": 3, "state_size": 19, "chunk_size": 16},
     "granitemoehybrid": {
         **_EXPERTS,
@@ -55,7 +63,7 @@ _FAMILY_SETTINGS = {
 }
 
 
-def save_tiny_checkpoint(folder, model_type, **overrides):
+def save_tiny_checkpoint(folder, model_type, seed=0, **overrides):
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
@@ -67,11 +75,28 @@ def save_tiny_checkpoint(folder, model_type, **overrides):
         "max_position_embeddings": 1024,
         "eos_token_id": EOS,
     }
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     settings |= _FAMILY_SETTINGS.get(model_type, {}) | overrides
     config = transformers.AutoConfig.for_model(model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    return save_with_random_weights(model, folder)
+    save_with_random_weights(model, folder)
+    if settings.get("num_nextn_predict_layers"):
+        _add_mtp_head(folder / "model.safetensors")
+    return folder
+
+
+def _add_mtp_head(file):
+    """Under its published names, since transformers reads a head but does not save one."""
+    tensors, first = safetensors.torch.load_file(file), "model.layers.0."
+    shapes = {
+        name.replace(first, "model.mtp_block.0."): tensor.shape
+        for name, tensor in tensors.items()
+        if name.startswith(first)
+    }
+    shapes |= {f"model.mtp_{part}_norm.0.weight": (96,) for part in ("emb", "hidden")}
+    for name, shape in (shapes | {"model.mtp_linear_proj.0.weight": (96, 192)}).items():
+        tensors[name] = torch.rand(shape) + 0.5 if "norm" in name else torch.randn(shape) * 0.15
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
 
 
 def save_with_random_weights(model, folder):

@@ -66,8 +66,8 @@ def misplace_a_state(monkeypatch):
     """The scan keeps the slots that it was captured with."""
 
     def rewrite(backend, launch):
-        moves = backend.allocate(8, 4, DType.INT32)
-        backend.write(moves, np.tile([-1, launch.state.rows - 2, -1, 0], 8))
+        moves = backend.allocate(8, 6, DType.INT32)
+        backend.write(moves, np.tile([-1, launch.state.rows - 2, -1, 0, 0, 0], 8))
         moves = moves.counted_by(launch.recurrence.moves.live.total)
         return dataclasses.replace(
             launch, recurrence=Recurrence(moves, launch.recurrence.query_offsets)

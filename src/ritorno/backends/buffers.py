@@ -75,11 +75,11 @@ class Buffer:
             offset += width * self.dtype.itemsize
         return parts
 
-    def regrouped(self, rows: int, live: LiveRows | None) -> "Buffer":
-        """The same values as so many longer rows."""
-        if self.gap_columns or self.rows % rows:
-            raise ValueError(f"{self.rows} rows cannot be joined into {rows}")
-        columns = self.rows // rows * self.columns
+    def joined(self, times: int, live: LiveRows | None) -> "Buffer":
+        """The same values, with each run of so many rows as one."""
+        if self.gap_columns or self.rows % times:
+            raise ValueError(f"{self.rows} rows cannot be joined {times} at a time")
+        rows, columns = self.rows // times, self.columns * times
         return Buffer(self.storage, rows, columns, self.dtype, live, self.offset_bytes)
 
     def counted_by(self, total: "Buffer") -> "Buffer":
@@ -142,6 +142,8 @@ class ScanShape:
     groups: int
     """Heads share B and C in this many groups."""
     state_size: int
+    drafts: int = 0
+    """The most that a sequence has in a step."""
 
     @property
     def input_columns(self) -> int:
@@ -150,11 +152,16 @@ class ScanShape:
 
     @property
     def head_floats(self) -> int:
-        """A head's state, with room for a back end to pad its channels to whole vectors."""
-        return (self.head_size + -self.head_size % 16) * self.state_size
+        """A head's state and the inputs of its drafts, with room to pad them to whole vectors."""
+        inputs = self.head_size + self.state_size + 1
+        return _padded(self.head_size) * self.state_size + self.drafts * _padded(inputs)
 
 
-MOVE_WORDS = 4
+def _padded(floats: int) -> int:
+    return floats + -floats % 16
+
+
+MOVE_WORDS = 6
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,8 @@ class Backend(Protocol):
     activation_dtype: DType
     steps_in_flight: int
     """How many steps may be submitted before the first is collected."""
+    multiplies_per_byte: float
+    """About how many weights it multiplies by one row in the time that reading a byte takes."""
 
     def available_bytes(self) -> int: ...
 

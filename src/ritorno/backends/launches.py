@@ -125,6 +125,8 @@ class Route(Launch):
 
     logits: Buffer
     renormalize: bool
+    bias: Buffer | None
+    least_share: float
 
 
 @dataclass(eq=False)
@@ -166,6 +168,7 @@ class RopeAndCache(Launch):
     slots: Buffer
     cache: KVCache
     norms: HeadNorms | None
+    interleaved: bool
 
 
 @dataclass(eq=False)
@@ -177,6 +180,7 @@ class PagedAttention(Launch):
     cache: KVCache
     scale: float
     window: int | None
+    skipped_keys: int
 
 
 @dataclass(eq=False)

@@ -140,14 +140,24 @@ class Ops:
         out = self.temporary(source, weight.outputs, self._dtype)
         return self.emit(launches.Linear(out, source, weight, bias, residual, activation, scale))
 
-    def route(self, logits: Buffer, choices: int, renormalize: bool) -> Buffer:
+    def route(
+        self,
+        logits: Buffer,
+        choices: int,
+        renormalize: bool,
+        bias: Buffer | None = None,
+        least_share: float = 0,
+    ) -> Buffer:
         """Each row's best experts, weighted by a softmax over them alone if `renormalize`, and
-        otherwise over all."""
+        otherwise over all. A `bias` is added to the latter for picking only. Renormalizing divides
+        by no less than `least_share`."""
+        if bias:
+            _expect(bias, 1, logits.columns, _FLOAT32)
         _expect(logits, logits.rows, logits.columns, self._dtype)
         if not 0 < choices <= logits.columns <= MAX_EXPERTS:
             raise ValueError(f"cannot choose {choices} of {logits.columns} experts")
         out = self.temporary(logits, 2 * choices, _INT32)
-        return self.emit(launches.Route(out, logits, renormalize))
+        return self.emit(launches.Route(out, logits, renormalize, bias, least_share))
 
     def grouped_linear(
         self,
@@ -191,9 +201,11 @@ class Ops:
         slots: Buffer,
         cache: KVCache,
         norms: HeadNorms | None = None,
+        interleaved: bool = False,
     ) -> Buffer:
         """Split rows of [queries, keys, values], rotate the first two if there are angles, cache
-        the last two at `slots`, and return the queries. A negative slot is not written."""
+        the last two at `slots`, and return the queries. A negative slot is not written.
+        `interleaved` turns neighbours, not halves, and may reorder queries and keys alike."""
         head_size = cache.shape.head_size
         query_columns = projected.columns - 2 * cache.shape.heads * head_size
         _expect_heads(query_columns, cache)
@@ -205,7 +217,9 @@ class Ops:
             _expect(norms.query, 1, head_size, _FLOAT32)
             _expect(norms.key, 1, head_size, _FLOAT32)
         out = self.temporary(projected, query_columns, self._dtype)
-        return self.emit(launches.RopeAndCache(out, projected, angles, slots, cache, norms))
+        return self.emit(
+            launches.RopeAndCache(out, projected, angles, slots, cache, norms, interleaved)
+        )
 
     def paged_attention(
         self,
@@ -214,15 +228,19 @@ class Ops:
         cache: KVCache,
         scale: float,
         window: int | None = None,
+        skipped_keys: int = 0,
     ) -> Buffer:
-        """Causal attention. A `window` counts the token itself."""
+        """Causal attention. A `window` counts the token itself. No token sees the first
+        `skipped_keys` positions."""
         capacity = sequences.table_rows.rows
         _expect_heads(queries.columns, cache)
         _expect(queries, queries.rows, queries.columns, self._dtype)
         _expect(sequences.query_offsets, capacity + 1, 1, _INT32)
         _expect(sequences.context_lengths, capacity, 1, _INT32)
         out = self.temporary(queries, queries.columns, self._dtype)
-        return self.emit(launches.PagedAttention(out, queries, sequences, cache, scale, window))
+        return self.emit(
+            launches.PagedAttention(out, queries, sequences, cache, scale, window, skipped_keys)
+        )
 
     def segment_attention(
         self,
@@ -255,12 +273,15 @@ class Ops:
         bias: Buffer | None,
     ) -> Buffer:
         """silu(bias + each column's last few values, weighted by the rows of `taps`, oldest first).
-        A row of `state` is a slot, which keeps the values that the next step needs."""
+        A row of `state` is a slot, which keeps the values that the next step needs, and must have
+        room for those of drafts."""
         channels = source.columns
         _expect_recurrence(recurrence)
         _expect(source, source.rows, channels, self._dtype)
         _expect(taps, min(taps.rows, MAX_CONV_TAPS), channels, _FLOAT32)
-        _expect(state, state.rows, (taps.rows - 1) * channels, _FLOAT32)
+        _expect(
+            state, state.rows, max(taps.rows - 1, state.columns // channels) * channels, _FLOAT32
+        )
         if bias:
             _expect(bias, 1, channels, _FLOAT32)
         out = self.temporary(source, channels, self._dtype)

@@ -11,6 +11,10 @@ from ritorno.bench.load import RequestTiming
 METRICS = ("ttft", "tpot", "itl", "e2el")
 
 
+def draft_figures(drafted: int, accepted: int) -> dict[str, float]:
+    return {"draft_tokens": drafted, "accepted_tokens": accepted} if drafted else {}
+
+
 def serving_figures(
     timings: Sequence[RequestTiming], percentiles: Sequence[float]
 ) -> dict[str, float]:
@@ -34,6 +38,9 @@ def serving_figures(
         "max_concurrent_requests": max(itertools.accumulate(change for _, change in changes)),
         "total_token_throughput": (input_tokens + output_tokens) / seconds,
     }
+    figures |= draft_figures(
+        sum(t.draft_tokens for t in done), sum(t.accepted_tokens for t in done)
+    )
     samples = {
         "ttft": [t.chunk_times[0] - t.start for t in done],
         "tpot": [

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ritorno.bench.figures import draft_figures
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
@@ -32,6 +33,15 @@ class RandomBatches:
         self._engine = engine
         self._random = random.Random(seed)
         self._builder = RequestBuilder(engine.limits, engine.vocab_size, eos_tokens=(), seed=seed)
+
+    def draft_figures(self) -> dict[str, float]:
+        """Over all runs so far."""
+        planner = self._engine.scheduler.drafts
+        return (
+            draft_figures(planner.counts.draft_tokens, planner.counts.accepted_tokens)
+            if planner
+            else {}
+        )
 
     def run(
         self,
@@ -83,6 +93,7 @@ def measure_latency(
         "percentiles": {str(p): float(np.percentile(latencies, p)) for p in LATENCY_PERCENTILES},
         "avg_prefill_seconds": _mean([one.prefill_seconds for one in times]),
         "avg_decode_seconds": _mean([one.decode_seconds for one in times]),
+        **batches.draft_figures(),
     }
 
 
@@ -100,6 +111,7 @@ def measure_throughput(
         "requests_per_second": prompts / seconds,
         "tokens_per_second": total_tokens / seconds,
         "output_tokens_per_second": output_tokens / seconds,
+        **batches.draft_figures(),
     }
 
 

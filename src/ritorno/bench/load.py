@@ -30,6 +30,8 @@ class RequestTiming:
     chunk_times: list[float] = field(default_factory=list)
     input_tokens: int = 0
     output_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     error: str | None = None
 
 
@@ -101,3 +103,8 @@ def _note_chunk(timing: RequestTiming, chunk: Mapping[str, Any]) -> None:
     if usage := chunk.get("usage"):
         timing.input_tokens = usage.get("prompt_tokens", 0)
         timing.output_tokens = usage.get("completion_tokens", 0)
+        details = usage.get("completion_tokens_details") or {}
+        timing.accepted_tokens = details.get("accepted_prediction_tokens") or 0
+        timing.draft_tokens = timing.accepted_tokens + (
+            details.get("rejected_prediction_tokens") or 0
+        )

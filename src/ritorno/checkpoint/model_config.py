@@ -60,6 +60,9 @@ class ModelConfig:
     def replace(self, **values: Any) -> "ModelConfig":
         return ModelConfig({**self.values, **values}, self._file_name)
 
+    def with_defaults(self, **values: Any) -> "ModelConfig":
+        return self.replace(**{key: value for key, value in values.items() if not self.has(key)})
+
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 

@@ -48,6 +48,10 @@ class Weights:
             {name: (rows, inputs) for name, rows in parts.items()}, inputs, gated, 1
         )
 
+    def exact_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """Kept in float32, whatever the others are."""
+        return self._matrix({name: (outputs, inputs)}, inputs, False, 1, DType.FLOAT32)
+
     def kernel(self, name: str, shape: Shape) -> Matrix:
         """A convolution whose stride is its size, as a matrix over flattened patches."""
         return self._matrix({name: shape}, math.prod(shape[1:]), gated=False, experts=1)
@@ -58,11 +62,11 @@ class Weights:
 
     def vector(self, parts: Parts) -> Buffer:
         """Kept in float32, whatever the matrices are."""
-        tensors = tuple((name, (length,)) for name, length in parts.items())
-        if tensors not in self._vectors:
-            self._declare(tensors, DType.FLOAT32)
-            self._vectors[tensors] = self._backend.allocate(1, sum(parts.values()), DType.FLOAT32)
-        return self._vectors[tensors]
+        return self._vector(tuple((name, (length,)) for name, length in parts.items()))
+
+    def row(self, name: str, length: int) -> Buffer:
+        """A vector that is saved as a matrix of one row."""
+        return self._vector(((name, (1, length)),))
 
     def taps(self, name: str, channels: int, taps: int) -> Buffer:
         """A depthwise convolution's weights, in float32 with a row for each tap."""
@@ -84,15 +88,27 @@ class Weights:
             self._backend.write(buffer, self._read_float32(tensors).reshape(-1, buffer.rows).T)
 
     def _matrix(
-        self, shapes: Mapping[str, Shape], inputs: int, gated: bool, experts: int
+        self,
+        shapes: Mapping[str, Shape],
+        inputs: int,
+        gated: bool,
+        experts: int,
+        dtype: DType | None = None,
     ) -> Matrix:
         tensors = tuple(shapes.items())
+        dtype = dtype or self._dtype
         if tensors not in self._matrices:
-            outputs = self._declare(tensors, self._dtype) // (inputs * experts * (1 + gated))
+            outputs = self._declare(tensors, dtype) // (inputs * experts * (1 + gated))
             self._matrices[tensors] = self._backend.allocate_matrix(
-                outputs, inputs, self._dtype, gated, experts
+                outputs, inputs, dtype, gated, experts
             )
         return self._matrices[tensors]
+
+    def _vector(self, tensors: _Tensors) -> Buffer:
+        if tensors not in self._vectors:
+            length = self._declare(tensors, DType.FLOAT32)
+            self._vectors[tensors] = self._backend.allocate(1, length, DType.FLOAT32)
+        return self._vectors[tensors]
 
     def _fill(self, matrix: Matrix, tensors: _Tensors) -> None:
         filled = 0

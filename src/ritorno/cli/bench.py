@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.cli.results import OutputJson, save_figures
+from ritorno.cli.results import OutputJson, print_acceptance, save_figures
 from ritorno.core.config import EngineConfig
 from ritorno.core.sampling_params import SamplingParams
 
@@ -44,6 +44,7 @@ def latency(
         print(f"{percentile}% percentile latency: {seconds:.4f} seconds")
     print(f"Avg prefill: {figures['avg_prefill_seconds']:.4f} seconds")
     print(f"Avg decode: {figures['avg_decode_seconds']:.4f} seconds")
+    print_acceptance(figures)
     save_figures(output_json, figures)
 
 
@@ -67,6 +68,7 @@ def throughput(
         f"{figures['tokens_per_second']:.2f} total tokens/s, "
         f"{figures['output_tokens_per_second']:.2f} output tokens/s"
     )
+    print_acceptance(figures)
     save_figures(output_json, figures)
 
 

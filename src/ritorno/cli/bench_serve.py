@@ -9,7 +9,7 @@ from typer import Option
 
 from ritorno.cli.bench import InputLen, NumPrompts, OutputLen
 from ritorno.cli.remote import ApiKey
-from ritorno.cli.results import OutputJson, save_figures
+from ritorno.cli.results import OutputJson, print_acceptance, save_figures
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.core.errors import ConfigError, RitornoError
 from ritorno.core.fields import json_object, refuse_unknown
@@ -136,6 +136,7 @@ def serve(
         print(f"{len(errors)} requests failed; the first: {errors[0]}", file=sys.stderr)
     figures = serving_figures(timings, percentiles)
     _print_figures(figures, metrics)
+    print_acceptance(figures)
     save_figures(output_json, figures)
 
 

@@ -19,9 +19,10 @@ def print_report(report: GraphReport) -> None:
         f"mode {report.mode}: {len(report.graphs)} graphs captured in "
         f"{report.capture_seconds:.3f} s, arena {report.arena_bytes:,} bytes"
     )
-    for label, steps in {"steps": report.steps, "encoder steps": report.encoder_steps}.items():
+    counts = {"": report.steps, "draft ": report.draft_steps, "encoder ": report.encoder_steps}
+    for label, steps in counts.items():
         if steps:
-            print(f"{steps.replayed:,} of {steps.total:,} {label} replayed")
+            print(f"{steps.replayed:,} of {steps.total:,} {label}steps replayed")
             for reason, count in steps.eager.items():
                 print(f"{count:,} ran eagerly: {reason}")
     used = [graph for graph in report.graphs if graph.replays or graph.retired]

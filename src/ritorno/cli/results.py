@@ -27,3 +27,9 @@ def save_figures(path: Path | None, figures: Mapping[str, object]) -> None:
             path.write_text(json.dumps(figures, indent=2) + "\n")
         except OSError as problem:
             raise ConfigError(f"cannot write {path}: {problem.strerror}") from None
+
+
+def print_acceptance(figures: Mapping[str, float]) -> None:
+    if drafted := figures.get("draft_tokens"):
+        accepted = figures["accepted_tokens"]
+        print(f"Acceptance: {accepted:,} of {drafted:,} draft tokens ({accepted / drafted:.1%})")

@@ -12,6 +12,7 @@ from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, flag_name, json_object, refuse_unknown
 from ritorno.core.foreign_options import FOREIGN_FLAGS, check_environment
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.core.speculation import Speculation
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,9 @@ class EngineFlags:
     verify_graphs_every: Count | None = _flag(
         None, "Check every Nth replay, and retire a graph that fails."
     )
+    speculative_config: JsonObject | None = _flag(
+        None, 'Draft tokens ahead, as in {"method": "ngram"}.', "JSON"
+    )
     limit_mm_per_prompt: JsonObject | None = _flag(
         None, 'Most images in a prompt, as {"image": 32}. 0 leaves the encoder unloaded.', "JSON"
     )
@@ -93,6 +97,7 @@ class EngineConfig(EngineFlags):
     model: str = DEFAULT_MODEL
     graphs: GraphConfig = field(default_factory=GraphConfig)
     max_images: int = DEFAULT_MAX_IMAGES
+    speculation: Speculation | None = None
 
     @classmethod
     def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
@@ -127,6 +132,8 @@ class EngineConfig(EngineFlags):
         if graphs.mode is GraphMode.NONE and (checks or graphs != GraphConfig(GraphMode.NONE)):
             logger.warning("graphs are off, so the other graph options have no effect")
         max_images = _max_images(values.get("limit_mm_per_prompt", {}))
+        if "speculative_config" in values:
+            values["speculation"] = Speculation.parse(values["speculative_config"])
         return cls(model=str(model), graphs=graphs, max_images=max_images, **values)
 
 
@@ -179,6 +186,7 @@ class Limits:
     state_snapshots: int | None = None
     """None if the model has no recurrent state."""
     images: ImageLimits | None = None
+    draft_tokens: int = 0
 
     @property
     def state_slots(self) -> int:

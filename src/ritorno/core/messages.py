@@ -66,3 +66,6 @@ class TokenEvent:
     cached_tokens: int
     prompt_logprobs: list[TokenLogprobs] | None = None
     """On the first event: an entry for each prompt token but the first."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    """Both are the request's totals so far."""

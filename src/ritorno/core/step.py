@@ -26,7 +26,12 @@ class StateMove(NamedTuple):
     target: int = NO_SLOT
     snapshot: int = NO_SLOT
     snapshot_tokens: int = 0
-    """How many of the chunk's tokens the snapshot is to have seen."""
+    """How many of the chunk's tokens the snapshot is to have seen. Below 1, it ends among the
+    accepted drafts."""
+    accepted: int = 0
+    """Drafts of the previous step, which the state has yet to be taken through."""
+    drafts: int = 0
+    """The chunk's last tokens, which must not change the state."""
 
 
 @dataclass(slots=True)
@@ -56,6 +61,12 @@ class Chunk:
     """These run before the step."""
     image_rows: list[int] | None = None
     """For each position its row of the image cache, or NO_SLOT for text. None if all are text."""
+    drafts: int = 0
+    """How many of its last positions hold drafts."""
+    draft_tokens: list[int] | None = None
+    """None if a drafter is to sample them."""
+    drafter_start: int = 0
+    """The first position that the drafter has yet to compute."""
 
 
 @dataclass(slots=True)
@@ -67,3 +78,5 @@ class StepResult:
     """By entry, for those that asked."""
     state_lost: bool = False
     """A faulty graph wrote outside the step, so no cached state can be trusted."""
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    """By row, what a drafter sampled."""

@@ -23,13 +23,18 @@ _BLOCKS_WITHOUT_ATTENTION = 2**17
 
 @dataclass(frozen=True)
 class Costs:
-    """Over all layers. Either may be 0."""
+    """Over all layers. Any may be 0."""
 
     block_bytes: int
     state_bytes: int = 0
+    drafter_state_bytes: int = 0
+    """For one request: the drafter's state, and a second one to draft on."""
 
     def total_bytes(self, limits: Limits) -> int:
-        return limits.num_blocks * self.block_bytes + limits.state_slots * self.state_bytes
+        states = (
+            limits.state_slots * self.state_bytes + limits.max_num_seqs * self.drafter_state_bytes
+        )
+        return limits.num_blocks * self.block_bytes + states
 
     def describe(self, limits: Limits) -> str:
         parts = []
@@ -49,10 +54,10 @@ def resolve_limits(
     """`available_bytes` is what the weights leave."""
     blocks = _blocks(config, costs.block_bytes, available_bytes)
     sequences, snapshots = config.max_num_seqs or _DEFAULT_SEQUENCES, None
-    if costs.state_bytes:
+    if slot_bytes := costs.state_bytes + costs.drafter_state_bytes:
         spare_bytes = available_bytes - blocks * costs.block_bytes
-        sequences, snapshots = _state_slots(config, costs.state_bytes, available_bytes, spare_bytes)
-    elif config.max_state_snapshots is not None:
+        sequences, snapshots = _state_slots(config, slot_bytes, available_bytes, spare_bytes)
+    if not costs.state_bytes and config.max_state_snapshots is not None:
         logger.warning("--max-state-snapshots has no effect: the model has no recurrent state")
     return Limits(
         max_model_len=_max_model_len(config, max_positions, blocks * config.block_size),
@@ -60,7 +65,8 @@ def resolve_limits(
         max_num_batched_tokens=config.max_num_batched_tokens,
         block_size=config.block_size,
         num_blocks=blocks,
-        state_snapshots=snapshots,
+        state_snapshots=snapshots if costs.state_bytes else None,
+        draft_tokens=config.speculation.tokens if config.speculation else 0,
     )
 
 

@@ -15,7 +15,7 @@ class Engine:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = runner.limits
-        self.vocab_size = runner.model.vocab_size
+        self.vocab_size = runner.target.model.vocab_size
         self._steps_in_flight = steps_in_flight
         self._submitted: deque[tuple[ScheduledStep, PendingResult]] = deque()
 
@@ -44,7 +44,10 @@ class Engine:
         if not self._submitted:
             return []
         step, collect = self._submitted.popleft()
-        return self.scheduler.commit(step, collect())
+        events = self.scheduler.commit(step, collect())
+        if self.scheduler.drafts:
+            self.scheduler.drafts.counts.log_now_and_then(is_idle=not self.is_busy)
+        return events
 
     def graph_report(self) -> GraphReport:
         return self.runner.executor.report()

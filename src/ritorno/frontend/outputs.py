@@ -28,6 +28,8 @@ class CompletionOutput:
     logprobs: list[PositionLogprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def request_output(
     first = replies[0]
     wants_logprobs = first.request.params.logprobs is not None
     outputs = []
-    for index, whole in enumerate(reply.whole() for reply in replies):
+    for index, reply in enumerate(replies):
+        whole = reply.whole()
         logprobs = [position_logprobs(entry, tokenizer) for entry in whole.logprobs]
         total = sum(entry.logprob for entry in whole.logprobs)
         outputs.append(
@@ -68,6 +71,8 @@ def request_output(
                 logprobs=logprobs if wants_logprobs else None,
                 finish_reason=whole.finish_reason,
                 stop_reason=whole.stop_reason,
+                num_draft_tokens=reply.draft_tokens,
+                num_accepted_tokens=reply.accepted_tokens,
             )
         )
     prompt_logprobs: list[PositionLogprobs | None] | None = None

@@ -25,7 +25,7 @@ class Reply:
 
     def __init__(self, request: EngineRequest, tokenizer: Tokenizer, stops: StopStrings) -> None:
         self.request = request
-        self.cached_tokens = 0
+        self.cached_tokens = self.draft_tokens = self.accepted_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -41,6 +41,7 @@ class Reply:
         """If this finishes the reply and the event did not, the caller must abort the request."""
         if not self.tokens:
             self.cached_tokens, self.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
+        self.draft_tokens, self.accepted_tokens = event.draft_tokens, event.accepted_tokens
         tokens = [] if event.token is None else [event.token]
         logprobs = [event.logprobs] if event.logprobs else []
         self.tokens += tokens

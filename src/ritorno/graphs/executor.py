@@ -22,7 +22,7 @@ from ritorno.graphs.plan import (
 )
 from ritorno.graphs.recorder import Recorder, Recording
 from ritorno.graphs.self_check import Footprint, Mismatch, check_replay
-from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics
+from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics, StepCounts
 
 logger = logging.getLogger(__name__)
 
@@ -120,10 +120,12 @@ class GraphExecutor:
             graphs=rows,
             steps=statistics.steps(TARGET_KINDS),
             histogram=statistics.sorted_histogram(self._limits.kinds),
-            encoder_steps=statistics.steps([Kind.ENCODER])
-            if Kind.ENCODER in self.recorders
-            else None,
+            draft_steps=self._side_steps(Kind.DRAFT),
+            encoder_steps=self._side_steps(Kind.ENCODER),
         )
+
+    def _side_steps(self, kind: Kind) -> StepCounts | None:
+        return self._statistics.steps([kind]) if kind in self.recorders else None
 
     def _is_check_due(self) -> bool:
         every = self._verify_every

@@ -15,6 +15,8 @@ class Kind(StrEnum):
     DECODE = "decode"
     MIXED = "mixed"
     """A step with any prefill in it."""
+    DRAFT = "draft"
+    """A pass of a drafter, whether it catches up or drafts."""
     ENCODER = "encoder"
 
 
@@ -49,14 +51,16 @@ class StepLimits:
     max_tokens: int
     draft_tokens: int = 0
     encoder_budgets: tuple[int, ...] = ()
+    has_drafter: bool = False
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return TARGET_KINDS + (Kind.ENCODER,) * bool(self.encoder_budgets)
+        drafter = (Kind.DRAFT,) * self.has_drafter
+        return TARGET_KINDS + drafter + (Kind.ENCODER,) * bool(self.encoder_budgets)
 
     def largest(self, kind: Kind) -> int:
         """The most tokens that a step of this kind can have."""
-        if kind is Kind.MIXED:
+        if kind is not Kind.DECODE:
             return self.max_tokens
         return min(self.max_sequences * (self.draft_tokens + 1), self.max_tokens)
 
@@ -79,6 +83,8 @@ class CapturePlan:
     def is_piecewise(self, kind: Kind) -> bool:
         if kind is Kind.ENCODER:
             return self.support < Support.ALWAYS
+        if kind is Kind.DRAFT and self.support < Support.ALWAYS:
+            return True
         return self.mode is GraphMode.PIECEWISE or (
             self.mode is GraphMode.FULL_AND_PIECEWISE and kind is Kind.MIXED
         )
@@ -101,7 +107,7 @@ def make_plan(config: GraphConfig, limits: StepLimits, support: Support) -> Capt
         if mode is GraphMode.NONE:
             without_graphs[Kind.DECODE] = Fallback.UNSUPPORTED_OP
     elif config.only_prefill:
-        without_graphs[Kind.DECODE] = Fallback.MODE
+        without_graphs = dict.fromkeys((Kind.DECODE, Kind.DRAFT), Fallback.MODE)
     if limits.encoder_budgets and config.encoder_graphs is False:
         without_graphs[Kind.ENCODER] = Fallback.DISABLED
 

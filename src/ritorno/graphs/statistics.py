@@ -38,6 +38,7 @@ class GraphReport:
     graphs: list[GraphRow]
     steps: StepCounts
     histogram: dict[str, dict[int, Annotated[int, Meta(ge=0, lt=2**53)]]]
+    draft_steps: StepCounts | None = None
     encoder_steps: StepCounts | None = None
 
 

@@ -22,6 +22,10 @@ class AttentionSpec:
     """Set if each query and key head is normalised before it is rotated."""
     scale: float | None = None
     """Of the scores, in place of one over the root of the head size."""
+    interleaved: bool = False
+    """Whether rotation pairs neighbours, not a head's two halves."""
+    skipped_keys: int = 0
+    """The first positions, which the layer never computes."""
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -61,7 +65,7 @@ class Attention:
         )
         self._cache = blueprint.add_cache(CacheShape(spec.kv_heads, size))
         self._scale: float = spec.scale or size**-0.5
-        self._window = window
+        self._spec, self._window = spec, window
         self._norms = None
         if spec.head_norm_epsilon is not None:
             self._norms = HeadNorms(
@@ -76,5 +80,9 @@ class Attention:
     def attend(self, ops: Ops, projected: Buffer, current: Pass) -> Buffer:
         step = current.step
         cache = step.caches[self._cache]
-        queries = ops.rope_and_cache(projected, current.angles, step.slots, cache, self._norms)
-        return ops.paged_attention(queries, step.sequences, cache, self._scale, self._window)
+        queries = ops.rope_and_cache(
+            projected, current.angles, step.slots, cache, self._norms, self._spec.interleaved
+        )
+        return ops.paged_attention(
+            queries, step.sequences, cache, self._scale, self._window, self._spec.skipped_keys
+        )

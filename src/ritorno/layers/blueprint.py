@@ -12,6 +12,8 @@ class Blueprint:
     weights: Weights
     image_settings: ModelConfig | None = None
     """None if the model is to be built without its encoder."""
+    draft_tokens: int = 0
+    """The most that a sequence has in a step."""
     caches: list[CacheShape] = field(default_factory=list)
     states: list[int] = field(default_factory=list)
     """The float32 values that each recurrent op keeps for a sequence."""

@@ -63,8 +63,10 @@ class Decoder:
         default_positions: int = 2048,
         embedding_scale: float = 1,
         logits_scale: float = 1,
+        entry: Callable[[Ops, Pass], Buffer] | None = None,
     ) -> None:
-        hidden = config.size("hidden_size")
+        """`entry` makes the first block's input, if that is not just the embeddings."""
+        self.hidden_size = hidden = config.size("hidden_size")
         self.encoder: VisionEncoder | None = None
         self.position_axes = rope.axes if rope else 1
         self.vocab_size = config.size("vocab_size")
@@ -76,7 +78,7 @@ class Decoder:
         head = embedding if config.flag("tie_word_embeddings", tied_by_default) else "lm_head"
         self._embedding = weights.matrix({f"{embedding}.weight": self.vocab_size}, hidden)
         self._head = Projection(weights, {head: self.vocab_size}, hidden)
-        self._blocks, self._norm, self._rope = blocks, norm, rope
+        self._entry, self._blocks, self._norm, self._rope = entry, blocks, norm, rope
         self._embedding_scale, self._logits_scale = embedding_scale, logits_scale
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
@@ -85,6 +87,8 @@ class Decoder:
             step.tokens, self._embedding, self._embedding_scale, step.image_cache, step.image_rows
         )
         current = Pass(step, hidden, angles)
+        if self._entry:
+            hidden = self._entry(ops, current)
         for block in self._blocks:
             # Once the last mixer has seen them, the other rows have no further use.
             rows = step.output_rows if block is self._blocks[-1] else None

@@ -8,7 +8,6 @@ from ritorno.backends.ops import MAX_EXPERTS, Ops
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.layers.mlp import Mlp
-from ritorno.layers.projection import Projection
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class ExpertsSpec:
     inner: int
     activation: Activation
     renormalize: bool
+    least_share: float = 0
 
     def __post_init__(self) -> None:
         if not self.choices <= self.count <= MAX_EXPERTS:
@@ -31,17 +31,21 @@ class ExpertsSpec:
 @dataclass(frozen=True)
 class Experts:
     spec: ExpertsSpec
-    router: Projection
+    router: Matrix
     up: Matrix
     down: Matrix
     shared: Mlp | None = None
     """Every token takes it, with a weight of 1."""
+    picking_bias: Buffer | None = None
 
     def __call__(self, ops: Ops, source: Buffer, residual: Buffer, scale: float = 1) -> Buffer:
         spec = self.spec
         if self.shared:
             residual = self.shared(ops, source, residual, scale)
-        routing = ops.route(self.router(ops, source), spec.choices, spec.renormalize)
+        logits = ops.linear(source, self.router)
+        routing = ops.route(
+            logits, spec.choices, spec.renormalize, self.picking_bias, spec.least_share
+        )
         inner = ops.grouped_linear(source, routing, self.up, spec.activation)
         outputs = ops.grouped_linear(inner, routing, self.down)
         return ops.combine_experts(outputs, routing, residual, scale)

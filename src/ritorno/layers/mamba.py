@@ -38,15 +38,17 @@ class MambaSpec:
             raise CheckpointError(
                 f"the Mamba convolution has {self.taps} taps; it must have 2 to {MAX_CONV_TAPS}"
             )
-        if self.scan.head_floats > MAX_HEAD_STATE_FLOATS:
+
+    def scan(self, drafts: int) -> ScanShape:
+        shape = ScanShape(
+            self.heads, self.inner // self.heads, self.groups, self.state_size, drafts
+        )
+        if shape.head_floats > MAX_HEAD_STATE_FLOATS:
             raise CheckpointError(
-                f"a Mamba head's state has {self.scan.head_floats:,} values; the limit is "
+                f"a Mamba head's state has {shape.head_floats:,} values; the limit is "
                 f"{MAX_HEAD_STATE_FLOATS:,}"
             )
-
-    @property
-    def scan(self) -> ScanShape:
-        return ScanShape(self.heads, self.inner // self.heads, self.groups, self.state_size)
+        return shape
 
 
 def step_limits(config: ModelConfig) -> tuple[float, float]:
@@ -62,7 +64,11 @@ def require_silu(config: ModelConfig) -> None:
 
 class Mamba:
     def __init__(self, blueprint: Blueprint, name: str, spec: MambaSpec) -> None:
-        weights, scan, bias = blueprint.weights, spec.scan, spec.projection_bias
+        weights, bias, scan = (
+            blueprint.weights,
+            spec.projection_bias,
+            spec.scan(blueprint.draft_tokens),
+        )
         channels = scan.input_columns
         self._widths = spec.inner, channels, spec.heads
         self._input = Projection(weights, {f"{name}.in_proj": sum(self._widths)}, spec.hidden, bias)
@@ -79,7 +85,7 @@ class Mamba:
         )
         self._norm = RmsNorm(weights, f"{name}.norm", spec.inner, spec.norm_epsilon, spec.groups)
         self.output = Projection(weights, {f"{name}.out_proj": spec.hidden}, spec.inner, bias)
-        self._conv_state = blueprint.add_state((spec.taps - 1) * channels)
+        self._conv_state = blueprint.add_state((spec.taps - 1 + scan.drafts) * channels)
         self._scan_state = blueprint.add_state(scan.heads * scan.head_floats)
 
     def mix(self, ops: Ops, source: Buffer, current: Pass) -> Buffer:

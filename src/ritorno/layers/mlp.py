@@ -37,8 +37,10 @@ class Mlp:
         return self.down(ops, self.up(ops, source), residual, scale)
 
 
-def gated_mlp(weights: Weights, name: str, config: ModelConfig, bias: bool = False) -> Mlp:
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+def gated_mlp(
+    weights: Weights, name: str, config: ModelConfig, bias: bool = False, inner: int | None = None
+) -> Mlp:
+    hidden, inner = config.size("hidden_size"), inner or config.size("intermediate_size")
     halves = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
     return Mlp(
         Projection(weights, halves, hidden, bias, gated=True, activation=hidden_activation(config)),

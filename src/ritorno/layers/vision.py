@@ -130,7 +130,7 @@ class VisionEncoder:
         hidden = self.patches(ops, inputs.pixels, positions)
         for block in self.blocks:
             hidden = block(ops, hidden, inputs, angles)
-        hidden = self.norm(ops, hidden).regrouped(inputs.tokens.rows, inputs.tokens.live)
+        hidden = self.norm(ops, hidden).joined(self.shape.token_patches, inputs.tokens.live)
         for projection in self.merger:
             hidden = projection(ops, hidden)
         return hidden

@@ -78,7 +78,7 @@ def _feed_forward(weights: Weights, layer: str, config: ModelConfig) -> FeedForw
         router, up, down = "router", "experts.gate_up_proj", "experts.down_proj"
     return Experts(
         spec,
-        Projection(weights, {f"{name}.{router}": count}, hidden),
+        weights.matrix({f"{name}.{router}.weight": count}, hidden),
         *stacked_experts(weights, f"{name}.{up}", f"{name}.{down}", spec),
         shared,
     )

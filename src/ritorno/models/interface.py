@@ -10,6 +10,7 @@ from ritorno.layers.vision import VisionEncoder
 
 class Model(Protocol):
     vocab_size: int
+    hidden_size: int
     max_positions: int
     position_axes: int
     encoder: VisionEncoder | None

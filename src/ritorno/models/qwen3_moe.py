@@ -5,7 +5,6 @@ from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.decoder import Decoder, FeedForward
 from ritorno.layers.experts import Experts, ExpertsSpec, listed_experts
 from ritorno.layers.mlp import gated_mlp, hidden_activation
-from ritorno.layers.projection import Projection
 from ritorno.layers.transformer import transformer
 from ritorno.models.qwen2 import optional_window
 from ritorno.models.qwen3 import normed_attention
@@ -28,7 +27,7 @@ def build(config: ModelConfig, blueprint: Blueprint) -> Decoder:
             activation=hidden_activation(config),
             renormalize=config.flag("norm_topk_prob"),
         )
-        router = Projection(weights, {f"{name}.gate": count}, hidden)
+        router = weights.matrix({f"{name}.gate.weight": count}, hidden)
         return Experts(spec, router, *listed_experts(weights, f"{name}.experts", spec))
 
     windows = [optional_window(config)] * config.size("num_hidden_layers")

@@ -6,6 +6,7 @@ from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.errors import CheckpointError
 from ritorno.layers.blueprint import Blueprint
 from ritorno.models import (
+    ernie4_5_moe,
     granitemoehybrid,
     idefics3,
     llama,
@@ -24,6 +25,7 @@ Family = Callable[[ModelConfig, Blueprint], Model]
 _GENERATORS = ("CausalLM", "ForConditionalGeneration")
 
 FAMILIES: dict[str, Family] = {
+    "ernie4_5_moe": ernie4_5_moe.build,
     "granitemoehybrid": granitemoehybrid.build,
     "idefics3": idefics3.build,
     "llama": llama.build,
@@ -35,6 +37,16 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen3_moe.build,
     "zamba2": zamba2.build,
 }
+MTP_HEADS: dict[str, Family] = {"ernie4_5_moe": ernie4_5_moe.build_mtp_head}
+
+
+def mtp_head_of(config: ModelConfig) -> Family:
+    if (model_type := config.get("model_type", str)) not in MTP_HEADS:
+        raise CheckpointError(
+            f"the method mtp needs an MTP head, and {model_type} checkpoints have none; "
+            f"those of {', '.join(MTP_HEADS)} may"
+        )
+    return MTP_HEADS[model_type]
 
 
 def family_of(config: ModelConfig) -> Family:

@@ -45,7 +45,7 @@ class _Stage:
         sections = image_layout.sections(self._encoder.shape, tokens, self._items)
         views = {name: self._step_buffer.view(name, one.capacity) for name, one in sections.items()}
         cache_rows, patches = views.pop("cache_rows"), views["patch_numbers"]
-        pixels = self._pixels.slice(0, patches.rows).regrouped(patches.rows, patches.live)
+        pixels = self._pixels.slice(0, patches.rows).joined(1, patches.live)
         embeddings = self._encoder.forward(ops, EncoderInputs(pixels, tokens=cache_rows, **views))
         ops.scatter(embeddings, cache_rows, self._cache)
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HOST_DTYPES, HostArray
-from ritorno.core.step import NO_SLOT
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.graphs.self_check import Footprint, Mismatch
 from ritorno.runner import layout
@@ -42,14 +41,10 @@ def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, 
     less than computing one."""
     if runner.images and key.kind is Kind.ENCODER:
         return runner.images.load_random(tokens, key.size)
-    chunks = random_chunks(key.kind, tokens, runner.limits, runner.model.vocab_size)
-    blocks = [block for chunk in chunks for block in chunk.blocks]
-    slots = [chunk.state.source for chunk in chunks if chunk.state.source != NO_SLOT]
-    targets = [(cache.blocks, blocks) for cache in runner.caches]
-    targets += [(state, slots) for state in runner.states]
-    if runner.images:
-        image_rows = {row for chunk in chunks for row in chunk.image_rows or ()} - {NO_SLOT}
-        targets.append((runner.images.cache, sorted(image_rows)))
+    network, limits = runner.network(key.kind), runner.limits
+    chunks = random_chunks(key.kind, tokens, limits, network.model.vocab_size, network.state_slots)
+    runner.load(chunks, network)
+    targets = network.context_rows(chunks)
     longest = max(buffer.columns + len(rows) for buffer, rows in targets)
     noise = np.random.default_rng(tokens).standard_normal(longest, np.float32)
     for buffer, rows in targets:
@@ -57,5 +52,4 @@ def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, 
         stored = values.astype(HOST_DTYPES[buffer.dtype], copy=False)
         for shift, row in enumerate(rows):
             runner.backend.write(buffer, stored[shift : shift + buffer.columns], row)
-    runner.load(chunks)
-    return layout.shape_of(chunks, runner.limits).tokens, runner.footprint(chunks)
+    return layout.shape_of(chunks, limits).tokens, network.footprint(chunks)

@@ -42,10 +42,7 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
             logit_indices.append(position + 1)
         token_rows += [row] * len(span)
         positions += span
-        if blocks:
-            slots += [blocks[at // block_size] * block_size + at % block_size for at in span]
-        else:
-            slots += [NO_SLOT] * len(span)
+        slots += _slots(blocks, span, block_size)
         query_offsets.append(len(positions))
     return {
         "token_rows": token_rows,
@@ -59,6 +56,22 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
         "query_offsets": query_offsets,
         "state_moves": [word for chunk in chunks for word in chunk.state],
     }
+
+
+def mtp_sections(limits: Limits) -> dict[str, Section]:
+    tokens = limits.max_num_batched_tokens
+    return {"previous_slots": Section(tokens), "output_slots": Section(tokens, Padding.NO_SLOT)}
+
+
+def mtp_contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
+    """Where an MTP head finds the hidden state before each token, and leaves its own guesses."""
+    previous: list[int] = []
+    outputs: list[int] = []
+    for chunk in chunks:
+        before = _slots(chunk.blocks, range(chunk.start - 1, chunk.end - 1), block_size)
+        previous += before if chunk.blocks else [0] * len(before)
+        outputs += _slots(chunk.blocks, chunk.logit_positions, block_size)
+    return {"previous_slots": previous, "output_slots": outputs}
 
 
 def image_sections(limits: Limits, position_axes: int) -> dict[str, Section]:
@@ -99,6 +112,12 @@ def grid_positions(images: Sequence[ImageItem], span: range) -> list[int]:
     for text in range(at, span.stop):
         positions += [text - saved] * 3
     return positions
+
+
+def _slots(blocks: Sequence[int], span: range, block_size: int) -> list[int]:
+    if not blocks:
+        return [NO_SLOT] * len(span)
+    return [blocks[at // block_size] * block_size + at % block_size for at in span]
 
 
 def shape_of(chunks: Sequence[Chunk], limits: Limits) -> StepShape:

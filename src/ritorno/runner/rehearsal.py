@@ -14,22 +14,27 @@ _MAX_CONTEXT_TOKENS = 600  # Enough for attention to use every accumulator, and 
 def warm_up_chunks(key: GraphKey, limits: Limits, row: int) -> list[Chunk]:
     """A step that fills the graph, as far as the limits allow, and changes no state: it has no
     slots, and only scores its own prompt."""
-    length = 1 if key.kind is Kind.DECODE else min(key.size, limits.max_model_len)
-    prompt = [0] * min(length + 1, limits.max_model_len)
+    start = min(int(key.kind is Kind.DRAFT), limits.max_model_len - 1)  # MTP has no position 0.
+    length = 1 if key.kind is Kind.DECODE else min(key.size, limits.max_model_len - start)
+    prompt = [0] * min(start + length + 1, limits.max_model_len)
     admission = Admission(EngineRequest(0, prompt, SamplingParams(), 0, frozenset(), 0), prompt)
-    scored = range(min(1, len(prompt) - 1))
-    chunk = Chunk(row, 0, length, key.kind is Kind.MIXED, scored, [], 0, admission)
+    scored = range(start, min(start + 1, len(prompt) - 1))
+    chunk = Chunk(row, start, start + length, key.kind is Kind.MIXED, scored, [], 0, admission)
     return [chunk] * min(key.size // length, limits.max_num_seqs)
 
 
-def random_chunks(kind: Kind, tokens: int, limits: Limits, vocab_size: int) -> list[Chunk]:
+def random_chunks(
+    kind: Kind, tokens: int, limits: Limits, vocab_size: int, state_slots: int
+) -> list[Chunk]:
     """A varied step of `tokens` tokens, or of as many as the limits allow. It takes rows and blocks
     as it likes, so no request may be running."""
     rng = random.Random(tokens)
+    first = int(kind is Kind.DRAFT)
     longest = limits.max_model_len - 1
-    if longest == 0:
+    if longest <= first:
         return []
-    wanted = tokens if kind is Kind.DECODE else max(min(tokens, 3), -(-tokens // longest))
+    most_each = limits.draft_tokens + 1 if kind is Kind.DECODE else longest
+    wanted = max(min(tokens, 3), -(-tokens // most_each))
     sequences = min(wanted, limits.max_num_seqs, limits.num_blocks)
     room = min(longest, limits.num_blocks // sequences * limits.block_size)
     blocks_each = limits.blocks_for(min(room, _MAX_CONTEXT_TOKENS + -(-tokens // sequences)))
@@ -37,35 +42,44 @@ def random_chunks(kind: Kind, tokens: int, limits: Limits, vocab_size: int) -> l
 
     chunks = []
     for index, row in enumerate(rng.sample(range(limits.max_num_seqs), sequences)):
-        count = 1 if kind is Kind.DECODE else min((tokens + index) // sequences, room)
+        count = min((tokens + index) // sequences, most_each, room - first)
+        drafts = count - 1 if kind is Kind.DECODE else 0
         # The first sequence is as long as may be. The rest are short, which saves memory.
         most_context = min(room - count, _MAX_CONTEXT_TOKENS)
-        start = most_context if index == 0 else rng.randint(0, min(most_context, 70))
+        start = most_context if index == 0 else rng.randint(first, min(most_context, 70))
         end = start + count
         scores_prompt = index == 1
         params = SamplingParams(
             temperature=index % 2, top_p=0.9, presence_penalty=0.5, logprobs=5, prompt_logprobs=1
         )
-        prompt = rng.choices(range(vocab_size), k=end)
+        history = rng.choices(range(vocab_size), k=end)
+        prompt = history[: end - drafts]
         request = EngineRequest(index, prompt, params, 1, frozenset(), rng.getrandbits(64))
         blocks = [free_blocks.pop() for _ in range(limits.blocks_for(end))]
-        logits = range(start if scores_prompt else end - 1, end)
-        admission = Admission(request, prompt)
+        logits = range(start if scores_prompt or drafts else end - 1, end)
+        admission = Admission(request, history)
         chunk = Chunk(row, start, end, kind is Kind.MIXED, logits, blocks, len(blocks), admission)
-        chunk.state = _random_move(rng, index, row, count, limits)
+        if state_slots:
+            accepted = rng.randint(0, limits.draft_tokens) if kind is Kind.DECODE else 0
+            move = StateMove(row, row, accepted=accepted, drafts=drafts)
+            chunk.state = _varied(
+                move,
+                index,
+                range(limits.max_num_seqs, state_slots),
+                rng.randint(1 - accepted, count - drafts),
+            )
         if limits.images and kind is Kind.MIXED:
             chunk.image_rows = rng.choices([NO_SLOT, 0, limits.images.cache_tokens - 1], k=count)
         chunks.append(chunk)
     return chunks
 
 
-def _random_move(rng: random.Random, index: int, row: int, count: int, limits: Limits) -> StateMove:
+def _varied(move: StateMove, index: int, snapshots: range, snapshot_tokens: int) -> StateMove:
     """The first sequence leaves a snapshot, the second starts afresh and the third from one."""
-    if limits.state_snapshots is None:
-        return StateMove()
-    snapshots = range(limits.max_num_seqs, limits.state_slots)
     if index == 0 and snapshots:
-        return StateMove(row, row, snapshots[0], rng.randint(1, count))
+        return move._replace(snapshot=snapshots[0], snapshot_tokens=snapshot_tokens)
+    if index == 1:
+        return move._replace(source=NO_SLOT, accepted=0)
     if index == 2 and len(snapshots) > 1:
-        return StateMove(snapshots[-1], row)
-    return StateMove(NO_SLOT if index == 1 else row, row)
+        return move._replace(source=snapshots[-1], accepted=0)
+    return move

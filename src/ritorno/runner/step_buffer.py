@@ -50,7 +50,7 @@ class StepBuffer:
         start = self._starts[name]
         count = self._device.slice(start - 1, start)
         words = self._device.slice(start, start + capacity * section.width)
-        return words.regrouped(capacity, LiveRows(count))
+        return words.joined(section.width, LiveRows(count))
 
     def upload(self, contents: Mapping[str, Sequence[int] | HostArray]) -> None:
         host = self._host

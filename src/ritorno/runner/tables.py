@@ -6,6 +6,7 @@ from ritorno.backends.buffers import DType
 from ritorno.backends.interface import Backend
 from ritorno.backends.sampling import SETTINGS_WORDS, encode_settings
 from ritorno.core.config import Limits
+from ritorno.core.messages import EngineRequest
 from ritorno.core.step import Chunk
 
 
@@ -18,6 +19,7 @@ class RequestTables:
         self._vocab_size = vocab_size
         self.spare_row = limits.max_num_seqs
         """For warm-ups, which may run while every other row is in use."""
+        self.requests: dict[int, EngineRequest] = {}
         rows = limits.max_num_seqs + 1
         self.history = backend.allocate(rows, limits.max_model_len, DType.INT32)
         self.blocks = backend.allocate(rows, limits.blocks_for(limits.max_model_len), DType.INT32)
@@ -26,8 +28,16 @@ class RequestTables:
     def update(self, chunk: Chunk) -> None:
         write = self._backend.write
         if admission := chunk.admission:
+            self.requests[chunk.row] = admission.request
             write(self.history, np.array(admission.tokens, np.int32), chunk.row)
             write(self.settings, encode_settings(admission.request, self._vocab_size), chunk.row)
+        if chunk.draft_tokens:
+            write(
+                self.history,
+                np.array(chunk.draft_tokens, np.int32),
+                chunk.row,
+                chunk.end - chunk.drafts,
+            )
         if chunk.new_blocks:
             known = len(chunk.blocks) - chunk.new_blocks
             write(self.blocks, np.array(chunk.blocks[known:], np.int32), chunk.row, known)

@@ -10,6 +10,8 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.drafter_filled: set[int] = set()
+        """Full blocks that hold the drafter's keys and values too."""
         self._holders: dict[int, int] = {}
         # Used blocks are reused before fresh ones, whose memory has never been touched.
         self._next_fresh = 0
@@ -47,6 +49,7 @@ class BlockPool:
             block, _ = self._evictable.popitem(last=False)
             del self._block_of[self._digest_of.pop(block)]
         self._holders[block] = 1
+        self.drafter_filled.discard(block)
         return block
 
     def cache(self, block: int, digest: bytes) -> None:
@@ -71,3 +74,4 @@ class BlockPool:
         self._evictable.clear()
         self._block_of.clear()
         self._digest_of.clear()
+        self.drafter_filled.clear()

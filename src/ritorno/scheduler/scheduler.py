@@ -7,6 +7,7 @@ from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, FinishReason, TokenEvent
 from ritorno.core.step import Admission, Chunk, StepResult
 from ritorno.scheduler.block_pool import BlockPool
+from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.image_cache import ImageCache
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.states import StatePlanner
@@ -21,7 +22,9 @@ class ScheduledStep:
 class Scheduler:
     """Steps must run, and be committed, in the order in which they were scheduled."""
 
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(
+        self, limits: Limits, prefix_caching: bool, drafts: DraftPlanner | None = None
+    ) -> None:
         self.pool = BlockPool(limits.num_blocks)
         self.running: list[Sequence] = []  # Oldest first.
         self.waiting: deque[Sequence] = deque()
@@ -30,6 +33,7 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self.states = None if limits.state_snapshots is None else StatePlanner(limits)
         self.images = ImageCache(limits.images) if limits.images else None
+        self.drafts = drafts
         self._by_id: dict[int, Sequence] = {}
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
 
@@ -64,6 +68,8 @@ class Scheduler:
             sequence = self.waiting.popleft()
             end = self._chunk_end(sequence, budget)
             budget -= self._advance(step, sequence, end, admission)
+        if self.drafts and budget:
+            self._add_drafts(step, self.drafts, budget)
         return step if step.chunks else None
 
     def commit(self, step: ScheduledStep, result: StepResult) -> list[TokenEvent]:
@@ -79,8 +85,14 @@ class Scheduler:
             scored = min(chunk.logit_positions.stop, len(request.prompt) - 1)
             for offset in range(scored - chunk.logit_positions.start):
                 sequence.prompt_logprobs.append(result.logprobs[first + offset])
-            if chunk.end == len(sequence.tokens):
-                events.append(self._hand_out(sequence, result, entry - 1))
+            if chunk.end - chunk.drafts != len(sequence.tokens):
+                continue
+            certain = entry - chunk.drafts - 1
+            accepted = self.drafts.settle(sequence, chunk, result, certain) if self.drafts else 0
+            sequence.uncollected -= 1
+            for sampled in range(certain, certain + accepted + 1):
+                if not sequence.finished:
+                    events.append(self._hand_out(sequence, result, sampled))
         if result.state_lost:
             self.start_over()
         return events
@@ -102,16 +114,37 @@ class Scheduler:
         )
         return self.images.reach(sequence, start, end) if self.images else end
 
+    def _add_drafts(self, step: ScheduledStep, planner: DraftPlanner, budget: int) -> None:
+        """They take only the tokens and the blocks that are left, and so displace nobody."""
+        chunks = dict(zip(step.sequences, step.chunks, strict=True))
+        decoding = [sequence for sequence, chunk in chunks.items() if not chunk.is_prefill]
+        step_tokens = self._limits.max_num_batched_tokens - budget
+        for sequence, wanted in planner.plan(decoding, step_tokens, budget, self.pool).items():
+            chunk, blocks = chunks[sequence], sequence.blocks
+            room = (len(blocks) + self.pool.free_blocks) * self._limits.block_size - chunk.end
+            if count := min(wanted, room):
+                planner.extend(sequence, chunk, count, self.pool)
+                chunk.new_blocks += self._grow(sequence, chunk.end)
+
+    def _grow(self, sequence: Sequence, end: int) -> int:
+        """Give it blocks up to `end`. Returns how many of them the block table lacks."""
+        blocks, known = sequence.blocks, sequence.blocks_in_table
+        while len(blocks) * self._limits.block_size < end:
+            blocks.append(self.pool.allocate())
+        sequence.blocks_in_table = len(blocks)
+        return len(blocks) - known
+
     def _hand_out(self, sequence: Sequence, result: StepResult, entry: int) -> TokenEvent:
         request = sequence.request
         is_first = len(sequence.tokens) == len(request.prompt)
-        sequence.uncollected -= 1
         token = logprobs = None
         reason: FinishReason | None = "length"
         if request.max_tokens:
             token, logprobs = result.tokens[entry], result.logprobs.get(entry)
             reason = sequence.append(token)
         event = TokenEvent(request.id, token, logprobs, reason, sequence.cached_tokens or 0)
+        event.draft_tokens = sequence.drafting.draft_tokens
+        event.accepted_tokens = sequence.drafting.accepted_tokens
         if is_first and request.params.prompt_logprobs is not None:
             event.prompt_logprobs = sequence.prompt_logprobs
         if reason:
@@ -167,10 +200,8 @@ class Scheduler:
     ) -> int:
         """Returns how many tokens it adds to the step."""
         start, blocks = sequence.computed, sequence.blocks
-        while len(blocks) * self._limits.block_size < end:
-            blocks.append(self.pool.allocate())
         logits = range(sequence.next_logit, min(end, sequence.max_length - 1))
-        new_blocks = len(blocks) - sequence.blocks_in_table
+        new_blocks = self._grow(sequence, end)
         is_prefill = start < sequence.prefill_end
         assert sequence.row is not None
         chunk = Chunk(sequence.row, start, end, is_prefill, logits, blocks, new_blocks, admission)
@@ -181,7 +212,7 @@ class Scheduler:
         step.sequences.append(sequence)
         step.chunks.append(chunk)
         sequence.uncollected += end == sequence.length
-        sequence.computed, sequence.blocks_in_table = end, len(blocks)
+        sequence.computed = end
         sequence.next_logit = max(sequence.next_logit, end)
         # A later request of this very step may share these: each layer writes before it attends.
         self._offer_full_blocks(sequence)
@@ -218,3 +249,4 @@ class Scheduler:
         self.running.remove(sequence)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.blocks, sequence.computed = None, [], 0
+        sequence.accepted_in_last_step = sequence.drafting.drafter_computed = 0

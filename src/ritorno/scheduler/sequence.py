@@ -5,6 +5,7 @@ from array import array
 
 from ritorno.core.messages import EngineRequest, FinishReason, ImageItem, TokenLogprobs
 from ritorno.core.step import NO_SLOT
+from ritorno.scheduler.acceptance import Drafting
 
 
 class Sequence:
@@ -25,7 +26,9 @@ class Sequence:
         self.blocks_offered = 0
         """How many of `blocks` the prefix cache has been told of."""
         self.state_source = NO_SLOT
-        """The slot that holds its recurrent state at `computed`."""
+        """The slot that holds its recurrent state at `computed`, less any accepted drafts."""
+        self.accepted_in_last_step = 0
+        self.drafting = Drafting()
         self.snapshot_positions: list[int] = []
         """Where the rest of its prefill is to leave snapshots, in order."""
         self.rolling_snapshot: bytes | None = None

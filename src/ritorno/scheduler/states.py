@@ -46,19 +46,22 @@ class StatePlanner:
         return positions[0] if len(positions) > 1 else sequence.length
 
     def move(self, sequence: Sequence, chunk: Chunk) -> StateMove:
-        source, sequence.state_source = sequence.state_source, chunk.row
+        """For a chunk that has no drafts yet."""
+        accepted = sequence.accepted_in_last_step
+        move = StateMove(sequence.state_source, chunk.row, accepted=accepted)
+        sequence.state_source = chunk.row
         positions, digest = sequence.snapshot_positions, None
         if positions and positions[0] <= chunk.end:
             position = positions.pop(0)
             digest = sequence.digest_at(position, self._block_size)
-        elif not chunk.is_prefill and chunk.end % self._block_size == 0:
-            position = chunk.end
+        elif not chunk.is_prefill and chunk.end % self._block_size <= accepted:
+            position = chunk.end - chunk.end % self._block_size
         else:
-            return StateMove(source, chunk.row)
+            return move
         if (digest and digest in self.pool) or (slot := self.pool.reserve()) is None:
-            return StateMove(source, chunk.row)
+            return move
         self._unpublished[slot] = chunk, digest
-        return StateMove(source, chunk.row, slot, position - chunk.start)
+        return move._replace(snapshot=slot, snapshot_tokens=position - chunk.start)
 
     def commit(self, sequence: Sequence, chunk: Chunk) -> None:
         """A snapshot is published only now: its last token may not have been known before, and no

@@ -70,9 +70,16 @@ class Answer(ABC):
     def usage(self, completion_tokens: int) -> Json:
         prompts = self.replies[:: self.replies[0].request.params.n]
         prompt_tokens = sum(len(reply.request.prompt) for reply in prompts)
-        return {
+        usage: Json = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in prompts)},
         }
+        if drafted := sum(reply.draft_tokens for reply in self.replies):
+            accepted = sum(reply.accepted_tokens for reply in self.replies)
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            }
+        return usage

@@ -13,6 +13,10 @@ from ritorno.backends.interface import HOST_DTYPES, HostArray
 from ritorno.backends.launches import Launch
 from ritorno.core.errors import ConfigError, GraphError
 
+# Of a core that has memory to itself. Many cores that share it get more, so these err on the side
+# of fewer drafts.
+_MULTIPLIES_PER_BYTE = {"portable": 0.6, "avx2": 2.3, "avx512": 4.5, "avx512_bf16": 7.0}
+
 
 def instruction_set_names() -> list[str]:
     """Those that this processor runs, fastest first."""
@@ -31,6 +35,7 @@ class CpuBackend:
         self._kernels = _native.supported_instruction_sets()[names.index(name)]
         self._pool = _native.ThreadPool(threads or host.usable_cores())
         self._allocator = Allocator()
+        self.multiplies_per_byte = _MULTIPLIES_PER_BYTE[name.removesuffix("_emulated")]
         self.description = f"cpu ({name}, {self._pool.threads} threads)"
 
     def available_bytes(self) -> int:

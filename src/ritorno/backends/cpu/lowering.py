@@ -115,7 +115,8 @@ def _linear(op: launches.Linear, scratch: int) -> Call:
 
 def _route(op: launches.Route, scratch: int) -> Call:
     inputs = *row_fields(op.logits), op.logits.columns, int(op.renormalize)
-    return "route", (*live_fields(op.out), *inputs, *_routing_fields(op.out))
+    options = float(op.least_share), op.bias.address if op.bias else 0
+    return "route", (*live_fields(op.out), *inputs, *options, *_routing_fields(op.out))
 
 
 def _grouped_linear(op: launches.GroupedLinear, scratch: int) -> Call:
@@ -156,6 +157,7 @@ def _rope_and_cache(op: launches.RopeAndCache, scratch: int) -> Call:
         *live_fields(op.out),
         *row_fields(op.projected),
         *row_fields(op.angles),
+        int(op.interleaved),
         op.slots.address,
         *((norms.query.address, norms.key.address, float(norms.epsilon)) if norms else (0, 0, 0)),
         op.out.columns // op.cache.shape.head_size,
@@ -177,6 +179,7 @@ def _paged_attention(op: launches.PagedAttention, scratch: int) -> Call:
         *_cache_fields(op.cache),
         float(op.scale),
         op.window or 0,
+        op.skipped_keys,
         *row_fields(op.out),
         scratch,
     )
@@ -216,7 +219,7 @@ def _selective_scan(op: launches.SelectiveScan, scratch: int) -> Call:
         *row_fields(op.steps),
         *(weights.step_bias.address, weights.log_rates.address, weights.skips.address),
         *map(float, weights.step_limits),
-        *(shape.heads, shape.head_size, shape.groups, shape.state_size),
+        *(shape.heads, shape.head_size, shape.groups, shape.state_size, shape.head_floats),
         *row_fields(op.out),
     )
 

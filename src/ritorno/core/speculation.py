@@ -1,0 +1,114 @@
+"""What `--speculative-config` asks for, and what a step costs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from ritorno.core.errors import ConfigError
+from ritorno.core.fields import convert, refuse_unknown
+
+_Length = Annotated[int, Meta(ge=1, le=64)]
+_KEY_TYPES: Mapping[str, Any] = {
+    "adaptive": bool,
+    "method": str,
+    "model": str,
+    "num_speculative_tokens": _Length,
+    "prompt_lookup_max": _Length,
+    "prompt_lookup_min": _Length,
+    "revision": str,
+}
+
+
+class Method(StrEnum):
+    NGRAM = "ngram"
+    DRAFT_MODEL = "draft_model"
+    MTP = "mtp"
+
+
+_DEFAULT_TOKENS = {Method.NGRAM: 5, Method.DRAFT_MODEL: 3, Method.MTP: 1}
+_OWN_KEYS = {
+    Method.NGRAM: ("prompt_lookup_min", "prompt_lookup_max"),
+    Method.DRAFT_MODEL: ("model", "revision"),
+}
+_DEFAULT_SHORTEST, _DEFAULT_LONGEST = 2, 4
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: Method
+    tokens: int
+    """The most that one request drafts in a step."""
+    adaptive: bool = True
+    model: str | None = None
+    revision: str | None = None
+    shortest_match: int = _DEFAULT_SHORTEST
+    longest_match: int = _DEFAULT_LONGEST
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Speculation":
+        refuse_unknown(given, _KEY_TYPES, "key of --speculative-config")
+        keys = {
+            key: convert(value, _KEY_TYPES[key], key)
+            for key, value in given.items()
+            if value is not None
+        }
+        name = keys.get("method", "draft_model" if "model" in keys else None)
+        if name is None:
+            raise ConfigError(f"--speculative-config needs a method: {', '.join(Method)}")
+        if name != "ernie_mtp" and name not in list(Method):
+            raise ConfigError(f"the method {name!r} is not supported, only {', '.join(Method)}")
+        method = Method(name.removeprefix("ernie_"))
+        for owner, own_keys in _OWN_KEYS.items():
+            for key in keys.keys() & own_keys if owner is not method else ():
+                raise ConfigError(f"{key} belongs to the method {owner}, not to {method}")
+        if method is Method.DRAFT_MODEL and "model" not in keys:
+            raise ConfigError("the method draft_model needs a model")
+        longest = keys.get(
+            "prompt_lookup_max", max(_DEFAULT_LONGEST, keys.get("prompt_lookup_min", 1))
+        )
+        shortest = keys.get("prompt_lookup_min", min(_DEFAULT_SHORTEST, longest))
+        if shortest > longest:
+            raise ConfigError(
+                f"prompt_lookup_min is {shortest}, above the prompt_lookup_max of {longest}"
+            )
+        return cls(
+            method=method,
+            tokens=keys.get("num_speculative_tokens", _DEFAULT_TOKENS[method]),
+            adaptive=keys.get("adaptive", True),
+            model=keys.get("model"),
+            revision=keys.get("revision"),
+            shortest_match=shortest,
+            longest_match=longest,
+        )
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """A step's time by its tokens, in units of the time that reading a byte takes."""
+
+    dense_bytes: float
+    token_cost: float
+    """Of multiplying one token by all the weights that it meets."""
+    expert_bytes: float = 0
+    expert_share: float = 1
+    """Of the experts, those that one token takes."""
+
+    def __call__(self, tokens: int) -> float:
+        if not tokens:
+            return 0
+        reading = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** tokens)
+        # Reading and multiplying overlap, though not perfectly where they take about as long.
+        return float((reading**3 + (tokens * self.token_cost) ** 3) ** (1 / 3))
+
+
+@dataclass(frozen=True)
+class DrafterFacts:
+    """What the scheduler must know of a drafter that is a network."""
+
+    cost: StepCost
+    max_positions: int
+    is_recurrent: bool
+    is_mtp: bool

@@ -1,0 +1,84 @@
+"""Declares the target and its drafter, and checks them, before any weight is read."""
+
+from pathlib import Path
+
+from ritorno.backends.interface import Backend
+from ritorno.checkpoint.locate import locate
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.random_source import RandomSource
+from ritorno.checkpoint.safetensors import SafetensorsSource
+from ritorno.checkpoint.weights import Weights
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import CheckpointError
+from ritorno.core.speculation import Method
+from ritorno.layers.blueprint import Blueprint
+from ritorno.models.registry import family_of, mtp_head_of
+from ritorno.runner.network import BuiltModel
+
+
+def build_target(backend: Backend, config: EngineConfig, folder: Path) -> BuiltModel:
+    images = ModelConfig.read_image_settings(folder) if config.max_images else None
+    drafts = config.speculation.tokens if config.speculation else 0
+    return _build(
+        backend, config, folder, ModelConfig.read(folder, config.hf_overrides), images, drafts
+    )
+
+
+def build_drafter(
+    backend: Backend, config: EngineConfig, folder: Path, target: BuiltModel
+) -> BuiltModel | None:
+    speculation = config.speculation
+    if speculation and speculation.method is Method.MTP:
+        model_config = ModelConfig.read(folder, config.hf_overrides)
+        blueprint = Blueprint(target.blueprint.weights)
+        head = mtp_head_of(model_config)(model_config, blueprint)
+        return BuiltModel(head, blueprint, target.cache_dtype, is_mtp_head=True)
+    if not speculation or speculation.model is None:
+        return None
+    try:
+        own_folder = locate(speculation.model, speculation.revision, config.load_format != "dummy")
+        drafter = _build(backend, config, own_folder, ModelConfig.read(own_folder))
+        _require_same_tokens(drafter, own_folder, target, folder)
+    except CheckpointError as problem:
+        raise CheckpointError(f"the drafter {speculation.model}: {problem}") from None
+    return drafter
+
+
+def _build(
+    backend: Backend,
+    config: EngineConfig,
+    folder: Path,
+    model_config: ModelConfig,
+    image_settings: ModelConfig | None = None,
+    draft_tokens: int = 0,
+) -> BuiltModel:
+    family, dtype = family_of(model_config), model_config.dtype(config.dtype)
+    source = RandomSource() if config.load_format == "dummy" else SafetensorsSource(folder)
+    blueprint = Blueprint(Weights(backend, source, dtype), image_settings, draft_tokens)
+    return BuiltModel(family(model_config, blueprint), blueprint, dtype)
+
+
+def _require_same_tokens(
+    drafter: BuiltModel, own_folder: Path, target: BuiltModel, folder: Path
+) -> None:
+    ours, theirs = drafter.model.vocab_size, target.model.vocab_size
+    if ours != theirs:
+        raise CheckpointError(f"its vocabulary has {ours:,} tokens, and the model's {theirs:,}")
+    own_names, names = _token_names(own_folder), _token_names(folder)
+    for token in sorted(own_names.keys() & names.keys()):
+        if own_names[token] != names[token]:
+            raise CheckpointError(
+                f"its vocabulary differs: the token {token} is {own_names[token]!r}, and in the "
+                f"model's {names[token]!r}"
+            )
+
+
+def _token_names(folder: Path) -> dict[int, object]:
+    """Of the ordinary tokens. The models of one family often add special ones of their own."""
+    tokenizer = ModelConfig.read_optional(folder / "tokenizer.json")
+    if not tokenizer.has("model"):
+        return {}
+    vocabulary = tokenizer.section("model").get("vocab", dict[str, int] | list[tuple[str, float]])
+    if isinstance(vocabulary, dict):
+        return {token: name for name, token in vocabulary.items()}
+    return {token: name for token, (name, _) in enumerate(vocabulary)}

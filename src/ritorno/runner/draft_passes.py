@@ -1,0 +1,42 @@
+"""The passes in which a drafter catches up with a step's requests and then drafts for them."""
+
+from collections.abc import Iterator, Sequence
+
+from ritorno.core.config import Limits
+from ritorno.core.step import NO_SLOT, Chunk, StateMove
+
+
+def draft_passes(chunks: Sequence[Chunk], limits: Limits) -> Iterator[list[Chunk]]:
+    """Each logit position yields one draft token. A recurrent drafter's own slot takes only certain
+    tokens, and it drafts on a second one."""
+    drafting = [chunk for chunk in chunks if chunk.drafts and not chunk.draft_tokens]
+    yield from _catching_up(drafting, limits.max_num_batched_tokens)
+    for ahead in range(1, max((chunk.drafts for chunk in drafting), default=0)):
+        pieces = []
+        for chunk in (chunk for chunk in drafting if chunk.drafts > ahead):
+            spare, at = limits.max_num_seqs + chunk.row, chunk.start + ahead
+            move = StateMove(chunk.row if ahead == 1 else spare, spare)
+            pieces.append(_piece(chunk, at, at + 1, range(at, at + 1), move))
+        yield pieces
+
+
+def _catching_up(chunks: Sequence[Chunk], most_tokens: int) -> Iterator[list[Chunk]]:
+    """In order, since a later request may count on blocks that an earlier one fills."""
+    pieces: list[Chunk] = []
+    room = most_tokens
+    for chunk in chunks:
+        start = chunk.drafter_start
+        while start <= chunk.start:
+            end = min(chunk.start + 1, start + room)
+            move = StateMove(chunk.row if start else NO_SLOT, chunk.row)
+            pieces.append(_piece(chunk, start, end, range(chunk.start, end), move))
+            room, start = room - (end - start), end
+            if not room:
+                yield pieces
+                pieces, room = [], most_tokens
+    if pieces:
+        yield pieces
+
+
+def _piece(chunk: Chunk, start: int, end: int, logits: range, move: StateMove) -> Chunk:
+    return Chunk(chunk.row, start, end, False, logits, chunk.blocks, 0, state=move)

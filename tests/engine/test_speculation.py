@@ -1,0 +1,390 @@
+"""Speculation never changes a reply, and accepts exactly the drafts that it should."""
+
+import functools
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from transformers.modeling_layers import MtpModel
+
+from ritorno.backends.sampling import decode_logprobs
+from ritorno.core.errors import CheckpointError
+from ritorno.scheduler import drafts
+from tests.support.checkpoints import edited_copy, random_prompt, save_tiny_checkpoint
+from tests.support.command import ritorno
+from tests.support.models import exact, fingerprints, replays, small_llm
+from tests.support.vision import asking, picture
+
+HYBRID, ERNIE = "granitemoehybrid", "ernie4_5_moe"
+FEW_TOKENS = dict.fromkeys(range(40, 44), 12)  # So that any drafter is often right.
+SHARED = random_prompt(70)
+PROMPTS = [
+    random_prompt(1),
+    SHARED + random_prompt(5),
+    random_prompt(200),
+    SHARED + random_prompt(41),
+    random_prompt(2),
+]
+PARAMS = [
+    exact(70, temperature=0),
+    exact(60, logit_bias=FEW_TOKENS, repetition_penalty=1.1, frequency_penalty=0.05),
+    exact(40, n=2, temperature=5, top_p=0.9),
+    exact(50, prompt_logprobs=3, logit_bias=FEW_TOKENS, min_tokens=9, stop=["GG", "HH", "II"]),
+    exact(60, temperature=30, min_tokens=9, stop_token_ids=list(range(100, 130))),
+]
+
+
+def config(method, k, model=None):
+    fields = {"method": method, "num_speculative_tokens": k, "adaptive": False}
+    return fields | {"ngram": {"prompt_lookup_min": 1}, "draft_model": {"model": str(model)}}.get(
+        method, {}
+    )
+
+
+def counts(results):
+    outputs = [output for result in results for output in result.outputs]
+    return sum(one.num_draft_tokens for one in outputs), sum(
+        one.num_accepted_tokens for one in outputs
+    )
+
+
+def texts(results):
+    return [
+        (one.text, one.finish_reason, one.stop_reason)
+        for result in results
+        for one in result.outputs
+    ]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_family):
+    return functools.cache(
+        lambda family: small_llm(tiny_family(family), enable_prefix_caching=False)
+    )
+
+
+@pytest.fixture
+def load(tiny_family):
+    def load(family, method, k, drafter=None, **flags):
+        speculation = config(method, k, drafter and tiny_family(drafter))
+        return small_llm(tiny_family(family), speculative_config=speculation, **flags)
+
+    return load
+
+
+SETUPS = [
+    ("llama", "ngram", None),
+    (HYBRID, "ngram", None),
+    ("llama", "draft_model", "qwen3"),
+    ("llama", "draft_model", HYBRID),
+    ("zamba2", "draft_model", "mamba2"),
+    (ERNIE, "mtp", None),
+]
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+@pytest.mark.parametrize(("family", "method", "drafter"), SETUPS)
+def test_replies_equal_plain_decoding_with_hits_and_preemption(
+    plain, load, family, method, drafter, k
+):
+    expected = plain(family).generate(PROMPTS, PARAMS)
+    roomy = load(family, method, k, drafter)
+    tight = load(
+        family,
+        method,
+        k,
+        drafter,
+        num_gpu_blocks_override=21,
+        block_size=16,
+        max_num_batched_tokens=23,
+    )
+    for llm in (roomy, roomy, tight):
+        results = llm.generate(PROMPTS, PARAMS)
+        assert (fingerprints(results), texts(results)) == (fingerprints(expected), texts(expected))
+        drafted, accepted = counts(results)
+        assert drafted > accepted > 10
+    assert roomy.graph_report()["steps"]["eager"].keys() <= {"long_prefill"}
+    assert tight._engine.scheduler.preemptions > 0
+    assert tight._engine.scheduler.pool.free_blocks == 21
+
+
+@pytest.mark.parametrize(
+    ("method", "drafter"),
+    [("ngram", None), ("draft_model", "llama"), ("draft_model", "qwen2_5_vl")],
+)
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_replies_about_images_equal_plain_decoding(plain, load, family, method, drafter):
+    chats, params = (
+        [asking(picture(80, 56)), asking(picture(30, 100))],
+        exact(40, logit_bias=FEW_TOKENS),
+    )
+    results = load(family, method, 2, drafter).chat(chats, params)
+    assert fingerprints(results) == fingerprints(plain(family).chat(chats, params))
+    assert counts(results)[1] > 0
+
+
+def plant_drafts(monkeypatch, sequence, right):
+    """The lookup knows `sequence`, and gets only the first `right` tokens of each draft right."""
+
+    def look_up(tokens, searched, lengths, count):
+        future = sequence[len(tokens) : len(tokens) + count]
+        return 1, [token if at < right else (token + 1) % 300 for at, token in enumerate(future)]
+
+    monkeypatch.setattr(drafts, "look_up", look_up)
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2", HYBRID, "zamba2"])
+@pytest.mark.parametrize(
+    ("right", "steps", "expected"), [(5, 10, (50, 50)), (2, 20, (97, 40)), (0, 60, (285, 0))]
+)
+def test_full_partial_and_no_acceptance(plain, load, monkeypatch, family, right, steps, expected):
+    prompt, params = random_prompt(29), exact(61, presence_penalty=0.5)
+    (reply,) = plain(family).generate(prompt, params)
+    sequence = prompt + reply.outputs[0].token_ids
+    plant_drafts(monkeypatch, sequence, right)
+    llm = load(family, "ngram", 5)
+
+    results = llm.generate(prompt, params)
+
+    assert fingerprints(results) == fingerprints([reply])
+    assert counts(results) == expected
+    assert llm.graph_report()["steps"] == {"total": 1 + steps, "replayed": 1 + steps, "eager": {}}
+    # The next turn starts from blocks, and a snapshot, that hold no rejected draft.
+    results = llm.generate(sequence, exact(1))
+    assert results[0].num_cached_tokens == 64
+    assert fingerprints(results) == fingerprints(plain(family).generate(sequence, exact(1)))
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2", HYBRID])
+def test_a_drafter_that_is_the_target_is_always_right_since_it_has_its_noise(load, family):
+    llm = load(family, "draft_model", 3, family, max_num_batched_tokens=40)
+    for _ in range(2):  # The second time, from cached blocks.
+        results = llm.generate(random_prompt(150), exact(41, temperature=1, frequency_penalty=0.5))
+        assert counts(results) == (30, 30)
+
+
+@pytest.mark.parametrize("drafter", ["qwen3", HYBRID])
+def test_a_drafter_is_right_exactly_where_it_alone_would_sample_the_same(plain, load, drafter):
+    prompt, params, k = random_prompt(40), exact(50, temperature=3), 3
+    results = load("llama", "draft_model", k, drafter).generate(prompt, params)
+    reply = results[0].outputs[0].token_ids
+    alone = plain(drafter).generate(
+        [prompt + reply[:n] for n in range(50)], exact(1, temperature=3)
+    )
+    agrees = [one.outputs[0].token_ids == [token] for one, token in zip(alone, reply, strict=True)]
+    at, drafted, accepted = 1, 0, 0
+    while at < 50:
+        length = min(k, 49 - at)
+        run = [*agrees[at : at + length], False].index(False)
+        at, drafted, accepted = at + run + 1, drafted + length, accepted + run
+    assert counts(results) == (drafted, accepted)
+    assert drafted > accepted > 0
+
+
+def test_an_mtp_head_is_right_where_the_noise_decides_and_else_by_chance_alone(load):
+    llm = load(ERNIE, "mtp", 2)
+    assert counts(llm.generate(random_prompt(9), exact(31, temperature=1e6))) == (20, 20)
+    assert counts(llm.generate(random_prompt(9), exact(31, temperature=0, presence_penalty=2))) == (
+        57,
+        0,
+    )
+
+
+def test_the_mtp_heads_log_probabilities_are_within_1e_3_of_transformers(
+    load, tiny_family, monkeypatch
+):
+    llm, seen = load(ERNIE, "mtp", 2, max_num_batched_tokens=37), []
+    drafter = llm._engine.runner.drafter
+    read_results = drafter.read_results
+
+    def watch(pieces):
+        seen.extend((pieces[0].end, decode_logprobs(row, 20)) for row in read_results(pieces)())
+        return read_results(pieces)
+
+    monkeypatch.setattr(drafter, "read_results", watch)
+    llm.generate(random_prompt(90), exact(1))  # So that it catches up from a prefix hit.
+    (result,) = llm.generate(random_prompt(90), exact(40, temperature=4))
+    tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids])
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny_family(ERNIE), experts_implementation="eager"
+    )
+    head = MtpModel.from_pretrained(model)
+
+    def run_head(ids, hidden):
+        positions = torch.arange(1, ids.shape[1] + 1)[None]
+        return head.forward_layer(0, hidden, positions, None, input_ids=ids)[:, -1:]
+
+    errors = []
+    with torch.no_grad():
+        hidden = model.model(tokens).last_hidden_state
+        for (end, first), (next_end, second) in zip(seen[:-1:2], seen[1::2], strict=True):
+            assert next_end == end + 1
+            state = run_head(tokens[:, 1:end], hidden[:, : end - 1])
+            ids = torch.cat([tokens[:, 1:end], torch.tensor([[first.token]])], 1)
+            next_state = run_head(ids, torch.cat([hidden[:, : end - 1], state], 1))
+            for ours, theirs in ((first, state), (second, next_state)):
+                expected = model.lm_head(theirs).flatten().log_softmax(-1)
+                errors += [abs(logprob - expected[token]) for token, logprob in ours.top]
+    assert result.num_cached_tokens == 64
+    assert len(errors) > 400
+    assert max(errors) < 1e-3
+
+
+@pytest.mark.parametrize("stop", ["stop_token_ids", "stop"])
+def test_output_ends_at_a_stop_inside_an_accepted_draft(plain, load, monkeypatch, stop):
+    prompt, letters = random_prompt(9), dict.fromkeys(range(40, 60), 50)
+    (whole,) = plain("llama").generate(prompt, exact(20, temperature=9, logit_bias=letters))
+    output = whole.outputs[0]
+    stops = {"stop_token_ids": [output.token_ids[3]], "stop": [output.text[2:4]]}
+    params = exact(20, temperature=9, logit_bias=letters, **{stop: stops[stop]})
+    plant_drafts(monkeypatch, prompt + output.token_ids, right=5)
+
+    results = load("llama", "ngram", 5).generate(prompt, params)
+
+    assert results[0].outputs[0].token_ids == output.token_ids[:4]
+    assert texts(results) == texts(plain("llama").generate(prompt, params))
+    assert counts(results) == (5, 5)
+
+
+@pytest.mark.parametrize(("family", "method", "drafter"), SETUPS)
+def test_prompts_of_up_to_k_plus_2_tokens_in_a_reused_slot_are_prompts(
+    plain, load, family, method, drafter
+):
+    llm = load(family, method, 3, drafter, max_num_seqs=1)
+    prompts, params = (
+        [random_prompt(n) for n in (30, 1, 2, 3, 4, 5)],
+        exact(9, logit_bias=FEW_TOKENS),
+    )
+    assert fingerprints(llm.generate(prompts, params)) == fingerprints(
+        plain(family).generate(prompts, params)
+    )
+    assert llm.graph_report()["histogram"]["mixed"] == {str(n): 1 for n in (30, 1, 2, 3, 4, 5)}
+
+
+def test_prompt_log_probabilities_survive_a_drafter_in_the_same_step(plain, load):
+    flags = {"max_num_batched_tokens": 100, "compilation_config": {"cudagraph_prefill_limit": 999}}
+    llm = load("llama", "draft_model", 2, "qwen3", **flags)
+    prompts, params = [random_prompt(3), random_prompt(160)], [exact(), exact(prompt_logprobs=5)]
+    assert fingerprints(llm.generate(prompts, params)) == fingerprints(
+        plain("llama").generate(prompts, params)
+    )
+    assert llm.graph_report()["histogram"]["mixed"] == {"100": 1, str(63 + 3): 1}
+
+
+def test_with_13_sequences_and_2_drafts_the_list_ends_at_39_and_every_step_replays(load):
+    llm = load("llama", "draft_model", 2, "qwen3", max_num_seqs=13)
+    llm.generate([random_prompt(2)] * 13, [exact(4 + extra, temperature=3) for extra in range(13)])
+    report = llm.graph_report()
+    assert [g["size"] for g in report["graphs"] if g["kind"] == "decode"] == [
+        1,
+        2,
+        4,
+        8,
+        16,
+        24,
+        32,
+        39,
+    ]
+    assert report["histogram"]["decode"]["39"] >= 1
+    assert report["steps"]["eager"] == report["draft_steps"]["eager"] == {}
+    assert ("draft", 16) in replays(report)
+
+
+def test_a_drafter_catches_up_only_when_asked_and_not_on_blocks_that_it_has(load):
+    llm = load("llama", "draft_model", 1, "qwen3")
+    llm.generate(random_prompt(100), exact(2))
+    assert llm.graph_report()["draft_steps"]["total"] == 0
+    for _ in range(2):
+        llm.generate(random_prompt(100), exact(3))
+    assert llm.graph_report()["histogram"]["draft"] == {"101": 1, "5": 1}
+
+
+def test_drafts_adapt_to_acceptance_and_to_load(plain, tiny_family, monkeypatch):
+    llm = small_llm(tiny_family("llama"), speculative_config={"method": "ngram"})
+    prompt, params = random_prompt(9), exact(121)
+    sequence = prompt + plain("llama").generate(prompt, params)[0].outputs[0].token_ids
+    plant_drafts(monkeypatch, sequence, right=0)
+    assert counts(llm.generate(prompt, params))[0] < 60  # Of 585.
+    plant_drafts(monkeypatch, sequence, right=5)
+    assert counts(llm.generate(prompt, params))[1] > 60
+    assert counts(llm.generate([prompt] * 64, exact(20))) == (0, 0)
+
+
+def test_a_drafter_that_cannot_pay_is_only_probed(tiny_family):
+    speculation = {"model": str(tiny_family("qwen3"))}
+    llm = small_llm(tiny_family("llama"), speculative_config=speculation)
+    drafted = [counts(llm.generate(random_prompt(2), exact(100)))[0] for _ in range(9)]
+    assert 0 < sum(drafted) < 900 * 0.015
+
+
+@pytest.mark.parametrize(("family", "method", "drafter"), [SETUPS[1], SETUPS[3], SETUPS[5]])
+def test_verify_passes_drafts_and_drafters_and_live_checks_change_nothing(
+    capsys, plain, load, tiny_family, family, method, drafter
+):
+    speculation = json.dumps(config(method, 2, drafter and tiny_family(drafter)))
+    sizes = {"cudagraph_capture_sizes": [1, 8, 39, 100], "cudagraph_num_of_warmups": 1}
+    flags = (
+        "--max-num-seqs",
+        13,
+        "--num-gpu-blocks-override",
+        99,
+        "--compilation-config",
+        json.dumps(sizes),
+    )
+    outcome = ritorno(
+        capsys, "graphs", "verify", tiny_family(family), "--speculative-config", speculation, *flags
+    )
+    graphs = 7 if method == "ngram" else 11
+    assert (outcome.code, outcome.out) == (
+        0,
+        f"{graphs} of {graphs} graphs match eager execution\n",
+    )
+
+    llm = load(
+        family, method, 2, drafter, verify_graphs_every=1, max_state_snapshots=2, max_num_seqs=4
+    )
+    assert fingerprints(llm.generate(PROMPTS, PARAMS)) == fingerprints(
+        plain(family).generate(PROMPTS, PARAMS)
+    )
+    assert not any(graph["retired"] for graph in llm.graph_report()["graphs"])
+
+
+def test_a_drafter_with_another_vocabulary_is_refused(tiny, tmp_path):
+    larger = save_tiny_checkpoint(tmp_path / "larger", "llama", vocab_size=400)
+    with pytest.raises(CheckpointError, match="its vocabulary has 400 tokens, and the model's 331"):
+        small_llm(tiny, speculative_config=config("draft_model", 1, larger))
+    other = edited_copy(tiny, tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(CheckpointError, match="is 'b', and in the model's 'a'"):
+        small_llm(tiny, speculative_config=config("draft_model", 1, other))
+
+
+def test_mtp_with_no_head_is_refused(tiny, tmp_path):
+    headless = save_tiny_checkpoint(tmp_path, ERNIE, num_nextn_predict_layers=0)
+    for folder, overrides, message in (
+        (tiny, {}, "llama checkpoints have none"),
+        (headless, {}, "has no num_nextn_predict_layers"),
+        (headless, {"num_nextn_predict_layers": 1}, "model.mtp_emb_norm.0.weight is missing"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            small_llm(folder, speculative_config=config("mtp", 1), hf_overrides=overrides)
+
+
+def test_acceptance_is_in_the_log_and_in_the_benchmarks(capsys, caplog, tiny):
+    caplog.set_level(logging.INFO, "ritorno")
+    flags = (
+        "--speculative-config",
+        json.dumps(config("draft_model", 3, tiny)),
+        "--log-level",
+        "info",
+    )
+    sizes = "--input-len", 4, "--output-len", 9, "--num-prompts", 2, "--num-gpu-blocks-override", 9
+    outcome = ritorno(capsys, "bench", "throughput", tiny, *flags, *sizes)
+    assert "Acceptance: 12 of 12 draft tokens (100.0%)" in outcome.out
+    assert "12 of 12 draft tokens accepted (100.0%); mean acceptance length 4.00" in caplog.messages
