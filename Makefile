@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 # The tests also run the BF16 kernels over plain AVX-512, for processors without the instruction.
 TEST_BUILD := --config-settings=cmake.define.RITORNO_EMULATE_BF16=ON
 
-.PHONY: install serve test lint format check-install clean
+.PHONY: install serve test lint format check-install check-kernels clean
 
 install: .venv/installed
 
@@ -31,6 +31,9 @@ format: .venv/installed-for-tests
 
 check-install: .venv/installed-for-tests
 	$(BIN)/python -m pytest tests/packaging/check_install.py
+
+check-kernels: .venv/installed-for-tests
+	$(BIN)/python tests/cuda/check_compilation.py
 
 clean:
 	rm -rf .venv build dist

@@ -10,7 +10,7 @@ from statistics import median
 
 from harness import Hardware, alternate, print_table, ratio, ritorno_command, server
 
-from ritorno.backends.cpu.host import usable_cores
+from ritorno.backends.host import usable_cores
 from ritorno.bench.load import Load, request_body, send_requests
 from ritorno.core.config import DEFAULT_MODEL
 

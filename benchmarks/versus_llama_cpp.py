@@ -17,7 +17,7 @@ from statistics import median
 from harness import Hardware, alternate, engine_for, print_table, ratio, ritorno_command, server
 
 from ritorno import SamplingParams
-from ritorno.backends.cpu.host import usable_cores
+from ritorno.backends.host import usable_cores
 from ritorno.bench.figures import serving_figures
 from ritorno.bench.in_process import RandomBatches
 from ritorno.bench.load import Load, request_body, send_requests

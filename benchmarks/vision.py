@@ -13,7 +13,7 @@ from statistics import median
 from harness import Hardware, alternate, engine_for, print_table, ratio, ritorno_command, server
 from random_checkpoint import SMOLVLM, write_config
 
-from ritorno.backends.cpu.host import usable_cores
+from ritorno.backends.host import usable_cores
 from ritorno.bench.images import RandomImages
 from ritorno.bench.load import Load, RequestTiming, request_body, send_requests
 from ritorno.bench.prompts import RandomPrompts

@@ -1,13 +1,24 @@
+import contextlib
 import functools
+import os
 
-import hypothesis
 import pytest
 
+from tests.support import HAS_GPU
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.vision import VISION_FAMILIES, save_tiny_vision_checkpoint
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+os.environ["RITORNO_DEVICE"] = "cpu"  # Tests that mean another device name it.
+
+with contextlib.suppress(ImportError):  # The GPU tests do without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +33,9 @@ def tiny_family(tmp_path_factory):
 
     @functools.cache
     def saved(name):
-        save = save_tiny_vision_checkpoint if name in VISION_FAMILIES else save_tiny_checkpoint
+        save = save_tiny_checkpoint
+        if name in ("idefics3", "qwen2_5_vl"):
+            save = pytest.importorskip("tests.support.vision").save_tiny_vision_checkpoint
         return save(tmp_path_factory.mktemp(name), name)
 
     return saved

@@ -1,18 +1,23 @@
 import numpy as np
 import pytest
 
-from ritorno.backends.cpu.backend import instruction_set_names
-from tests.support.device import FORMATS, Device
+from ritorno.backends.buffers import DType
+from tests.support.device import CUDA, FORMATS, INSTRUCTION_SETS, Device
 
 
-@pytest.fixture(params=instruction_set_names())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request):
     return request.param
 
 
-@pytest.fixture
-def device(instruction_set):
-    return Device(instruction_set)
+@pytest.fixture(params=[*INSTRUCTION_SETS, *CUDA])
+def device(request):
+    if (
+        request.param == "interpreter"
+        and request.node.callspec.params.get("dtype") is DType.BFLOAT16
+    ):
+        pytest.skip("Triton's interpreter cannot multiply bfloat16")
+    return Device(request.param)
 
 
 @pytest.fixture(params=FORMATS, ids=lambda dtype: dtype.label)

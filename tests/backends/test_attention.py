@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from ritorno.backends.buffers import DType
 from tests.support import reference
 from tests.support.device import Device, PagedCache
 
@@ -54,3 +55,21 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_on_any_threads(
     ]:
         assert_array_equal(attend(start, end, 1, 16), whole[start:end])
         assert_array_equal(attend(start, end, 4, 80), whole[start:end])
+
+
+@pytest.mark.parametrize(("window", "skipped"), [(None, 0), (100, 0), (None, 1)])
+def test_one_captured_launch_serves_a_context_as_it_grows(device, normal, window, skipped):
+    keys, values = normal(2, 4200, 1, 16)
+    paged = PagedCache(device, [4200], 1, 16, DType.FLOAT32)
+    paged.store(0, keys[skipped:], values[skipped:], first=skipped)
+    sequences, query = (
+        paged.sequences([0], [1], [2]),
+        device.live(keys[:2].reshape(1, -1), padding=0),
+    )
+    replay = device.capture(
+        lambda ops: ops.paged_attention(query, sequences, paged.cache, 0.25, window, skipped)
+    )
+    for length in (2, 65, 4097):
+        device.backend.write(sequences.context_lengths, np.array([length]))
+        seen = keys[skipped:], values[skipped:], length - 1 - skipped
+        assert_allclose(replay()[0], reference.attend(keys[:2, 0], *seen, 0.25, window), atol=3e-5)

@@ -42,8 +42,9 @@ def test_logits_that_are_not_finite_still_choose_real_experts(device, value):
 def test_experts_match_the_reference_and_no_other_experts_weights_are_read(
     device, dtype, normal, rows
 ):
+    rows = min(rows, 70) if device.is_interpreted else rows
     source, residual, logits = normal(rows, 50), normal(rows, 50), normal(rows, 11)
-    logits[:, [0, 4, 10]] = -50
+    logits[:, [0, 4, 10]], logits[:, 7] = -50, 5
     up, down = normal(11, 2 * 21, 50) / 7, normal(11, 50, 21) / 5
     up[[0, 4, 10]] = down[[0, 4, 10]] = np.nan
     matrices = expert_matrix(device, up, dtype, gated=True), expert_matrix(device, down, dtype)

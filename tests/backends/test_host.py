@@ -4,8 +4,8 @@ import time
 import numpy as np
 import pytest
 
+from ritorno.backends import host
 from ritorno.backends.buffers import DType
-from ritorno.backends.cpu import host
 from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.core.errors import ConfigError
 from tests.support.device import Device

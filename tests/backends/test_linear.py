@@ -14,6 +14,8 @@ from tests.support.device import Device
     [(1, 1, 3), (1, 96, 331), (13, 151, 47), (31, 33, 64), (203, 2101, 277)],
 )
 def test_linear_matches_the_reference(device, dtype, normal, rows, inputs, outputs, gated):
+    if device.is_interpreted and rows > 100:
+        rows, inputs = 67, 201
     source, residual = normal(rows, inputs), normal(rows, outputs)
     weight = normal(outputs * (1 + gated), inputs) / inputs**0.5
     bias = normal(1, len(weight))

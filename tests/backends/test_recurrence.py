@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 from ritorno.backends.buffers import DType, Recurrence, ScanShape
 from ritorno.backends.launches import ScanWeights
@@ -89,14 +89,14 @@ def test_uneven_sequences_match_the_reference_and_write_only_their_slots(layer, 
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 5, 9])
-def test_any_chunks_give_the_same_bits(layer, normal, chunk):
+def test_any_chunks_give_the_same_result(layer, normal, chunk):
     rows = normal(20, layer.columns)
     (whole,) = layer.step((rows, StateMove()))
     parts = [
         layer.step((rows[start : start + chunk], StateMove(2 if start else NO_SLOT, 2)))[0]
         for start in range(0, 20, chunk)
     ]
-    assert_array_equal(np.vstack(parts), whole)
+    layer.device.assert_same(np.vstack(parts), whole)
 
 
 @pytest.mark.parametrize("seen", [1, 2, 7, 10])
@@ -104,14 +104,14 @@ def test_two_sequences_resume_from_a_snapshot_and_leave_it_as_it_was(layer, norm
     rows = normal(20, layer.columns)
     (whole,) = layer.step((rows, StateMove()))
     layer.step((rows[:4], StateMove(target=0)))
-    assert_array_equal(layer.step((rows[4:14], StateMove(0, 0, 4, seen)))[0], whole[4:14])
+    layer.device.assert_same(layer.step((rows[4:14], StateMove(0, 0, 4, seen)))[0], whole[4:14])
 
     rest = rows[4 + seen :]
     for _ in range(2):
         outputs = layer.step((rest, StateMove(4, 1)), (rest[:1], StateMove(4, 2)))
-        assert_array_equal(outputs[0], whole[4 + seen :])
-        assert_array_equal(outputs[1], whole[4 + seen : 5 + seen])
-    assert_array_equal(layer.step((rows[14:], StateMove(0, 0)))[0], whole[14:])
+        layer.device.assert_same(outputs[0], whole[4 + seen :])
+        layer.device.assert_same(outputs[1], whole[4 + seen : 5 + seen])
+    layer.device.assert_same(layer.step((rows[14:], StateMove(0, 0)))[0], whole[14:])
 
 
 @pytest.mark.parametrize(("accepted", "seen"), [(0, 1), (2, -1), (2, 0), (6, -5), (6, 1)])
@@ -125,6 +125,6 @@ def test_only_accepted_drafts_reach_the_state_and_a_snapshot(layer, normal, acce
     (after,) = layer.step((rows[at : at + 3], StateMove(0, 0, 4, seen, accepted, drafts=2)))
     (resumed,) = layer.step((rows[at + seen :], StateMove(4, 1)))
 
-    assert_array_equal(verified[: 1 + accepted], whole[4:at])
-    assert_array_equal(after, whole[at : at + 3])
-    assert_array_equal(resumed, whole[at + seen :])
+    layer.device.assert_same(verified[: 1 + accepted], whole[4:at])
+    layer.device.assert_same(after, whole[at : at + 3])
+    layer.device.assert_same(resumed, whole[at + seen :])

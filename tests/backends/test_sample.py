@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
 
 from ritorno import SamplingParams
 from ritorno.backends import sampling
 from ritorno.backends.buffers import DType
 from ritorno.core.messages import EngineRequest
 from tests.support import reference
+from tests.support.device import Device
 
 
 def sample(device, logits, params, prompt=(0,), generated=(), stops=(), keys=(7,), indices=None):
@@ -45,7 +45,7 @@ def assert_follows(tokens, chances):
     if chances[~common].sum() > 0:
         observed.append(counts[~common].sum())
         expected.append(chances[~common].sum() * len(tokens))
-    assert stats.chisquare(observed, expected).pvalue > 1e-3
+    assert pytest.importorskip("scipy.stats").chisquare(observed, expected).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,21 @@ def assert_follows(tokens, chances):
 )
 def test_samples_follow_the_distribution(device, normal, fields):
     logits, params = 2 * normal(77), SamplingParams(**fields)
+    if device.is_interpreted:
+        # Too slow for statistics, but it has the CPU's noise and so must pick the CPU's tokens.
+        draws = [
+            sample(one, logits, params, keys=[7, 2**64 - 5], indices=range(1, 9))
+            for one in (device, Device())
+        ]
+        assert draws[0].tolist() == draws[1].tolist()
+        return
     rows = sample(device, logits, params, keys=range(200), indices=range(1, 201))
     assert_follows(rows[:, 0], reference.sampling_distribution(logits, params))
 
 
 def test_neighbouring_indices_and_keys_draw_independently(device):
+    if device.is_interpreted:
+        pytest.skip("too slow")
     rows = sample(device, np.zeros(6), SamplingParams(), keys=range(200), indices=range(1, 201))
     tokens = rows[:, 0].reshape(200, 200)
     for first, second in ((tokens[::2], tokens[1::2]), (tokens[:, ::2], tokens[:, 1::2])):
@@ -78,7 +88,9 @@ def test_neighbouring_indices_and_keys_draw_independently(device):
 )
 def test_the_narrowest_settings_are_greedy(device, normal, fields):
     logits = normal(333)
-    rows = sample(device, logits, SamplingParams(**fields), keys=range(50))
+    rows = sample(
+        device, logits, SamplingParams(**fields), keys=range(5 if device.is_interpreted else 50)
+    )
     assert set(rows[:, 0]) == {logits.argmax()}
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from ritorno import SamplingParams
+from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.graph_config import GraphConfig, GraphMode
@@ -103,7 +104,7 @@ def test_an_option_with_no_meaning_here_gets_one_log_line(caplog, monkeypatch):
 
 def limits(state_bytes=0, block_bytes=1000, **flags):
     costs = Costs(block_bytes, state_bytes)
-    return resolve_limits(config(**flags), 8192, costs, available_bytes=400_000)
+    return resolve_limits(config(**flags), 8192, costs, 400_000, CpuBackend.defaults)
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,55 @@
 """Runs single ops on a back end, through the same recorder as a model's steps."""
 
+from importlib.util import find_spec
+
 import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.backends.buffers import CacheShape, DType, Sequences
-from ritorno.backends.cpu.backend import CpuBackend
+from ritorno.backends.devices import create_backend
+from ritorno.backends.launches import Linear
+from ritorno.core.config import EngineConfig
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
+from tests.support import HAS_GPU
 
 FORMATS = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16]
+# A process has Triton's compiler or its interpreter, so only one of these two runs.
+INTERPRETS = pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="not interpreting")
+CUDA = [pytest.param("interpreter", marks=INTERPRETS), pytest.param("gpu", marks=pytest.mark.gpu)]
+
+try:
+    from ritorno.backends.cpu.backend import CpuBackend, instruction_set_names
+
+    INSTRUCTION_SETS = instruction_set_names()
+except ImportError:
+    if not HAS_GPU:
+        raise
+    INSTRUCTION_SETS = []  # The GPU tests need no native core.
 
 
 class Device:
-    def __init__(self, instruction_set=None, threads=3):
-        self.backend = CpuBackend(threads, instruction_set)
+    def __init__(self, name=None, threads=3):
+        """`name` is an instruction set, or one of CUDA."""
+        self.is_cuda, self.is_interpreted = name in ("interpreter", "gpu"), name == "interpreter"
+        if self.is_cuda:
+            self.backend = create_backend(EngineConfig(device="cuda"), DType.FLOAT32)
+        else:
+            self.backend = CpuBackend(threads, name)
 
     def tolerance(self, dtype):
-        """A bfloat16 dot product rounds its other operand too."""
-        return 3e-2 if dtype is DType.BFLOAT16 and "bf16" in self.backend.description else 3e-5
+        """Tensor cores, and a bfloat16 dot product, round their other operand too."""
+        if dtype is DType.BFLOAT16 and (self.is_cuda or "bf16" in self.backend.description):
+            return 3e-2
+        return 4e-3 if dtype is DType.FLOAT16 and self.is_cuda else 3e-5
+
+    def assert_same(self, actual, expected):
+        """For results of different batches: the same bits, where the back end promises that."""
+        if self.backend.is_batch_invariant:
+            assert_array_equal(actual, expected)
+        assert_allclose(actual, expected, atol=2e-4, rtol=2e-4)
 
     def upload(self, values, dtype=DType.FLOAT32):
         values = np.asarray(values)
@@ -56,7 +89,10 @@ class Device:
             self.backend.fill_with_nan(out)
             recorder.run(graph)
             values, live = self.backend.read(out)(), self.backend.read(out.live.total)().item()
-            if len(graph.launches) == 1:
+            # torch's dense products do compute padded rows.
+            if len(graph.launches) == 1 and not (
+                self.is_cuda and type(graph.launches[0]) is Linear
+            ):
                 assert (values[live:].view(np.uint8) == 0xFF).all(), "a padded row was written"
             return values[:live]
 
@@ -86,11 +122,26 @@ class PagedCache:
         count, _, head_size = keys.shape
         positions, size = np.arange(first, first + count), self.cache.block_size
         slots = self.table[row, positions // size] * size + positions % size
+        if self.device.is_interpreted and count > 20:
+            # A row takes the interpreter milliseconds, so only the last few go through the op.
+            return self._store_directly(row, keys, values, first, slots[:-5])
         live = self.device.live
         projected = live(np.concatenate([keys, keys, values], axis=1).reshape(count, -1))
         angles = live(np.tile(np.repeat(np.float32([1, 0]), head_size // 2), (count, 1)))
         slot_buffer = live(slots, DType.INT32)
-        self.device.run(lambda ops: ops.rope_and_cache(projected, angles, slot_buffer, self.cache))
+        return self.device.run(
+            lambda ops: ops.rope_and_cache(projected, angles, slot_buffer, self.cache)
+        )
+
+    def _store_directly(self, row, keys, values, first, slots):
+        from ritorno.backends.cuda.calls import tensor_of
+
+        count, heads, head_size = len(slots), *keys.shape[1:]
+        blocks = tensor_of(self.cache.blocks).view(-1, 2, heads, self.cache.block_size, head_size)
+        stacked = torch.from_numpy(np.stack([keys[:count], values[:count]], axis=1))
+        block, offset = np.divmod(slots, self.cache.block_size)
+        blocks[block, :, :, offset] = stacked.to(blocks.dtype)
+        return self.store(row, keys[count:], values[count:], first + count)
 
     def sequences(self, rows, query_lengths, context_lengths):
         live = self.device.live

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from ritorno.backends.buffers import DType, Recurrence
-from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.backends.launches import PagedAttention, RopeAndCache, SegmentAttention, SelectiveScan
 from ritorno.graphs import arena
 from ritorno.runner import layout
 from ritorno.runner.step_buffer import Section
+from tests.support.device import Device
 
 
 def _constant(backend, like, value):
@@ -18,9 +18,10 @@ def _constant(backend, like, value):
     return buffer
 
 
-def _rewrite_at_capture(monkeypatch, kind, rewrite, rows=8):
+def _rewrite_at_capture(monkeypatch, kind, rewrite, rows=8, backend_type=None):
     """Capture `rewrite(backend, launch)` in place of the last launch of a kind."""
-    capture, kept = CpuBackend.capture, []
+    backend_type = backend_type or type(Device().backend)
+    capture, kept = backend_type.capture, []
 
     def faulty_capture(backend, launches, scratch):
         launches = list(launches)
@@ -32,10 +33,10 @@ def _rewrite_at_capture(monkeypatch, kind, rewrite, rows=8):
             kept.append(launches[at])
         return capture(backend, launches, scratch)
 
-    monkeypatch.setattr(CpuBackend, "capture", faulty_capture)
+    monkeypatch.setattr(backend_type, "capture", faulty_capture)
 
 
-def freeze_a_length(monkeypatch):
+def freeze_a_length(monkeypatch, backend_type=None):
     """Attention keeps the context length that it was captured with."""
 
     def rewrite(backend, launch):
@@ -43,7 +44,7 @@ def freeze_a_length(monkeypatch):
         sequences = dataclasses.replace(launch.sequences, context_lengths=lengths)
         return dataclasses.replace(launch, sequences=sequences)
 
-    _rewrite_at_capture(monkeypatch, PagedAttention, rewrite)
+    _rewrite_at_capture(monkeypatch, PagedAttention, rewrite, backend_type=backend_type)
 
 
 def let_padding_write(monkeypatch):

@@ -1,7 +1,8 @@
 """Each op in plain numpy, in float64."""
 
+import math
+
 import numpy as np
-from scipy import special
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.launches import Activation
@@ -24,13 +25,13 @@ def rms_norm(rows, weight, epsilon):
 
 
 def silu(x):
-    return x * special.expit(x)
+    return x / 2 * (1 + np.tanh(x / 2))
 
 
 ACTIVATIONS = {
     Activation.NONE: lambda x: x,
     Activation.SILU: silu,
-    Activation.GELU: lambda x: x * special.ndtr(x),
+    Activation.GELU: lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
     Activation.GELU_TANH: lambda x: (
         x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
     ),
@@ -46,7 +47,7 @@ def linear(rows, weight, bias=0, residual=0, gated=False, activation=Activation.
 def route(logits, choices, renormalize):
     """The chosen experts, best first, and their weights."""
     experts = np.argsort(-logits, kind="stable")[:, :choices]
-    weights = np.take_along_axis(special.softmax(logits.astype(np.float64), -1), experts, -1)
+    weights = np.take_along_axis(np.exp([*map(log_softmax, logits)]), experts, -1)
     return experts, weights / weights.sum(-1, keepdims=True) if renormalize else weights
 
 

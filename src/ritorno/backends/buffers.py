@@ -103,6 +103,13 @@ class Matrix:
     def stored_rows(self) -> int:
         return self.outputs * (2 if self.gated else 1)
 
+    def require_room(self, first_row: int, rows: int, inputs: int) -> None:
+        if inputs != self.inputs or not 0 <= first_row <= self.stored_rows - rows:
+            raise ValueError(
+                f"{rows} x {inputs} values do not fit at row {first_row} of "
+                f"{self.stored_rows} x {self.inputs}"
+            )
+
     def expert(self, number: int) -> "Matrix":
         return replace(self, data=self.data.slice(number, number + 1))
 

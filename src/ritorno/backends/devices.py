@@ -1,12 +1,86 @@
 """Chooses the back end that `--device` names."""
 
-from ritorno.backends.cpu.backend import CpuBackend
+import ctypes
+import logging
+import os
+from importlib.util import find_spec
+
+from ritorno.backends.buffers import DType
 from ritorno.backends.interface import Backend
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 
+logger = logging.getLogger(__name__)
 
-def create_backend(config: EngineConfig) -> Backend:
-    if config.device == "cuda":
-        raise ConfigError("--device cuda is not supported: the only back end is cpu")
+_DEFAULT_MEMORY_SHARE = 0.9
+_LEAST_CAPABILITY = (8, 0)  # The first with bfloat16 on tensor cores.
+
+
+def create_backend(config: EngineConfig, dtype: DType) -> Backend:
+    """Only the chosen one is imported: torch takes seconds, and a GPU needs no native core."""
+    device = (
+        os.environ.get("RITORNO_DEVICE") or "auto" if config.device == "auto" else config.device
+    )
+    if device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(f"RITORNO_DEVICE is {device!r}, not auto, cpu or cuda")
+    if device == "cuda" and (
+        lack := _missing_packages() or (None if _interprets() else _missing_gpu())
+    ):
+        raise ConfigError(f"--device cuda cannot run: {lack}")
+    if device == "auto" and _has_driver():
+        if lack := _missing_packages() or _missing_gpu():
+            logger.warning("running on the CPU, since %s", lack)
+        else:
+            device = "cuda"
+    if device == "cuda":
+        return _cuda_backend(config, dtype)
+
+    from ritorno.backends.cpu.backend import CpuBackend
+
+    if config.gpu_memory_utilization is not None:
+        logger.warning(
+            "--gpu-memory-utilization has no effect: on a CPU, use --kv-cache-memory-bytes"
+        )
     return CpuBackend(config.threads)
+
+
+def _cuda_backend(config: EngineConfig, dtype: DType) -> Backend:
+    from ritorno.backends.cuda.backend import CudaBackend
+    from ritorno.backends.cuda.queues import GpuQueue, InterpretedQueue
+
+    if config.threads:
+        logger.warning("--threads has no effect: the model runs on a GPU")
+    share = config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
+    return CudaBackend(InterpretedQueue(share) if _interprets() else GpuQueue(share), dtype)
+
+
+def _interprets() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _missing_packages() -> str | None:
+    if names := [name for name in ("torch", "triton") if not find_spec(name)]:
+        return f"{' and '.join(names)} must be installed, with `pip install '.[cuda]'`"
+    return None
+
+
+def _missing_gpu() -> str | None:
+    if not _has_driver():
+        return "there is no NVIDIA driver"
+    import torch
+
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return "no GPU is visible"
+    if torch.cuda.get_device_capability() < _LEAST_CAPABILITY:
+        return f"the {torch.cuda.get_device_name()} is older than compute capability 8.0"
+    return None

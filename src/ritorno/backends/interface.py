@@ -1,6 +1,7 @@
 """What a device must offer. Writes, runs and reads take effect in the order they were called."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,11 +25,27 @@ HOST_DTYPES: dict[DType, type[np.generic]] = {
 }
 
 
+@dataclass(frozen=True)
+class Defaults:
+    """For the flags that a user leaves out."""
+
+    sequences: int
+    batched_tokens: int
+    warmups: int
+    cache_share: float | None
+    """Of the memory that the weights leave. None is all that the states and a step leave too."""
+
+
 class Backend(Protocol):
+    defaults: Defaults
     description: str
     activation_dtype: DType
     steps_in_flight: int
     """How many steps may be submitted before the first is collected."""
+    is_batch_invariant: bool
+    """Whether a row's result is the same bits at any capacity."""
+    compiles_on_first_use: bool
+    """If so, a smallest and a largest step run at start-up, and nothing compiles after them."""
     multiplies_per_byte: float
     """About how many weights it multiplies by one row in the time that reading a byte takes."""
 

@@ -37,11 +37,18 @@ _RESULT = np.dtype(
     ]
 )
 
+HEADER_WORDS = _HEADER.itemsize // 4
 # A request's stop tokens and the model's own are limited to MAX_STOP_TOKENS each.
-SETTINGS_WORDS = (_HEADER.itemsize + MAX_LOGIT_BIASES * _BIAS.itemsize) // 4 + 2 * MAX_STOP_TOKENS
+SETTINGS_WORDS = HEADER_WORDS + MAX_LOGIT_BIASES * _BIAS.itemsize // 4 + 2 * MAX_STOP_TOKENS
 RESULT_WORDS = _RESULT.itemsize // 4
 
 _GREEDY_BELOW = 1e-5
+
+
+def setting_word(name: str) -> int:
+    """Where a field of the header begins."""
+    assert _HEADER.fields
+    return _HEADER.fields[name][1] // 4
 
 
 def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32]:

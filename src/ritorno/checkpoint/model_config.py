@@ -4,13 +4,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta
-
 from ritorno.backends.buffers import DType
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
+from ritorno.core.schema import Bounds
 
-_Size = Annotated[int, Meta(ge=1, lt=2**31)]
+_Size = Annotated[int, Bounds(least=1, most=2**31 - 1)]
 _OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 _DTYPES = {dtype.label: dtype for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)}
 
@@ -77,11 +76,11 @@ class ModelConfig:
         return int(self.get(key, _Size, default))
 
     def positive(self, key: str, default: float | None = None) -> float:
-        return float(self.get(key, Annotated[float, Meta(gt=0)], default))
+        return float(self.get(key, Annotated[float, Bounds(above=0)], default))
 
     def count(self, key: str, default: int | None = None) -> int:
         """A size that may be 0."""
-        return int(self.get(key, Annotated[int, Meta(ge=0, lt=2**31)], default))
+        return int(self.get(key, Annotated[int, Bounds(least=0, most=2**31 - 1)], default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.get(key, bool, default))

@@ -4,19 +4,20 @@ The safetensors library maps whole files, whose pages would then count beside th
 Reading into one reused buffer keeps a single copy resident, and holds no lock on the interpreter.
 """
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HOST_DTYPES, HostArray
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
+from ritorno.core.schema import Bounds, conform
 
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -24,10 +25,11 @@ _DTYPES = {"F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _READ_BYTES = 8 << 20
 
-_Size = Annotated[int, msgspec.Meta(ge=0)]
+_Size = Annotated[int, Bounds(least=0)]
 
 
-class _Entry(msgspec.Struct):
+@dataclass(frozen=True)
+class _Entry:
     dtype: str
     shape: tuple[_Size, ...]
     data_offsets: tuple[_Size, _Size]
@@ -99,14 +101,14 @@ def _read_header(path: Path) -> dict[str, _Tensor]:
             header_bytes = int.from_bytes(file.read(8), "little")
             if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - 8):
                 raise CheckpointError(f"{path} is truncated, or is not a safetensors file")
-            header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
+            header = conform(json.loads(file.read(header_bytes)), dict)
         header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, _Entry])
+        entries = conform(header, dict[str, _Entry])
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing; only safetensors weights can be read") from None
     except OSError as problem:
         raise CheckpointError(f"cannot read {path}: {problem.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as problem:
+    except (ValueError, RecursionError) as problem:
         raise CheckpointError(f"{path} has a damaged header: {problem}") from None
     data_start = 8 + header_bytes
     needed = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)

@@ -1,13 +1,14 @@
 """Reads a graph report from a running server or from a saved file."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 from typer import Option
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import read_text
+from ritorno.core.schema import conform
 
 if TYPE_CHECKING:
     from ritorno.graphs.statistics import GraphReport
@@ -27,9 +28,10 @@ def read_report(source: str, api_key: str | None) -> "GraphReport":
     else:
         text = read_text(Path(source), ConfigError)
     try:
-        return msgspec.json.decode(text, type=GraphReport)
-    except msgspec.DecodeError as problem:
+        report: GraphReport = conform(json.loads(text), GraphReport)
+    except (ValueError, RecursionError) as problem:
         raise ConfigError(f"{source} is not a graph report: {problem}") from None
+    return report
 
 
 def _fetch(url: str, api_key: str | None) -> str:

@@ -1,17 +1,17 @@
 """The flags of every command that loads a model, which are also the keywords of `LLM`."""
 
+import contextlib
 import logging
 import os
 import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
-
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, flag_name, json_object, refuse_unknown
 from ritorno.core.foreign_options import FOREIGN_FLAGS, check_environment
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.core.schema import Bounds
 from ritorno.core.speculation import Speculation
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_MAX_IMAGES = 32
 MAX_IMAGE_TOKENS = 16384  # The most that Qwen2.5-VL's published settings give one image.
 
-Count = Annotated[int, Meta(ge=1, lt=2**31)]
-StepCount = Annotated[int, Meta(ge=1, le=2**20)]
+Count = Annotated[int, Bounds(least=1, most=2**31 - 1)]
+StepCount = Annotated[int, Bounds(least=1, most=2**20)]
 JsonObject = dict[str, Any]
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -37,8 +37,8 @@ class EngineFlags:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
         "auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16, float32.", "T"
     )
-    device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto or cpu.", "DEVICE")
-    threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
+    device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto, cpu or cuda.", "DEVICE")
+    threads: Annotated[int, Bounds(least=1, most=1024)] | None = _flag(
         None, "Compute threads. By default, the cores that this process may use."
     )
     seed: int | None = _flag(None, "Seeds the requests that bring no seed of their own.")
@@ -46,18 +46,23 @@ class EngineFlags:
         None, "Most tokens in a prompt and its reply. By default, the model's."
     )
     max_num_seqs: StepCount | None = _flag(
-        None, "Most requests in one step. By default 64, or as many recurrent states as fit."
+        None, "Most requests in one step. By default 64, on a GPU 256, or as many states as fit."
     )
-    max_num_batched_tokens: StepCount = _flag(512, "Most tokens in one step.")
-    block_size: Annotated[int, Meta(ge=16, le=2**20, multiple_of=16)] = _flag(
+    max_num_batched_tokens: StepCount | None = _flag(
+        None, "Most tokens in one step. By default 512, and on a GPU 8192."
+    )
+    block_size: Annotated[int, Bounds(least=16, most=2**20, multiple_of=16)] = _flag(
         32, "Tokens in a KV block, a multiple of 16."
     )
     num_gpu_blocks_override: Count | None = _flag(None, "The KV cache's size in blocks.")
-    kv_cache_memory_bytes: Annotated[int, Meta(ge=1)] | None = _flag(
-        None, "The KV cache's size, such as 4G. By default, a quarter of the available memory."
+    kv_cache_memory_bytes: Annotated[int, Bounds(least=1)] | None = _flag(
+        None, "The KV cache's size, such as 4G. On a CPU by default a quarter of the memory."
+    )
+    gpu_memory_utilization: Annotated[float, Bounds(above=0, most=1)] | None = _flag(
+        None, "The share of a GPU's memory to use, 0.9 by default.", "SHARE"
     )
     enable_prefix_caching: bool = _flag(True, "Reuse the KV blocks of earlier prompts.", None)
-    max_state_snapshots: Annotated[int, Meta(ge=0, le=2**20)] | None = _flag(
+    max_state_snapshots: Annotated[int, Bounds(least=0, most=2**20)] | None = _flag(
         None, "Most recurrent states kept for prefix hits. By default 128, or as many as fit."
     )
     enforce_eager: bool = _flag(False, "Use no graphs: record every step afresh.", None)
@@ -115,6 +120,9 @@ class EngineConfig(EngineFlags):
                 value = json_object(value, flag_name(name))
             elif ours[name].metadata["metavar"] == "N" and isinstance(value, str):
                 value = _parse_count(value, flag_name(name))
+            elif ours[name].metadata["metavar"] == "SHARE" and isinstance(value, str):
+                with contextlib.suppress(ValueError):
+                    value = float(value)
             elif isinstance(value, os.PathLike):
                 value = os.fspath(value)
             elif name == "dtype":
@@ -143,7 +151,7 @@ def _max_images(limits: JsonObject) -> int:
         if limits.get(kind):
             raise ConfigError(f"{kind} is not supported, so its --limit-mm-per-prompt must be 0")
     given = limits.get("image", DEFAULT_MAX_IMAGES)
-    return int(convert(given, Annotated[int, Meta(ge=0)], "image in --limit-mm-per-prompt"))
+    return int(convert(given, Annotated[int, Bounds(least=0)], "image in --limit-mm-per-prompt"))
 
 
 def _parse_count(text: str, name: str) -> int:

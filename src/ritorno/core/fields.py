@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from ritorno.core.errors import ConfigError, RitornoError
+from ritorno.core.schema import MismatchError, conform
 
 
 def flag_name(field: str) -> str:
@@ -26,8 +25,8 @@ def refuse_unknown(keys: Iterable[str], known: Collection[str], what: str) -> No
 def convert(value: object, kind: Any, name: str, error: type[RitornoError] = ConfigError) -> Any:
     """Return `value` as the annotated type `kind`, or say what `name` should have been."""
     try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as problem:
+        return conform(value, kind)
+    except MismatchError as problem:
         raise error(f"{name} cannot be {reprlib.repr(value)}: {problem}") from None
 
 

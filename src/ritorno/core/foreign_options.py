@@ -33,7 +33,6 @@ FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "distributed_executor_backend": ForeignOption(_ONE_DEVICE, ("uni",)),
     "enable_chunked_prefill": ForeignOption("prefill is always chunked", (True,), is_switch=True),
     "enable_lora": ForeignOption("adapters are not supported", (False,), is_switch=True),
-    "gpu_memory_utilization": ForeignOption("on a CPU, use --kv-cache-memory-bytes"),
     "kv_cache_dtype": ForeignOption("the KV cache follows --dtype", ("auto",)),
     "pipeline_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
     "quantization": ForeignOption("weights run in bfloat16, float16 or float32", ()),

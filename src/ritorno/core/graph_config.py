@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
 
-from msgspec import Meta
-
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, refuse_unknown
 from ritorno.core.foreign_options import FOREIGN_GRAPH_KEYS
+from ritorno.core.schema import Bounds
 
 MAX_CAPTURE_SIZES = 1024
 CaptureSizes = Annotated[
-    tuple[Annotated[int, Meta(ge=1)], ...], Meta(min_length=1, max_length=MAX_CAPTURE_SIZES)
+    tuple[Annotated[int, Bounds(least=1)], ...], Bounds(least=1, most=MAX_CAPTURE_SIZES)
 ]
 
 
@@ -29,13 +28,13 @@ _KEY_TYPES: Mapping[str, Any] = {
     "cudagraph_capture_sizes": CaptureSizes,
     "cudagraph_mm_encoder": bool,
     "cudagraph_mode": str,
-    "cudagraph_num_of_warmups": Annotated[int, Meta(ge=0)],
+    "cudagraph_num_of_warmups": Annotated[int, Bounds(least=0)],
     "cudagraph_only_prefill": bool,
-    "cudagraph_prefill_limit": Annotated[int, Meta(ge=0)],
-    "encoder_cudagraph_max_vision_items_per_batch": Annotated[int, Meta(ge=1)],
+    "cudagraph_prefill_limit": Annotated[int, Bounds(least=0)],
+    "encoder_cudagraph_max_vision_items_per_batch": Annotated[int, Bounds(least=1)],
     "encoder_cudagraph_token_budgets": CaptureSizes,
     "full_cuda_graph": bool,
-    "max_cudagraph_capture_size": Annotated[int, Meta(ge=1)],
+    "max_cudagraph_capture_size": Annotated[int, Bounds(least=1)],
     "use_cudagraph": bool,
 }
 
@@ -48,7 +47,8 @@ class GraphConfig:
     max_capture_size: int | None = None
     prefill_limit: int | None = None
     only_prefill: bool = False
-    warmups: int = 0
+    warmups: int | None = None
+    """None takes the device's default."""
     encoder_graphs: bool | None = None
     """None is on."""
     encoder_budgets: tuple[int, ...] | None = None
@@ -63,7 +63,7 @@ class GraphConfig:
             max_capture_size=keys.get("max_cudagraph_capture_size"),
             prefill_limit=keys.get("cudagraph_prefill_limit"),
             only_prefill=keys.get("cudagraph_only_prefill", False),
-            warmups=keys.get("cudagraph_num_of_warmups", 0),
+            warmups=keys.get("cudagraph_num_of_warmups"),
             encoder_graphs=keys.get("cudagraph_mm_encoder"),
             encoder_budgets=keys.get("encoder_cudagraph_token_budgets"),
             encoder_batch_items=keys.get("encoder_cudagraph_max_vision_items_per_batch"),

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
 
-from msgspec import Meta
-
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, refuse_unknown
+from ritorno.core.schema import Bounds
 
-_Length = Annotated[int, Meta(ge=1, le=64)]
+_Length = Annotated[int, Bounds(least=1, most=64)]
 _KEY_TYPES: Mapping[str, Any] = {
     "adaptive": bool,
     "method": str,

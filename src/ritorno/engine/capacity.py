@@ -4,17 +4,17 @@ and the memory left."""
 import logging
 from dataclasses import dataclass
 
+from ritorno.backends.interface import Defaults
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 # Shares of the memory that the weights leave.
-_DEFAULT_CACHE_SHARE = 0.25
+_CACHE_SHARE_BESIDE_STATES = 0.5
 _DEFAULT_STATE_SHARE = 0.25
 _DEFAULT_SNAPSHOT_SHARE = 0.125
 
-_DEFAULT_SEQUENCES = 64
 _DEFAULT_SNAPSHOTS = 128
 _MAX_SLOTS = 2**31 - 1  # A slot is a 32-bit index in the step buffer.
 # With no attention a block only names a prefix. Each still costs the scheduler some memory.
@@ -49,20 +49,24 @@ class Costs:
 
 
 def resolve_limits(
-    config: EngineConfig, max_positions: int, costs: Costs, available_bytes: int
+    config: EngineConfig, max_positions: int, costs: Costs, available_bytes: int, defaults: Defaults
 ) -> Limits:
     """`available_bytes` is what the weights leave."""
-    blocks = _blocks(config, costs.block_bytes, available_bytes)
-    sequences, snapshots = config.max_num_seqs or _DEFAULT_SEQUENCES, None
-    if slot_bytes := costs.state_bytes + costs.drafter_state_bytes:
+    slot_bytes = costs.state_bytes + costs.drafter_state_bytes
+    share = defaults.cache_share or (_CACHE_SHARE_BESIDE_STATES if slot_bytes else 1)
+    blocks = _blocks(config, costs.block_bytes, available_bytes, share)
+    sequences, snapshots = config.max_num_seqs or defaults.sequences, None
+    if slot_bytes:
         spare_bytes = available_bytes - blocks * costs.block_bytes
-        sequences, snapshots = _state_slots(config, slot_bytes, available_bytes, spare_bytes)
+        sequences, snapshots = _state_slots(
+            config, sequences, slot_bytes, available_bytes, spare_bytes
+        )
     if not costs.state_bytes and config.max_state_snapshots is not None:
         logger.warning("--max-state-snapshots has no effect: the model has no recurrent state")
     return Limits(
         max_model_len=_max_model_len(config, max_positions, blocks * config.block_size),
         max_num_seqs=sequences,
-        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_num_batched_tokens=config.max_num_batched_tokens or defaults.batched_tokens,
         block_size=config.block_size,
         num_blocks=blocks,
         state_snapshots=snapshots if costs.state_bytes else None,
@@ -70,8 +74,8 @@ def resolve_limits(
     )
 
 
-def _blocks(config: EngineConfig, block_bytes: int, available_bytes: int) -> int:
-    cache_bytes = config.kv_cache_memory_bytes or int(available_bytes * _DEFAULT_CACHE_SHARE)
+def _blocks(config: EngineConfig, block_bytes: int, available_bytes: int, share: float) -> int:
+    cache_bytes = config.kv_cache_memory_bytes or int(available_bytes * share)
     if config.kv_cache_memory_bytes and not block_bytes:
         logger.warning("--kv-cache-memory-bytes has no effect: the model has no attention")
     fitting = cache_bytes // block_bytes if block_bytes else _BLOCKS_WITHOUT_ATTENTION
@@ -90,7 +94,7 @@ def _blocks(config: EngineConfig, block_bytes: int, available_bytes: int) -> int
 
 
 def _state_slots(
-    config: EngineConfig, state_bytes: int, available_bytes: int, spare_bytes: int
+    config: EngineConfig, usual: int, state_bytes: int, available_bytes: int, spare_bytes: int
 ) -> tuple[int, int]:
     """For requests, and for snapshots. `spare_bytes` is what the KV cache leaves."""
     room = spare_bytes // state_bytes
@@ -106,14 +110,12 @@ def _state_slots(
                 f"of {state_bytes:,} bytes; lower it or --kv-cache-memory-bytes"
             )
 
-    sequences = config.max_num_seqs or max(
-        1, default(_DEFAULT_SEQUENCES, _DEFAULT_STATE_SHARE, room)
-    )
+    sequences = config.max_num_seqs or max(1, default(usual, _DEFAULT_STATE_SHARE, room))
     require(sequences, room, "--max-num-seqs")
-    if not config.max_num_seqs and sequences < _DEFAULT_SEQUENCES:
+    if not config.max_num_seqs and sequences < usual:
         logger.warning(
             "--max-num-seqs is lowered from %d to %d, since each request's state takes %.1f MB",
-            *(_DEFAULT_SEQUENCES, sequences, state_bytes / 1e6),
+            *(usual, sequences, state_bytes / 1e6),
         )
     snapshots = config.max_state_snapshots
     if not config.enable_prefix_caching:

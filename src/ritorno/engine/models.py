@@ -16,12 +16,12 @@ from ritorno.models.registry import family_of, mtp_head_of
 from ritorno.runner.network import BuiltModel
 
 
-def build_target(backend: Backend, config: EngineConfig, folder: Path) -> BuiltModel:
+def build_target(
+    backend: Backend, config: EngineConfig, folder: Path, model_config: ModelConfig
+) -> BuiltModel:
     images = ModelConfig.read_image_settings(folder) if config.max_images else None
     drafts = config.speculation.tokens if config.speculation else 0
-    return _build(
-        backend, config, folder, ModelConfig.read(folder, config.hf_overrides), images, drafts
-    )
+    return _build(backend, config, folder, model_config, images, drafts)
 
 
 def build_drafter(

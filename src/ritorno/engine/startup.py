@@ -8,7 +8,8 @@ from ritorno.backends.buffers import DType
 from ritorno.backends.devices import create_backend
 from ritorno.backends.interface import Backend
 from ritorno.checkpoint.locate import locate
-from ritorno.core.config import EngineConfig
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.speculation import DrafterFacts, Method
 from ritorno.engine.capacity import Costs, resolve_limits
@@ -30,19 +31,24 @@ def locate_checkpoint(config: EngineConfig) -> Path:
 
 def load_engine(config: EngineConfig, folder: Path) -> Engine:
     """A bad checkpoint or context length is refused before the slow reading of the weights."""
-    backend = create_backend(config)
-    target = build_target(backend, config, folder)
+    model_config = ModelConfig.read(folder, config.hf_overrides)
+    backend = create_backend(config, model_config.dtype(config.dtype))
+    memory_bytes = backend.available_bytes()
+    target = build_target(backend, config, folder, model_config)
     drafter = build_drafter(backend, config, folder, target)
     all_weights = {built.blueprint.weights for built in (target, drafter) if built}
     weight_bytes = sum(weights.nbytes for weights in all_weights)
+    if not target.model.encoder:
+        warn_of_image_options(config)
 
     costs = _costs(backend, config.block_size, target, drafter)
-    available_bytes = max(backend.available_bytes() - weight_bytes, 0)
-    limits = resolve_limits(config, target.model.max_positions, costs, available_bytes)
-    if target.model.encoder:
-        limits = replace(limits, images=image_limits(config, limits, target.model.encoder.shape))
-    else:
-        warn_of_image_options(config)
+    available_bytes = cache_bytes = max(memory_bytes - weight_bytes, 0)
+    if backend.defaults.cache_share is None:
+        cache_bytes = max(available_bytes - _plan_step_bytes(backend, config, target, drafter), 0)
+    limits = resolve_limits(
+        config, target.model.max_positions, costs, cache_bytes, backend.defaults
+    )
+    limits = _with_images(limits, config, target)
 
     for weights in all_weights:
         weights.load()
@@ -51,14 +57,15 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
         *(config.model, weight_bytes / 1e6, target.cache_dtype.label, backend.description),
         costs.describe(limits),
     )
-    runner = Runner(backend, target, drafter, limits, config)
-    step_bytes = runner.executor.memory.rows + (runner.images.most_bytes() if runner.images else 0)
+    runner = Runner(backend, target, drafter, limits)
+    step_bytes = runner.step_bytes()
     if step_bytes > (spare_bytes := available_bytes - costs.total_bytes(limits)):
         raise ConfigError(
             f"a step needs {step_bytes:,} bytes, and the weights and the caches leave "
             f"{spare_bytes:,}; lower --max-num-batched-tokens, --max-model-len or "
             "--kv-cache-memory-bytes"
         )
+    runner.capture(config)
     if config.verify_graphs:
         _require_sound_graphs(runner)
     # Drafts follow from the last step's tokens, and a step that is already submitted could not be
@@ -66,6 +73,27 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
     waits = config.speculation or config.verify_graphs_every
     scheduler = Scheduler(limits, config.enable_prefix_caching, _draft_planner(config, runner))
     return Engine(runner, scheduler, steps_in_flight=1 if waits else backend.steps_in_flight)
+
+
+def _with_images(limits: Limits, config: EngineConfig, target: BuiltModel) -> Limits:
+    encoder = target.model.encoder
+    return (
+        replace(limits, images=image_limits(config, limits, encoder.shape)) if encoder else limits
+    )
+
+
+def _plan_step_bytes(
+    backend: Backend, config: EngineConfig, target: BuiltModel, drafter: BuiltModel | None
+) -> int:
+    """They do not depend on the size of the KV cache, so a runner with one block shows them."""
+    limits = Limits(
+        max_model_len=config.max_model_len or target.model.max_positions,
+        max_num_seqs=config.max_num_seqs or backend.defaults.sequences,
+        max_num_batched_tokens=config.max_num_batched_tokens or backend.defaults.batched_tokens,
+        block_size=config.block_size,
+        num_blocks=1,
+    )
+    return Runner(backend, target, drafter, _with_images(limits, config, target)).step_bytes()
 
 
 def _costs(

@@ -1,13 +1,12 @@
 """The Python interface: load a model, then generate or chat."""
 
+import json
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any
-
-import msgspec
 
 from ritorno.core.config import DEFAULT_MODEL, EngineConfig
 from ritorno.core.errors import RequestError
@@ -84,7 +83,7 @@ class LLM:
     def graph_report(self) -> dict[str, Any]:
         """What `GET /graphs` gives: the graphs, and how the steps so far have run."""
         with self._one_call_at_a_time:
-            report: dict[str, Any] = msgspec.to_builtins(self._engine.graph_report(), str_keys=True)
+            report: dict[str, Any] = json.loads(json.dumps(asdict(self._engine.graph_report())))
         return report
 
     def _encode(self, given: GivenPrompt) -> Prompt:

@@ -42,7 +42,9 @@ class GraphExecutor:
         """`load_warm_up` fills the step's inputs with work for a graph that changes no state."""
         self.recorders = recorders
         arenas = [recorder.arena for recorder in recorders.values()]
-        self.memory = allocate_arenas(recorders[Kind.MIXED].backend, arenas)
+        backend = recorders[Kind.MIXED].backend
+        self.memory = allocate_arenas(backend, arenas)
+        self._warmups = backend.defaults.warmups if config.warmups is None else config.warmups
         self._weakest_op = min(
             (one.weakest_op for one in recorders.values()), key=lambda op: op.support
         )
@@ -51,6 +53,10 @@ class GraphExecutor:
         self._load_warm_up = load_warm_up
         self._verify_every = verify_every
         self._statistics = Statistics()
+        if backend.compiles_on_first_use:
+            for kind in recorders:
+                for size in {limits.smallest(kind), limits.largest(kind)}:
+                    self._warm_up(GraphKey(kind, size))
         self._capture(config)
         if self.plan.mode is not (wanted := config.mode or GraphMode.FULL):
             op = self._weakest_op
@@ -124,6 +130,10 @@ class GraphExecutor:
             encoder_steps=self._side_steps(Kind.ENCODER),
         )
 
+    def _warm_up(self, key: GraphKey) -> None:
+        self._load_warm_up(key)
+        self.recorders[key.kind].run_eagerly(key.size)
+
     def _side_steps(self, kind: Kind) -> StepCounts | None:
         return self._statistics.steps([kind]) if kind in self.recorders else None
 
@@ -153,10 +163,9 @@ class GraphExecutor:
         keys = plan.graph_keys()
         for key in keys:
             recorder = self.recorders[key.kind]
-            for done in range(1, self._config.warmups + 1):
-                self._load_warm_up(key)
-                recorder.run_eagerly(key.size)
-                logger.debug("warm-up %d of %d for the %s", done, self._config.warmups, key)
+            for done in range(1, self._warmups + 1):
+                self._warm_up(key)
+                logger.debug("warm-up %d of %d for the %s", done, self._warmups, key)
             if plan.is_piecewise(key.kind):
                 needed = self._limits.support_needed(key.kind)
                 graphs[key] = recorder.piecewise(key.size, needed)

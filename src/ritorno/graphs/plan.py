@@ -58,8 +58,13 @@ class StepLimits:
         drafter = (Kind.DRAFT,) * self.has_drafter
         return TARGET_KINDS + drafter + (Kind.ENCODER,) * bool(self.encoder_budgets)
 
+    def smallest(self, kind: Kind) -> int:
+        return self.encoder_budgets[0] if kind is Kind.ENCODER else 1
+
     def largest(self, kind: Kind) -> int:
-        """The most tokens that a step of this kind can have."""
+        """The most tokens that a step of this kind can have, or an encoder's graph."""
+        if kind is Kind.ENCODER:
+            return self.encoder_budgets[-1]
         if kind is not Kind.DECODE:
             return self.max_tokens
         return min(self.max_sequences * (self.draft_tokens + 1), self.max_tokens)

@@ -1,8 +1,9 @@
 """Checks one replay against eager execution, and finds the launch at fault.
 
-The step runs eagerly at its exact size, is undone, and is replayed over an arena full of NaN. The
-two must agree bit for bit on the results and on the state that the step owns, and the replay must
-leave all other state alone. Whatever the verdict, the step ends with its eager outcome.
+The step runs eagerly, is undone, and is replayed over an arena full of NaN. The two must agree bit
+for bit on the results and on the state that the step owns, and the replay must leave all other
+state alone. Whatever the verdict, the step ends with its eager outcome. It runs at its exact size
+where the back end promises the same bits at any, and otherwise at the graph's.
 """
 
 import zlib
@@ -59,7 +60,7 @@ def check_replay(
     recorder: Recorder, key: GraphKey, graph: Recording, tokens: int, footprint: Footprint
 ) -> Mismatch | None:
     backend = recorder.backend
-    eager = recorder.eager(tokens)
+    eager = recorder.eager(tokens if backend.is_batch_invariant else key.size)
     owned = [_row(state, row) for state in footprint.states for row in state.owned_rows]
     if footprint.results:
         owned.append(_Region("the results", footprint.results))

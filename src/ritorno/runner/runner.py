@@ -22,14 +22,12 @@ PendingResult = Callable[[], StepResult]
 
 
 class Runner:
+    executor: GraphExecutor
+
     def __init__(
-        self,
-        backend: Backend,
-        target: BuiltModel,
-        drafter: BuiltModel | None,
-        limits: Limits,
-        config: EngineConfig,
+        self, backend: Backend, target: BuiltModel, drafter: BuiltModel | None, limits: Limits
     ) -> None:
+        """Nothing can run until `capture`."""
         self.backend = backend
         self.limits = limits
         model = target.model
@@ -47,7 +45,7 @@ class Runner:
             backend, target, limits, tables, limits.state_slots, image_cache, hidden_cache
         )
 
-        recorders = dict.fromkeys(TARGET_KINDS, self.target.recorder)
+        self._recorders = recorders = dict.fromkeys(TARGET_KINDS, self.target.recorder)
         if drafter:
             self.drafter = Network(
                 backend, drafter, limits, tables, 2 * limits.max_num_seqs, None, hidden_cache
@@ -55,15 +53,27 @@ class Runner:
             recorders[Kind.DRAFT] = self.drafter.recorder
         if self.images:
             recorders[Kind.ENCODER] = self.images.recorder
+
+    def step_bytes(self) -> int:
+        """The arena, and what images take beside it."""
+        arena_bytes = max(recorder.arena.nbytes for recorder in self._recorders.values())
+        return arena_bytes + (self.images.most_bytes() if self.images else 0)
+
+    def capture(self, config: EngineConfig) -> None:
+        limits = self.limits
         step_limits = StepLimits(
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
             limits.draft_tokens,
             encoder_budgets=limits.images.budgets if limits.images else (),
-            has_drafter=bool(drafter),
+            has_drafter=bool(self.drafter),
         )
         self.executor = GraphExecutor(
-            recorders, config.graphs, step_limits, self._load_warm_up, config.verify_graphs_every
+            self._recorders,
+            config.graphs,
+            step_limits,
+            self._load_warm_up,
+            config.verify_graphs_every,
         )
 
     def network(self, kind: Kind) -> Network:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ritorno.backends import host
 from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix
-from ritorno.backends.cpu import _native, host
+from ritorno.backends.cpu import _native
 from ritorno.backends.cpu.lowering import LOWERINGS, Fields, format_code, matrix_fields
 from ritorno.backends.cpu.memory import Allocator, bytes_of
-from ritorno.backends.interface import HOST_DTYPES, HostArray
+from ritorno.backends.interface import HOST_DTYPES, Defaults, HostArray
 from ritorno.backends.launches import Launch
 from ritorno.core.errors import ConfigError, GraphError
 
@@ -26,6 +27,9 @@ def instruction_set_names() -> list[str]:
 class CpuBackend:
     activation_dtype = DType.FLOAT32
     steps_in_flight = 1
+    is_batch_invariant = True
+    compiles_on_first_use = False
+    defaults = Defaults(sequences=64, batched_tokens=512, warmups=0, cache_share=0.25)
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         names = instruction_set_names()
@@ -53,10 +57,8 @@ class CpuBackend:
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         values = np.ascontiguousarray(values, HOST_DTYPES[dtype])
-        rows, inputs = values.shape
-        if inputs != matrix.inputs or not 0 <= first_row <= matrix.stored_rows - rows:
-            raise ValueError(f"{rows} x {inputs} values do not fit at row {first_row} of {matrix}")
-        source = values.ctypes.data, format_code(dtype), rows, first_row
+        matrix.require_room(first_row, *values.shape)
+        source = values.ctypes.data, format_code(dtype), len(values), first_row
         self.run_kernel("pack", (*source, *matrix_fields(matrix)))
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:

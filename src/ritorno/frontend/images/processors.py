@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
-from msgspec import Meta
 from PIL import Image
 
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.core.schema import Bounds
 
 Size = tuple[int, int]
 """Width and height, as in Pillow."""
 
-_Pixels = Annotated[int, Meta(ge=1, lt=2**31)]
+_Pixels = Annotated[int, Bounds(least=1, most=2**31 - 1)]
 _MAX_ASPECT_RATIO = 200
 _MAX_TILED_EDGE = 4096
 
@@ -41,7 +41,9 @@ class Processor(Protocol):
 
 
 def _resampling(settings: ModelConfig, default: Image.Resampling) -> Image.Resampling:
-    return Image.Resampling(settings.get("resample", Annotated[int, Meta(ge=0, le=5)], default))
+    return Image.Resampling(
+        settings.get("resample", Annotated[int, Bounds(least=0, most=5)], default)
+    )
 
 
 def _sizes(settings: ModelConfig, key: str) -> ModelConfig:

@@ -1,0 +1,1 @@
+"""The CUDA back end: torch for memory, streams, graphs and dense products, and Triton."""

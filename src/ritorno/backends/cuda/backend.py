@@ -1,0 +1,164 @@
+"""The Backend interface on torch and Triton. Calls queue their work and return at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix, Storage
+from ritorno.backends.cuda.calls import (
+    ALIGNMENT_BYTES,
+    TORCH_DTYPES,
+    Call,
+    Resources,
+    tensor_of,
+    weight_of,
+)
+from ritorno.backends.cuda.kernels.rows import checksum
+from ritorno.backends.cuda.lowering.table import LOWERINGS
+from ritorno.backends.cuda.queues import GpuQueue, InterpretedQueue, Work
+from ritorno.backends.interface import HOST_DTYPES, Defaults, HostArray
+from ritorno.backends.launches import Launch
+from ritorno.core.errors import ConfigError, GraphError
+
+
+@dataclass(frozen=True)
+class Program:
+    launches: list[list[Work]]
+    """The calls of each."""
+    run: Work
+
+
+class CudaBackend:
+    steps_in_flight = 2
+    is_batch_invariant = False
+    compiles_on_first_use = True
+    multiplies_per_byte = 50.0  # Of an A100. Later GPUs get more.
+    defaults = Defaults(sequences=256, batched_tokens=8192, warmups=1, cache_share=None)
+
+    def __init__(self, queue: GpuQueue | InterpretedQueue, dtype: DType) -> None:
+        self._queue = queue
+        self.activation_dtype = dtype
+        self.description = f"cuda ({queue.name})"
+
+    def available_bytes(self) -> int:
+        return self._queue.available_bytes()
+
+    def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
+        if dtype is DType.BFLOAT16 and isinstance(self._queue, InterpretedQueue):
+            raise ConfigError("Triton's interpreter cannot multiply bfloat16; use --dtype float32")
+        nbytes = rows * columns * dtype.itemsize
+        try:
+            with self._queue.active():
+                aligned = max(nbytes + -nbytes % ALIGNMENT_BYTES, ALIGNMENT_BYTES)
+                owner = torch.zeros(aligned, dtype=torch.uint8, device=self._queue.device)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"the GPU has no room for {nbytes:,} more bytes; lower --gpu-memory-utilization"
+            ) from None
+        return Buffer(Storage(nbytes, owner, owner.data_ptr()), rows, columns, dtype)
+
+    def allocate_matrix(
+        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+    ) -> Matrix:
+        data = self.allocate(experts, outputs * (1 + gated) * inputs, dtype)
+        return Matrix(data, outputs, inputs, dtype, gated)
+
+    def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
+        matrix.require_room(first_row, *values.shape)
+        with self._queue.active():
+            # Not through pinned memory, of which a whole model's worth could pile up.
+            weight_of(matrix)[first_row : first_row + len(values)].copy_(_from_host(values, dtype))
+
+    def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:
+        return 2 * shape.heads * block_size * shape.head_size * dtype.itemsize
+
+    def allocate_cache(
+        self, shape: CacheShape, blocks: int, block_size: int, dtype: DType
+    ) -> KVCache:
+        elements = self.cache_block_bytes(shape, block_size, dtype) // dtype.itemsize
+        return KVCache(self.allocate(blocks, elements, dtype), shape, block_size)
+
+    def write(self, buffer: Buffer, values: HostArray, row: int = 0, column: int = 0) -> None:
+        start = row * buffer.columns + column
+        with self._queue.active():
+            target = tensor_of(buffer).view(-1)[start : start + values.size]
+            self._queue.upload(target, _from_host(values, buffer.dtype).view(-1))
+
+    def fill_with_nan(self, buffer: Buffer) -> None:
+        with self._queue.active():
+            tensor_of(buffer).view(-1).view(torch.uint8).fill_(0xFF)
+
+    def read(self, buffer: Buffer) -> Callable[[], HostArray]:
+        source = tensor_of(buffer)
+        with self._queue.active():
+            wait = self._queue.download(
+                source.view(torch.int16) if buffer.dtype is DType.BFLOAT16 else source
+            )
+        return lambda: wait().numpy().view(HOST_DTYPES[buffer.dtype])
+
+    def checksum_rows(self, buffer: Buffer) -> HostArray:
+        if buffer.row_bytes % 4:
+            raise ValueError("only rows of whole 32-bit words have a checksum")
+        words = tensor_of(buffer).view(-1).view(torch.int32)
+        with self._queue.active():
+            sums = torch.empty(buffer.rows, dtype=torch.int64, device=self._queue.device)
+            checksum[(buffer.rows,)](sums, words, WIDTH=buffer.row_bytes // 4, BLOCK=4096)
+            return self._queue.download(sums)().numpy()
+
+    def lower(self, launch: Launch, scratch: Buffer | None) -> tuple[list[Call], int]:
+        """Its calls, and the bytes of scratch that they use."""
+        device = Resources(self._queue.multiprocessors, scratch)
+        return LOWERINGS[type(launch)](launch, device), device.used_bytes
+
+    def scratch_bytes(self, launches: Sequence[Launch]) -> int:
+        return max((self.lower(launch, None)[1] for launch in launches), default=0)
+
+    def compile(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
+        bound = []
+        for launch in launches:
+            calls, needed = self.lower(launch, scratch)
+            if needed > scratch.rows * scratch.row_bytes:
+                raise GraphError(
+                    f"a launch needs {needed:,} bytes of scratch, more than was planned"
+                )
+            # A step of no tokens has empty grids, which CUDA would refuse.
+            bound.append([call.bind() for call in calls if launch.out.rows])
+        return Program(bound, partial(_run_each, bound))
+
+    def capture(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
+        program = self.compile(launches, scratch)
+        with self._queue.active():
+            return Program(program.launches, self._queue.capture(program.run))
+
+    def split(self, program: Program) -> list[Program]:
+        return [Program([calls], partial(_run_each, [calls])) for calls in program.launches]
+
+    def run(self, programs: Sequence[Program]) -> None:
+        with self._queue.active():
+            for program in programs:
+                program.run()
+
+    def time(self, programs: Sequence[Program]) -> list[float]:
+        with self._queue.active():
+            # Each as a graph, or the time would be that of launching it from Python.
+            replays = [
+                self._queue.capture(one.run) for whole in programs for one in self.split(whole)
+            ]
+            clocks = [self._queue.clock(replay) for replay in replays]
+        return [seconds() for seconds in clocks]
+
+
+def _run_each(launches: list[list[Work]]) -> None:
+    for calls in launches:
+        for call in calls:
+            call()
+
+
+def _from_host(values: HostArray, dtype: DType) -> torch.Tensor:
+    array = np.require(values, HOST_DTYPES[dtype], ["C", "W"])
+    return torch.from_numpy(array.view(np.int16) if dtype is DType.BFLOAT16 else array).view(
+        TORCH_DTYPES[dtype]
+    )

@@ -1,0 +1,101 @@
+"""Routing rows to experts and back. A row of `routing` is their numbers, then their weights."""
+
+import triton.language as tl
+
+from ritorno.backends.cuda.kernels.shared import kernel, live_count, load_floats
+
+
+@kernel
+def route(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    routing: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    LEAST_SHARE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_count(total, skipped, capacity):
+        return
+    experts = tl.arange(0, BLOCK)
+    real = experts < EXPERTS
+    scores = tl.where(real, load_floats(logits + row * STRIDE + experts, real), float("-inf"))
+    chances = tl.exp(scores - tl.max(scores))
+    chances /= tl.sum(chances)
+    if bias is not None:
+        scores = chances + load_floats(bias + experts, real)
+    # Even NaN must choose real experts, so it ranks above the padding and those already taken.
+    scores = tl.where(real, tl.where(scores > -3e38, scores, -3e38), float("-inf"))
+    places = tl.full([BLOCK], CHOICES, tl.int32)
+    for choice in range(CHOICES):
+        is_best = experts == tl.argmax(scores, 0)
+        places = tl.where(is_best, choice, places)
+        scores = tl.where(is_best, float("-inf"), scores)
+    chosen = places < CHOICES
+    if RENORMALIZE:
+        chances /= tl.maximum(tl.sum(tl.where(chosen, chances, 0.0)), LEAST_SHARE)
+    own = routing + row * 2 * CHOICES + places
+    tl.store(own, experts, mask=chosen)
+    tl.store(own + CHOICES, chances.to(tl.int32, bitcast=True), mask=chosen)
+
+
+@kernel
+def list_pairs(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    routing: tl.tensor,
+    CHOICES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One expert's, in order. See products.py."""
+    expert = tl.program_id(0)
+    end = live_count(total, skipped, capacity) * CHOICES
+    count = end * 0
+    for first in range(0, end, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        chosen = tl.load(routing + pair // CHOICES * CHOICES + pair, mask=pair < end, other=-1)
+        is_own = (chosen == expert).to(tl.int32)
+        places = count + tl.cumsum(is_own, 0) - 1
+        tl.store(pairs + expert * capacity + places, pair, mask=chosen == expert)
+        count += tl.sum(is_own)
+    tl.store(counts + expert, count)
+
+
+@kernel
+def combine(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    routing: tl.tensor,
+    residual: tl.tensor,
+    SCALE: tl.constexpr,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
+    RESIDUAL_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_count(total, skipped, capacity):
+        return
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    sums = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(CHOICES):
+        weight = tl.load(routing + (2 * row + 1) * CHOICES + choice).to(tl.float32, bitcast=True)
+        sums += weight * load_floats(
+            source + row * SOURCE_STRIDE + choice * WIDTH + columns, inside
+        )
+    values = sums * SCALE + load_floats(residual + row * RESIDUAL_STRIDE + columns, inside)
+    tl.store(out + row * WIDTH + columns, values, mask=inside)

@@ -1,0 +1,167 @@
+"""What follows a dense product, and products that read their live rows: those of experts.
+
+Layout: a weight is [output][input], the up rows after the gate rows. A pair is one choice of one
+row, numbered row * choices + choice. `pairs` is [expert][capacity], and `counts` how many each has.
+"""
+
+import triton
+import triton.language as tl
+
+from ritorno.backends.cuda.kernels.shared import activate, kernel, live_count, load_floats, multiply
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
+    RESIDUAL_STRIDE: tl.constexpr,
+) -> None:
+    if bias is not None:
+        sums += load_floats(bias + rows * BIAS_STRIDE + columns, inside)
+        if GATED:
+            up_sums += load_floats(bias + rows * BIAS_STRIDE + OUTPUTS + columns, inside)
+    values = activate(sums, ACTIVATION) * SCALE
+    if GATED:
+        values *= up_sums
+    if residual is not None:
+        values += load_floats(residual + rows * RESIDUAL_STRIDE + columns, inside)
+    tl.store(out + rows * OUTPUTS + columns, values, mask=inside)
+
+
+@kernel
+def epilogue(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    products: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
+    RESIDUAL_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_count(total, skipped, capacity):
+        return
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < OUTPUTS
+    own = products + row * OUTPUTS * (1 + GATED) + columns
+    sums = load_floats(own, inside)
+    up_sums = sums
+    if GATED:
+        up_sums = load_floats(own + OUTPUTS, inside)
+    _finish(
+        sums,
+        up_sums,
+        row,
+        columns,
+        inside,
+        out,
+        bias,
+        residual,
+        OUTPUTS,
+        GATED,
+        ACTIVATION,
+        SCALE,
+        BIAS_STRIDE,
+        RESIDUAL_STRIDE,
+    )
+
+
+@kernel
+def product(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
+    RESIDUAL_STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOICES: tl.constexpr,
+    CHOICE_STRIDE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> None:
+    """With `pairs`, each expert's have their own tiles, and the output has a row for each."""
+    tile = tl.program_id(0)
+    count = live_count(total, skipped, capacity)
+    if pairs is not None:
+        numbers = tl.arange(0, BLOCK_EXPERTS)
+        all_counts = tl.load(counts + numbers, mask=numbers < EXPERTS, other=0)
+        tiles = (all_counts + BLOCK_ROWS - 1) // BLOCK_ROWS
+        is_earlier = tl.cumsum(tiles, 0) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32))
+        tile -= tl.sum(tl.where(is_earlier, tiles, 0))
+        count = tl.sum(tl.where(numbers == expert, all_counts, 0))
+    if tile * BLOCK_ROWS >= count:
+        return
+    rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    live = rows < count
+    if pairs is not None:
+        rows = tl.load(pairs + expert * capacity + rows, mask=live, other=0)
+        weight += expert.to(tl.int64) * (OUTPUTS * (1 + GATED) * INPUTS)
+    rows = rows.to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    steps = tl.arange(0, BLOCK_INPUTS)
+    inputs = (source + rows // CHOICES * SOURCE_STRIDE + rows % CHOICES * CHOICE_STRIDE)[
+        :, None
+    ] + steps[None, :]
+    weights = weight + columns.to(tl.int64)[None, :] * INPUTS + steps[:, None]
+
+    sums = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    up_sums = tl.zeros([BLOCK_ROWS, BLOCK_OUTPUTS], tl.float32)
+    for first in range(0, INPUTS, BLOCK_INPUTS):
+        in_depth = first + steps < INPUTS
+        left = tl.load(inputs + first, mask=live[:, None] & in_depth[None, :], other=0)
+        in_weight = in_depth[:, None] & (columns < OUTPUTS)[None, :]
+        sums = multiply(left, tl.load(weights + first, mask=in_weight, other=0), sums)
+        if GATED:
+            up = tl.load(weights + OUTPUTS * INPUTS + first, mask=in_weight, other=0)
+            up_sums = multiply(left, up, up_sums)
+    inside = live[:, None] & (columns < OUTPUTS)[None, :]
+    _finish(
+        sums,
+        up_sums,
+        rows[:, None],
+        columns[None, :],
+        inside,
+        out,
+        bias,
+        residual,
+        OUTPUTS,
+        GATED,
+        ACTIVATION,
+        SCALE,
+        BIAS_STRIDE,
+        RESIDUAL_STRIDE,
+    )

@@ -1,0 +1,108 @@
+"""Kernels in which each row stands alone: copies and norms."""
+
+import triton.language as tl
+
+from ritorno.backends.cuda.kernels.shared import if_valid, kernel, live_count, load_floats, silu
+
+
+@kernel
+def lookup(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    table: tl.tensor,
+    table_rows: tl.tensor,
+    table_columns: tl.tensor,
+    STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = rows < live_count(total, skipped, capacity)
+    cells = tl.load(table_rows + rows, mask=live, other=0).to(tl.int64) * STRIDE
+    cells += tl.load(table_columns + rows, mask=live, other=0)
+    tl.store(out + rows, tl.load(table + cells, mask=live), mask=live)
+
+
+@kernel
+def copy_rows(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    out_rows: tl.tensor,
+    source: tl.tensor,
+    source_rows: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Either side may be indexed. A row with a negative index is left alone."""
+    row = tl.program_id(0)
+    if row >= live_count(total, skipped, capacity):
+        return
+    target = row
+    origin = row
+    if out_rows is not None:
+        target = tl.load(out_rows + row)
+    if source_rows is not None:
+        origin = tl.load(source_rows + row)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = if_valid(tl.minimum(target, origin), columns < WIDTH)
+    values = load_floats(source + origin.to(tl.int64) * SOURCE_STRIDE + columns, inside) * SCALE
+    if scales is not None:
+        values = values * load_floats(scales + columns, inside) + load_floats(
+            offsets + columns, inside
+        )
+    tl.store(out + target.to(tl.int64) * OUT_STRIDE + columns, values, mask=inside)
+
+
+@kernel
+def normalize(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    source: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SOURCE_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One group of WIDTH columns: an RMS norm, or with a bias a layer norm."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_count(total, skipped, capacity):
+        return
+    inside = tl.arange(0, BLOCK) < WIDTH
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, BLOCK)
+    values = load_floats(source + row * SOURCE_STRIDE + columns, inside)
+    if gate is not None:
+        values *= silu(load_floats(gate + row * GATE_STRIDE + columns, inside))
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPSILON)
+    values *= load_floats(weight + columns, inside)
+    if bias is not None:
+        values += load_floats(bias + columns, inside)
+    tl.store(out + row * OUT_STRIDE + columns, values, mask=inside)
+
+
+@kernel
+def checksum(sums: tl.tensor, words: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Each word has an odd weight of its own, so a change to any one changes the sum."""
+    row = tl.program_id(0).to(tl.int64)
+    totals = tl.zeros([BLOCK], tl.int64)
+    for first in range(0, WIDTH, BLOCK):
+        columns = first + tl.arange(0, BLOCK)
+        values = tl.load(words + row * WIDTH + columns, mask=columns < WIDTH, other=0)
+        totals += values.to(tl.int64) * (columns.to(tl.int64) * 0x4F1BBCDC + 1)
+    tl.store(sums + row, tl.sum(totals))

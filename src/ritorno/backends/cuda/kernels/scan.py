@@ -1,0 +1,181 @@
+"""Mamba-2's selective scan. A program is one head of one sequence.
+
+Layout: a head's part of a slot is its state, [channel][state dimension], and from STASH on a row of
+x, B and step for each draft. A few tokens are taken one by one in float32. More are taken a chunk
+at a time on tensor cores: each sees the state before its chunk and the earlier tokens within it.
+"""
+
+import triton
+import triton.language as tl
+
+from ritorno.backends.cuda.kernels.convolution import load_move
+from ritorno.backends.cuda.kernels.shared import if_valid, kernel, live_count, load_floats, multiply
+
+
+@triton.jit
+def _step_sizes(raw: tl.tensor, MIN_STEP: tl.constexpr, MAX_STEP: tl.constexpr) -> tl.tensor:
+    # Softplus. The series keeps what 1 + small would round away.
+    small = tl.exp(-tl.abs(raw))
+    tail = tl.where(small < 3e-3, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.minimum(tl.maximum(tl.maximum(raw, 0.0) + tail, MIN_STEP), MAX_STEP)
+
+
+@triton.jit
+def _take_token(
+    state: tl.tensor, x: tl.tensor, b: tl.tensor, step: tl.tensor, rate: tl.tensor
+) -> tl.tensor:
+    return state * tl.exp(step * rate) + (x * step)[:, None] * b[None, :]
+
+
+@triton.jit
+def _take_chunk(
+    state: tl.tensor,
+    x: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    steps: tl.tensor,
+    rate: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The new state and the outputs. A token past the end must have a step of 0."""
+    logs = tl.cumsum(steps * rate, 0)
+    order = tl.arange(0, CHUNK)
+    decays = tl.exp(
+        tl.where(order[:, None] >= order[None, :], logs[:, None] - logs[None, :], float("-inf"))
+    )
+    outputs = multiply(c, tl.trans(state).to(c.dtype), None) * tl.exp(logs)[:, None]
+    outputs = multiply(multiply(c, tl.trans(b), None) * decays * steps[None, :], x, outputs)
+    last = tl.min(logs)
+    inflows = x.to(tl.float32) * (steps * tl.exp(last - logs))[:, None]
+    return multiply(tl.trans(inflows), b, state * tl.exp(last)), outputs
+
+
+@kernel
+def scan(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    inputs: tl.tensor,
+    raw_steps: tl.tensor,
+    slots: tl.tensor,
+    moves: tl.tensor,
+    offsets: tl.tensor,
+    step_bias: tl.tensor,
+    log_rates: tl.tensor,
+    skips: tl.tensor,
+    MIN_STEP: tl.constexpr,
+    MAX_STEP: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    STATE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    STEP_STRIDE: tl.constexpr,
+    HEAD_FLOATS: tl.constexpr,
+    STASH: tl.constexpr,
+    FEW_TOKENS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    BLOCK_STATE: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    if sequence >= live_count(total, skipped, capacity):
+        return
+    head = tl.program_id(1)
+    source, target, snapshot, snapshot_tokens, accepted, drafts = load_move(moves, sequence)
+    first_row = tl.load(offsets + sequence)
+    count = tl.load(offsets + sequence + 1) - first_row
+    xs = inputs + first_row.to(tl.int64) * STRIDE + head * SIZE
+    bs = inputs + first_row.to(tl.int64) * STRIDE + HEADS * SIZE + head // (HEADS // GROUPS) * STATE
+    raw_steps += first_row.to(tl.int64) * STEP_STRIDE + head
+    out += (first_row.to(tl.int64) * HEADS + head) * SIZE
+    source_head = slots + (source * HEADS + head) * HEAD_FLOATS
+    bias = tl.load(step_bias + head)
+    rate = -tl.exp(tl.load(log_rates + head))
+    skip = tl.load(skips + head)
+    dimensions = tl.arange(0, BLOCK_STATE)
+    in_state = dimensions < STATE
+    STASH_STRIDE: tl.constexpr = SIZE + STATE + 1
+
+    for first_channel in range(0, SIZE, BLOCK_CHANNELS):
+        channels = first_channel + tl.arange(0, BLOCK_CHANNELS)
+        in_head = channels < SIZE
+        cells = channels[:, None] * STATE + dimensions[None, :]
+        inside = in_head[:, None] & in_state[None, :]
+        state = load_floats(source_head + cells, if_valid(source, inside))
+        seen = -accepted  # Counted from the step's first token.
+        # Up to the snapshot, then up to the drafts, then through them.
+        for part in range(tl.where(snapshot >= 0, 0, 1), tl.where(drafts > 0, 3, 2)):
+            end = tl.where(part == 0, snapshot_tokens, tl.where(part == 1, count - drafts, count))
+            for token in range(seen, tl.minimum(end, 0)):
+                stashed = source_head + STASH + (token + accepted) * STASH_STRIDE
+                state = _take_token(
+                    state,
+                    load_floats(stashed + channels, in_head),
+                    load_floats(stashed + SIZE + dimensions, in_state),
+                    _step_sizes(tl.load(stashed + SIZE + STATE) + bias, MIN_STEP, MAX_STEP),
+                    rate,
+                )
+            begin = tl.maximum(seen, 0)
+            if end - begin <= FEW_TOKENS:
+                for token in range(begin, end):
+                    x = load_floats(xs + token * STRIDE + channels, in_head)
+                    b = load_floats(bs + token * STRIDE + dimensions, in_state)
+                    c = load_floats(bs + token * STRIDE + GROUPS * STATE + dimensions, in_state)
+                    raw = tl.load(raw_steps + token * STEP_STRIDE).to(tl.float32)
+                    state = _take_token(
+                        state, x, b, _step_sizes(raw + bias, MIN_STEP, MAX_STEP), rate
+                    )
+                    outputs = tl.sum(state * c[None, :], 1) + skip * x
+                    tl.store(out + token * HEADS * SIZE + channels, outputs, mask=in_head)
+            else:
+                for first in range(begin, end, CHUNK):
+                    tokens = first + tl.arange(0, CHUNK)
+                    has_x = (tokens < end)[:, None] & in_head[None, :]
+                    has_b = (tokens < end)[:, None] & in_state[None, :]
+                    x_rows = tl.load(
+                        xs + tokens[:, None] * STRIDE + channels[None, :], mask=has_x, other=0
+                    )
+                    b_cells = bs + tokens[:, None] * STRIDE + dimensions[None, :]
+                    raws = load_floats(raw_steps + tokens * STEP_STRIDE, tokens < end)
+                    state, output_rows = _take_chunk(
+                        state,
+                        x_rows,
+                        tl.load(b_cells, mask=has_b, other=0),
+                        tl.load(b_cells + GROUPS * STATE, mask=has_b, other=0),
+                        tl.where(tokens < end, _step_sizes(raws + bias, MIN_STEP, MAX_STEP), 0.0),
+                        rate,
+                        CHUNK,
+                    )
+                    output_rows += skip * x_rows.to(tl.float32)
+                    tl.store(
+                        out + tokens[:, None] * HEADS * SIZE + channels[None, :],
+                        output_rows,
+                        mask=has_x,
+                    )
+            seen = end
+            slot = tl.where(part == 0, snapshot, tl.where(part == 1, target, -1))
+            tl.debug_barrier()  # Every thread has read the slot, which may be written now.
+            tl.store(
+                slots + (slot * HEADS + head) * HEAD_FLOATS + cells,
+                state,
+                mask=if_valid(slot, inside),
+            )
+
+    for draft in range(drafts):
+        row = count - drafts + draft
+        stash = slots + (target * HEADS + head) * HEAD_FLOATS + STASH + draft * STASH_STRIDE
+        for first_channel in range(0, SIZE, BLOCK_CHANNELS):
+            columns = first_channel + tl.arange(0, BLOCK_CHANNELS)
+            tl.store(
+                stash + columns,
+                load_floats(xs + row * STRIDE + columns, columns < SIZE),
+                mask=columns < SIZE,
+            )
+        tl.store(
+            stash + SIZE + dimensions,
+            load_floats(bs + row * STRIDE + dimensions, in_state),
+            mask=in_state,
+        )
+        tl.store(stash + SIZE + STATE, tl.load(raw_steps + row * STEP_STRIDE).to(tl.float32))

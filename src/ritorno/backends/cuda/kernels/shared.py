@@ -1,0 +1,68 @@
+"""What several kernels are made of."""
+
+import triton
+import triton.language as tl
+
+# Triton would compile a kernel again for each kind of value that these take from step to step.
+STEP_ARGUMENTS = ["skipped", "capacity", "splits"]
+kernel = triton.jit(do_not_specialize=STEP_ARGUMENTS)
+
+
+@triton.jit
+def live_count(total: tl.tensor, skipped: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(total) - skipped, 0), capacity)
+
+
+@triton.jit
+def if_valid(index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The mask, or nothing if the index is negative. The interpreter cannot `&` a scalar in."""
+    return tl.where(index >= 0, mask, False)
+
+
+@triton.jit
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def multiply(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + left x right, in the type of `right`. float32 is not cut to TF32."""
+    return tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The codes are the values of Activation."""
+    if ACTIVATION == 1:
+        x = silu(x)
+    elif ACTIVATION == 2:
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == 3:
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x
+
+
+@triton.jit
+def locate_tile(
+    offsets: tl.tensor,
+    sequences: tl.tensor,
+    tile: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence that a tile of rows belongs to, and its first row there, which may be past the
+    end. A sequence's tiles start at its first row's tile plus its own number, so none is shared and
+    the grid needs only one spare for each."""
+    low = sequences * 0
+    high = sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        starts_by_then = tl.load(offsets + middle) * PER_TOKEN // TILE + middle <= tile
+        low = tl.where(starts_by_then, middle, low)
+        high = tl.where(starts_by_then, high, middle)
+    return low, (tile - low - tl.load(offsets + low) * PER_TOKEN // TILE) * TILE

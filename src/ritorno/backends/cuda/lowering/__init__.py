@@ -1,0 +1,1 @@
+"""Turns each launch into calls. Grids and scratch follow from capacities, never from values."""

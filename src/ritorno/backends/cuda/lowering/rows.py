@@ -1,0 +1,138 @@
+"""Copies, norms and the sampler."""
+
+from ritorno.backends import launches
+from ritorno.backends.buffers import Buffer, DType
+from ritorno.backends.cuda.calls import Call, Resources, kernel_call, power_of_two, stride_of, tiles
+from ritorno.backends.cuda.kernels import rows, sampler
+
+_COLUMNS = 1024
+_INDICES = 128
+_SAMPLER_BLOCK = 4096
+
+
+def _copy(
+    live: Buffer,
+    out: Buffer,
+    source: Buffer,
+    out_rows: Buffer | None = None,
+    source_rows: Buffer | None = None,
+    scale: float = 1,
+    scales_and_offsets: tuple[Buffer | None, Buffer | None] = (None, None),
+) -> Call:
+    return kernel_call(
+        rows.copy_rows,
+        (live.rows, tiles(out.columns, _COLUMNS)),
+        live,
+        out=out,
+        out_rows=out_rows,
+        source=source,
+        source_rows=source_rows,
+        scales=scales_and_offsets[0],
+        offsets=scales_and_offsets[1],
+        SCALE=float(scale),
+        WIDTH=out.columns,
+        OUT_STRIDE=stride_of(out),
+        SOURCE_STRIDE=stride_of(source),
+        BLOCK=_COLUMNS,
+    )
+
+
+def lookup(op: launches.Lookup, device: Resources) -> list[Call]:
+    call = kernel_call(
+        rows.lookup,
+        (tiles(op.out.rows, _INDICES),),
+        op.out,
+        out=op.out,
+        table=op.table,
+        table_rows=op.rows,
+        table_columns=op.columns,
+        STRIDE=op.table.columns,
+        BLOCK=_INDICES,
+    )
+    return [call]
+
+
+def embed(op: launches.Embed, device: Resources) -> list[Call]:
+    data = op.table.data
+    table = Buffer(data.storage, op.table.outputs, op.table.inputs, data.dtype)
+    calls = [_copy(op.out, op.out, table, source_rows=op.tokens, scale=op.scale)]
+    if op.overrides:
+        calls.append(_copy(op.out, op.out, op.overrides, source_rows=op.override_rows))
+    return calls
+
+
+def scale_bytes(op: launches.ScaleBytes, device: Resources) -> list[Call]:
+    return [_copy(op.out, op.out, op.source, scales_and_offsets=(op.scales, op.offsets))]
+
+
+def gather(op: launches.Gather, device: Resources) -> list[Call]:
+    return [_copy(op.out, op.out, op.source, source_rows=op.indices)]
+
+
+def scatter(op: launches.Scatter, device: Resources) -> list[Call]:
+    return [_copy(op.indices, op.out, op.source, out_rows=op.indices)]
+
+
+def concatenate(op: launches.Concatenate, device: Resources) -> list[Call]:
+    left, right = op.out.split_columns(op.left.columns, op.right.columns)
+    return [_copy(op.out, left, op.left), _copy(op.out, right, op.right)]
+
+
+def _normalize(
+    op: launches.RmsNorm | launches.LayerNorm, groups: int, gate: Buffer | None, bias: Buffer | None
+) -> list[Call]:
+    width = op.out.columns // groups
+    call = kernel_call(
+        rows.normalize,
+        (op.out.rows, groups),
+        op.out,
+        out=op.out,
+        source=op.source,
+        gate=gate,
+        weight=op.weight,
+        bias=bias,
+        EPSILON=float(op.epsilon),
+        WIDTH=width,
+        OUT_STRIDE=op.out.columns,
+        SOURCE_STRIDE=stride_of(op.source),
+        GATE_STRIDE=stride_of(gate),
+        BLOCK=power_of_two(width),
+        num_warps=8 if width > 2048 else 4,
+    )
+    return [call]
+
+
+def rms_norm(op: launches.RmsNorm, device: Resources) -> list[Call]:
+    return _normalize(op, op.groups, op.gate, None)
+
+
+def layer_norm(op: launches.LayerNorm, device: Resources) -> list[Call]:
+    return _normalize(op, 1, None, op.bias)
+
+
+def sample(op: launches.Sample, device: Resources) -> list[Call]:
+    count, vocabulary = op.logits.rows, op.logits.columns
+    shared = {
+        "results": op.out,
+        "table_rows": op.table_rows,
+        "indices": op.indices,
+        "histories": op.history,
+        "HISTORY_STRIDE": op.history.columns,
+    }
+    choose = kernel_call(
+        sampler.sample,
+        (count,),
+        op.logits,
+        **shared,
+        all_logits=op.logits,
+        all_settings=op.settings,
+        scratch=device.scratch(2 * count, vocabulary, DType.FLOAT32),
+        VOCABULARY=vocabulary,
+        STRIDE=stride_of(op.logits),
+        BLOCK=min(_SAMPLER_BLOCK, power_of_two(vocabulary, 512)),
+        num_warps=16,
+    )
+    append = kernel_call(
+        sampler.append, (tiles(count, _INDICES),), op.logits, **shared, BLOCK=_INDICES
+    )
+    return [choose, append]
