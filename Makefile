@@ -15,7 +15,7 @@ serve: .venv/installed
 	$(BIN)/ritorno serve $(ARGS)
 
 test: .venv/installed-for-tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check

@@ -6,13 +6,14 @@ alternates with a plain read of 1 GiB.
 """
 
 import argparse
+from collections.abc import Callable
 from statistics import median
 
 import numpy as np
 from harness import Hardware, alternate, print_table
 
 from ritorno.backends.buffers import Buffer, CacheShape, DType, Sequences
-from ritorno.backends.interface import HostArray
+from ritorno.backends.interface import Backend, HostArray
 from ritorno.backends.ops import Ops
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
@@ -24,14 +25,12 @@ LENGTHS = (1024, 4096, 16_384, 65_536, 131_072, 131_073, 262_144, 1_048_576)
 
 
 class Bench:
-    def __init__(self, cache_bytes: int) -> None:
-        self.hardware = Hardware()
-        self._backend = self.hardware.backend
+    def __init__(self, backend: Backend, bandwidth: Callable[[], float], cache_bytes: int) -> None:
+        self._backend, self._bandwidth = backend, bandwidth
         self._rng = np.random.default_rng(0)
         blocks = cache_bytes // (BLOCK_SIZE * TOKEN_BYTES)
         self._cache = self._backend.allocate_cache(SHAPE, blocks, BLOCK_SIZE, DType.BFLOAT16)
-        values = self._rng.standard_normal((1000, self._cache.blocks.columns), np.float32)
-        bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+        bits = _bits(self._rng.standard_normal((1000, self._cache.blocks.columns)))
         for first in range(0, blocks, len(bits)):
             self._backend.write(self._cache.blocks, bits[: blocks - first], first)
 
@@ -52,7 +51,10 @@ class Bench:
             for table in tables.reshape(table_shape)
         ]
         queries = self._rng.standard_normal((batch_size, QUERY_HEADS * SHAPE.head_size))
-        query_buffer = self._upload(queries, DType.FLOAT32).counted_by(count)
+        dtype = self._backend.activation_dtype
+        query_buffer = self._upload(
+            queries if dtype is DType.FLOAT32 else _bits(queries), dtype
+        ).counted_by(count)
 
         def trace(ops: Ops, _: int) -> None:
             for one in sequences:
@@ -60,13 +62,21 @@ class Bench:
 
         recorder = Recorder(self._backend, trace, batch_size)
         allocate_arenas(self._backend, [recorder.arena])
+        recorder.run_eagerly(batch_size)
         programs = recorder.programs(recorder.full(batch_size))
         sides = {
             "attention": lambda: launches * launch_bytes / sum(self._backend.time(programs)),
-            "plain": self.hardware.bytes_per_second,
+            "plain": self._bandwidth,
         }
         results = alternate(sides, rounds)
         return median(a / b for a, b in zip(*results.values(), strict=True))
+
+    def print_table(self, rounds: int) -> None:
+        def row(batch_size: int) -> list[object]:
+            shares = (self.share(batch_size, length, rounds) for length in LENGTHS)
+            return [batch_size, *("" if share is None else f"{share:.0%}" for share in shares)]
+
+        print_table(["batch", *(f"{length:,}" for length in LENGTHS)], map(row, BATCH_SIZES))
 
     def _upload(self, values: HostArray, dtype: DType = DType.INT32) -> Buffer:
         buffer = self._backend.allocate(len(values), values.size // len(values), dtype)
@@ -74,20 +84,21 @@ class Bench:
         return buffer
 
 
+def _bits(values: HostArray) -> HostArray:
+    """As bfloat16."""
+    return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache-gib", type=float, default=6, help="larger cells are left empty")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    bench = Bench(int(options.cache_gib * 2**30))
-    bandwidth = median(bench.hardware.bytes_per_second() for _ in range(options.rounds))
-    print(f"{bench.hardware.describe()}; memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
-
-    def row(batch_size: int) -> list[object]:
-        shares = (bench.share(batch_size, length, options.rounds) for length in LENGTHS)
-        return [batch_size, *("" if share is None else f"{share:.0%}" for share in shares)]
-
-    print_table(["batch", *(f"{length:,}" for length in LENGTHS)], map(row, BATCH_SIZES))
+    hardware = Hardware()
+    bandwidth = median(hardware.bytes_per_second() for _ in range(options.rounds))
+    print(f"{hardware.describe()}; memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
+    bench = Bench(hardware.backend, hardware.bytes_per_second, int(options.cache_gib * 2**30))
+    bench.print_table(options.rounds)
 
 
 if __name__ == "__main__":

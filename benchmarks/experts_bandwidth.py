@@ -5,24 +5,13 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from harness import Hardware, alternate, engine_for, print_table, ratio
+from harness import Hardware, active_weight_bytes, alternate, engine_for, print_table, ratio
 from random_checkpoint import write_config
 
 from ritorno import SamplingParams
-from ritorno.backends.launches import GroupedLinear, Launch, Linear
 from ritorno.bench.in_process import RandomBatches
-from ritorno.graphs.plan import GraphKey, Kind
 
 DECODED_TOKENS = 24
-
-
-def weight_bytes(launch: Launch) -> int:
-    """What a launch reads for one token."""
-    if not isinstance(launch, Linear | GroupedLinear):
-        return 0
-    weight = launch.weight
-    matrices = launch.out.columns // weight.outputs
-    return matrices * weight.stored_rows * weight.inputs * weight.dtype.itemsize
 
 
 def main() -> None:
@@ -33,9 +22,7 @@ def main() -> None:
         write_config("granite-64-experts", Path(folder))
         engine = engine_for(folder, load_format="dummy")
     hardware, batches = Hardware(), RandomBatches(engine)
-    active = sum(
-        map(weight_bytes, engine.runner.executor.graphs[GraphKey(Kind.DECODE, 1)].launches)
-    )
+    active = active_weight_bytes(engine)
 
     def decode() -> float:
         params = SamplingParams(

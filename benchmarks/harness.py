@@ -1,5 +1,6 @@
 """What the benchmarks share: alternating rounds, the hardware's limits, and starting servers."""
 
+import random
 import re
 import socket
 import statistics
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ritorno.backends.buffers import DType
-from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.core.config import EngineConfig
+from ritorno.core.messages import ImageItem
+from ritorno.core.step import Encoding
 from ritorno.engine.engine import Engine
 from ritorno.engine.startup import load_engine, locate_checkpoint
 
@@ -24,8 +26,26 @@ _START_SECONDS = 120
 
 
 def engine_for(model: str, **flags: Any) -> Engine:
-    config = EngineConfig.from_flags(model, **flags)
+    config = EngineConfig.from_flags(model, **{"device": "cpu", **flags})
     return load_engine(config, locate_checkpoint(config))
+
+
+def active_weight_bytes(engine: Engine) -> float:
+    """What one token's step reads."""
+    cost = engine.runner.target.cost()
+    return cost.dense_bytes + cost.expert_bytes * cost.expert_share
+
+
+def encoding_seconds(engine: Engine, side_tokens: int) -> float:
+    """Of one random square image."""
+    runner, tokens = engine.runner, side_tokens**2
+    shape = runner.target.model.encoder.shape
+    pixels = random.randbytes(tokens * shape.token_patches * shape.patch_values)
+    encoding = Encoding(ImageItem(0, side_tokens, side_tokens, pixels, b""), [*range(tokens)])
+    started = time.perf_counter()
+    runner.images.encode([encoding], runner.executor)
+    runner.backend.read(runner.images.cache.slice(0, 1))()
+    return time.perf_counter() - started
 
 
 def alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -54,6 +74,8 @@ class Hardware:
     """The limits of the cores that a back end uses."""
 
     def __init__(self, threads: int | None = None) -> None:
+        from ritorno.backends.cpu.backend import CpuBackend  # A GPU machine may lack it.
+
         self.backend = CpuBackend(threads)
         self._memory = self.backend.allocate(_PROBE_MEGABYTES, 2**20, DType.BYTE)
         self.backend.fill_with_nan(self._memory)
@@ -82,7 +104,7 @@ class Hardware:
 
 
 def ritorno_command(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "ritorno", "serve", model, *flags]
+    return [sys.executable, "-m", "ritorno", "serve", model, "--device", "cpu", *flags]
 
 
 @contextmanager

@@ -65,10 +65,23 @@ _QWEN_VL = {
         "fullatt_block_indexes": [7, 15, 23, 31],
     },
 }
+_LLAMA = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES = {
     "granite-4.0-h-350m": _GRANITE,
     "granite-64-experts": _GRANITE | _EXPERTS,
+    "llama-3.2-1b": _LLAMA,
     "qwen2.5-vl-3b": _QWEN_VL,
 }
 

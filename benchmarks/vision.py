@@ -2,23 +2,28 @@
 
 import argparse
 import asyncio
-import random
 import tempfile
-import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness import Hardware, alternate, engine_for, print_table, ratio, ritorno_command, server
+from harness import (
+    Hardware,
+    alternate,
+    encoding_seconds,
+    engine_for,
+    print_table,
+    ratio,
+    ritorno_command,
+    server,
+)
 from random_checkpoint import SMOLVLM, write_config
 
 from ritorno.backends.host import usable_cores
 from ritorno.bench.images import RandomImages
 from ritorno.bench.load import Load, RequestTiming, request_body, send_requests
 from ritorno.bench.prompts import RandomPrompts
-from ritorno.core.messages import ImageItem
-from ritorno.core.step import Encoding
 from ritorno.frontend.tokenizer import Tokenizer
 
 QWEN_SIDE_TOKENS = 18  # Of a 512 x 512 image.
@@ -67,17 +72,8 @@ def padding(options: argparse.Namespace) -> None:
 
     def encoder(**graph_options: object) -> partial[float]:
         flags = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}}
-        runner = engine_for(str(options.qwen), **flags, compilation_config=graph_options).runner
-        shape = runner.target.model.encoder.shape
-        pixels = random.randbytes(tokens * shape.token_patches * shape.patch_values)
-        item = ImageItem(0, QWEN_SIDE_TOKENS, QWEN_SIDE_TOKENS, pixels, b"")
-        run = partial(runner.images.encode, [Encoding(item, [*range(tokens)])], runner.executor)
-        return partial(seconds, run)
-
-    def seconds(run: partial[object]) -> float:
-        started = time.perf_counter()
-        run()
-        return time.perf_counter() - started
+        engine = engine_for(str(options.qwen), **flags, compilation_config=graph_options)
+        return partial(encoding_seconds, engine, QWEN_SIDE_TOKENS)
 
     sides = {
         "replayed": encoder(encoder_cudagraph_token_budgets=[2 * tokens]),

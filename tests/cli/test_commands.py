@@ -62,7 +62,7 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(capsys, monkeypatch
     ("arguments", "message"),
     [
         (("--max-num-seq", 2), "--max-num-seqs"),
-        (("--device", "cuda"), "--device cuda is not supported"),
+        (("--device", "tpu"), "expected one of auto, cpu, cuda"),
         (("--model", "other"), "given twice"),
         (("--speculative-config.method", "eagle"), "the method 'eagle' is not supported"),
         (("--log-level", "loud"), "unknown --log-level"),
@@ -107,7 +107,7 @@ def test_a_saved_report_is_drawn_and_fitted(capsys, tmp_path, encoding):
 def test_a_file_that_is_no_report_is_named(capsys, tmp_path):
     (tmp_path / "other.json").write_text("{}")
     outcome = ritorno(capsys, "graphs", "plan", tmp_path / "other.json", "--max-graphs", 2)
-    assert "not a graph report: Object missing required field `mode`" in outcome.err
+    assert "not a graph report: expected an object with mode" in outcome.err
 
 
 def test_show_lists_the_launches_or_draws_them(capsys, tiny):

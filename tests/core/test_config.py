@@ -60,7 +60,7 @@ def test_counts_take_suffixes_and_dtypes_take_aliases():
         ({"compilation_config": {"cudagraph_sizes": [1]}}, "did you mean 'cudagraph_"),
         ({"compilation_config": {"cudagraph_mode": "FUL"}}, "did you mean 'FULL'"),
         ({"compilation_config": {"cudagraph_capture_sizes": [4, 0]}}, r"cannot be \[4, 0\]"),
-        ({"compilation_config": {"cudagraph_capture_sizes": []}}, "length >= 1"),
+        ({"compilation_config": {"cudagraph_capture_sizes": []}}, "a length of at least 1"),
         (
             {"compilation_config": {"cudagraph_mode": "FULL", "use_cudagraph": False}},
             "use_cudagraph: false contradicts",

@@ -1,6 +1,9 @@
 """What a CUDA graph demands of a step, and how the back end uses torch.cuda."""
 
 import contextlib
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +15,7 @@ from ritorno.backends.buffers import DType
 from ritorno.backends.launches import Lookup
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.graphs.recorder import Recorder
 from ritorno.runner.inspection import _load_random_step
 from tests.support.checkpoints import random_prompt
 from tests.support.device import INTERPRETS
@@ -20,12 +24,11 @@ from tests.support.models import exact, small_llm
 pytest.importorskip("triton")
 
 from ritorno.backends.cuda import calls
-from ritorno.backends.cuda.backend import CudaBackend
 from ritorno.backends.cuda.kernels.rows import lookup
 from ritorno.backends.cuda.lowering.table import LOWERINGS
 from ritorno.backends.cuda.queues import GpuQueue
 
-_VIEWS = {"view", "as_strided", "t"}
+_VIEWS = {"view", "as_strided", "t", "detach"}
 
 
 class Watcher(TorchDispatchMode):
@@ -83,7 +86,6 @@ def same_launches_at_two_lengths(llm, monkeypatch):
     ],
 )
 def test_a_step_never_syncs_allocates_or_follows_a_length(load, monkeypatch, family, flags):
-    monkeypatch.setattr(CudaBackend, "compiles_on_first_use", torch.cuda.is_available())
     same_launches_at_two_lengths(load(family, **flags), monkeypatch)
 
 
@@ -195,7 +197,6 @@ def test_memory_is_a_share_of_the_gpus_as_far_as_that_is_free(cuda, free, reserv
 
 @INTERPRETS
 def test_the_kv_cache_takes_what_the_weights_and_the_arena_leave_of_the_share(tiny, monkeypatch):
-    monkeypatch.setattr(CudaBackend, "compiles_on_first_use", False)
     flags = {
         "device": "cuda",
         "threads": None,
@@ -241,3 +242,36 @@ def test_auto_takes_a_gpu_that_is_there(cuda, monkeypatch):
     monkeypatch.setattr(devices, "_has_driver", lambda: True)
     monkeypatch.setattr(devices, "_missing_gpu", lambda: None)
     assert isinstance(devices.create_backend(EngineConfig(), DType.BFLOAT16)._queue, GpuQueue)
+
+
+@INTERPRETS
+def test_a_back_end_that_compiles_runs_its_extreme_steps_even_with_no_graphs(
+    tiny_family, monkeypatch
+):
+    sizes = []
+    monkeypatch.setattr("ritorno.backends.cpu.backend.CpuBackend.compiles_on_first_use", True)
+    run = Recorder.run_eagerly
+    monkeypatch.setattr(
+        Recorder, "run_eagerly", lambda self, tokens: sizes.append(tokens) or run(self, tokens)
+    )
+    small_llm(tiny_family("idefics3"), enforce_eager=True)
+    assert sorted(sizes) == [1, 1, 64, 64, 512, 512]
+
+
+def test_the_engine_and_the_gpu_benchmark_need_nothing_beyond_torchs_packages():
+    absent = [
+        "aiohttp",
+        "fastapi",
+        "msgspec",
+        "PIL",
+        "pydantic",
+        "rich",
+        "scipy",
+        "typer",
+        "ritorno.backends.cpu._native",
+    ]
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.path.append('benchmarks');"
+        "import gpu, ritorno.backends.cuda.backend, ritorno.frontend.llm"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

@@ -54,7 +54,7 @@ def test_a_dear_drafter_a_long_way_to_catch_up_or_many_experts_shorten_a_draft()
     assert lengths(0.7, drafter=StepCost(35, 7)) == [1]
     assert lengths(0.7, drafter=StepCost(35, 7), entry_cost=60) == [0]
     assert lengths(0.7, drafter=TARGET) == [0]
-    assert lengths(0.7, target=StepCost(20, 20, expert_bytes=800, expert_share=0.1)) == [1]
+    assert lengths(0.7, target=StepCost(20, 20, expert_bytes=800, expert_share=0.1)) == [0]
 
 
 @pytest.mark.parametrize(

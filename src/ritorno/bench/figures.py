@@ -6,13 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ritorno.bench.in_process import draft_figures
 from ritorno.bench.load import RequestTiming
 
 METRICS = ("ttft", "tpot", "itl", "e2el")
-
-
-def draft_figures(drafted: int, accepted: int) -> dict[str, float]:
-    return {"draft_tokens": drafted, "accepted_tokens": accepted} if drafted else {}
 
 
 def serving_figures(

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ritorno.bench.figures import draft_figures
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
@@ -70,6 +69,10 @@ class RandomBatches:
                 if event.finish_reason:
                     on_finish()
         return BatchTime(prefilled - started, time.perf_counter() - prefilled)
+
+
+def draft_figures(drafted: int, accepted: int) -> dict[str, float]:
+    return {"draft_tokens": drafted, "accepted_tokens": accepted} if drafted else {}
 
 
 def measure_latency(

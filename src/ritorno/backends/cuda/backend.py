@@ -34,12 +34,14 @@ class Program:
 class CudaBackend:
     steps_in_flight = 2
     is_batch_invariant = False
-    compiles_on_first_use = True
     multiplies_per_byte = 50.0  # Of an A100. Later GPUs get more.
-    defaults = Defaults(sequences=256, batched_tokens=8192, warmups=1, cache_share=None)
 
     def __init__(self, queue: GpuQueue | InterpretedQueue, dtype: DType) -> None:
         self._queue = queue
+        self.compiles_on_first_use = compiles = not isinstance(queue, InterpretedQueue)
+        self.defaults = Defaults(
+            sequences=256, batched_tokens=8192, warmups=int(compiles), cache_share=None
+        )
         self.activation_dtype = dtype
         self.description = f"cuda ({queue.name})"
 

@@ -72,7 +72,7 @@ def kernel_call(
     """`rows` is the buffer whose live count the kernel reads."""
     assert rows.live is not None
     live = {"total": rows.live.total, "skipped": rows.live.skipped, "capacity": rows.rows}
-    return KernelCall(kernel, grid, arguments | live)
+    return KernelCall(kernel, grid, arguments | live | {"enable_fp_fusion": True})
 
 
 class Resources:
