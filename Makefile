@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
+ALL_CPP := $(NATIVE) $(wildcard tests/native/*.cpp)
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
 # The tests also run the BF16 kernels over plain AVX-512, for processors without the instruction.
 TEST_BUILD := --config-settings=cmake.define.RITORNO_EMULATE_BF16=ON
 
-.PHONY: install serve test lint format check-install check-kernels clean
+.PHONY: install serve test lint format check-install check-kernels check-memory check-races clean
 
 install: .venv/installed
 
@@ -22,18 +23,36 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	@$(BIN)/clang-format --dry-run --Werror $(ALL_CPP)
 
 format: .venv/installed-for-tests
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	@$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(ALL_CPP)
 
 check-install: .venv/installed-for-tests
 	$(BIN)/python -m pytest tests/packaging/check_install.py
 
 check-kernels: .venv/installed-for-tests
 	$(BIN)/python tests/cuda/check_compilation.py
+
+# The kernels' tests under AddressSanitizer and UBSan, on a build of its own that borrows .venv's
+# packages. It needs GCC.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all -O1
+check-memory: .venv/installed-for-tests
+	$(BIN)/python -m venv --clear --without-pip build/sanitized
+	$(PIP) --no-deps --ignore-installed --prefix build/sanitized . $(TEST_BUILD) \
+	  --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE="$(SANITIZE)"
+	echo $(CURDIR)/.venv/lib/*/site-packages > "$$(echo build/sanitized/lib/*/site-packages)/venv.pth"
+	ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  build/sanitized/bin/python -m pytest --capture=sys -k "not cuda" tests/backends tests/engine
+
+check-races:
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o build/thread_pool_races \
+	  tests/native/thread_pool_races.cpp csrc/thread_pool.cpp
+	build/thread_pool_races
 
 clean:
 	rm -rf .venv build dist

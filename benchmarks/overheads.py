@@ -1,4 +1,4 @@
-"""What Ritorno costs beside its kernels: start-up, memory, idling, Python and sampling."""
+"""What Ritorno costs beside its kernels: start-up, memory, idling, Python, sampling and HTTP."""
 
 import argparse
 import asyncio
@@ -16,12 +16,15 @@ import psutil
 from harness import Hardware, alternate, engine_for, print_table, ratio, ritorno_command, server
 
 from ritorno import SamplingParams
+from ritorno.bench.figures import serving_figures
 from ritorno.bench.in_process import RandomBatches
 from ritorno.bench.load import Load, request_body, send_requests
+from ritorno.bench.prompts import RandomPrompts
 from ritorno.checkpoint.locate import locate
 from ritorno.checkpoint.safetensors import weight_files
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.engine.engine import Engine
+from ritorno.frontend.tokenizer import Tokenizer
 
 Row = tuple[str, str]
 
@@ -103,14 +106,35 @@ def engine_rows(model: str, rounds: int) -> Iterator[Row]:
     )
 
 
+def http_rows(model: str, rounds: int) -> Iterator[Row]:
+    batches, prompts = (
+        RandomBatches(engine_for(model)),
+        RandomPrompts(Tokenizer(locate(model)), None),
+    )
+
+    def in_process() -> float:
+        return 1 / batches.run(32, 128, SamplingParams(temperature=0, max_tokens=128)).seconds
+
+    def over_http() -> float:
+        sampling = {"temperature": 0, "ignore_eos": True}
+        bodies = [request_body(model, prompts.text(128), 128, False, sampling) for _ in range(32)]
+        timings = asyncio.run(send_requests(Load(f"{url}/v1/completions"), bodies))
+        return serving_figures(timings, [])["output_throughput"] / (32 * 128)
+
+    with server(ritorno_command(model)) as (url, _):
+        results = alternate({"http": over_http, "in process": in_process}, rounds)
+    yield "32 streams over HTTP against in process", ratio(results["http"], results["in process"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
+    measures = {"server": server_rows, "engine": engine_rows, "http": http_rows}
+    parser.add_argument("--only", nargs="+", choices=measures, default=[*measures])
     options = parser.parse_args()
     print(f"{options.model} on {Hardware().describe()}\n")
-    measures = server_rows, engine_rows
-    rows = (row for measure in measures for row in measure(options.model, options.rounds))
+    rows = (row for name in options.only for row in measures[name](options.model, options.rounds))
     print_table(["cost", "measured"], rows)
 
 

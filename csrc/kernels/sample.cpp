@@ -53,6 +53,8 @@ struct Arguments {
   Rows<const int32_t> settings;
   Rows<int32_t> history;
   Rows<int32_t> results;
+  const int32_t* mask_rows;    // Where one is not negative, the row takes that row of `masks`.
+  Rows<const uint32_t> masks;  // A bit for each token that a grammar allows.
   float* scratch;
 };
 
@@ -95,6 +97,17 @@ Scores adjust(const Settings& settings, Scores logits, const int32_t* history, i
   }
   if (penalized) penalize(settings, history, index, adjusted, reinterpret_cast<int32_t*>(spare));
   return {adjusted, logits.size};
+}
+
+// An allowed token outranks every other, even if it is a barred stop token.
+Scores apply_mask(Scores scores, const uint32_t* mask, float* masked) {
+  const Floats lowest = broadcast(-1e37f);
+  scores.each([&](int64_t token, Floats values) {
+    const Words bits = (Words{} + (mask[token / 32] >> token % 32)) >> Words(lane_numbers());
+    store(masked + token,
+          (bits & 1) != 0 ? (values > lowest ? values : lowest) : broadcast(-kInfinity));
+  });
+  return {masked, scores.size};
 }
 
 // MurmurHash3's 32-bit finaliser.
@@ -174,7 +187,10 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   if (!in_prompt) {
     float* first = arguments.scratch + 2 * worker.index * scratch_row_floats(arguments);
     float* second = first + scratch_row_floats(arguments);
-    const Scores scores = adjust(settings, logits, history, index, first, second);
+    Scores scores = adjust(settings, logits, history, index, first, second);
+    if (arguments.mask_rows && arguments.mask_rows[row] >= 0) {
+      scores = apply_mask(scores, arguments.masks[arguments.mask_rows[row]], first);
+    }
     token = settings.temperature == 0 ? scores.best([](int64_t, Floats values) { return values; })
                                       : draw(settings, scores, index, first, second);
   }

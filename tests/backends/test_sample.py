@@ -10,8 +10,11 @@ from tests.support import reference
 from tests.support.device import Device
 
 
-def sample(device, logits, params, prompt=(0,), generated=(), stops=(), keys=(7,), indices=None):
-    """Result rows for one row of logits: for each noise key, one at each index."""
+def sample(
+    device, logits, params, prompt=(0,), generated=(), stops=(), keys=(7,), indices=None, masks=()
+):
+    """Result rows for one row of logits: for each noise key, one at each index. `masks` has the
+    allowed tokens, or None, for each of the first rows."""
     known = [*prompt, *generated]
     indices = [len(known)] if indices is None else list(indices)
     settings = device.backend.allocate(len(keys), sampling.SETTINGS_WORDS, DType.INT32)
@@ -27,9 +30,18 @@ def sample(device, logits, params, prompt=(0,), generated=(), stops=(), keys=(7,
         device.live(np.tile(indices, len(keys)), DType.INT32),
     )
     results = device.live(np.zeros((count, sampling.RESULT_WORDS)), DType.INT32)
+    allowed = np.zeros((len(masks) + 1, -(-len(logits) // 32) * 32), bool)
+    mask_rows = np.full(count, -1)
+    for row, tokens in enumerate(masks):
+        if tokens is not None:
+            allowed[len(masks) - row, tokens], mask_rows[row] = True, len(masks) - row
+    words = np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
+    table = device.backend.allocate(*words.shape, DType.INT32)
+    device.backend.write(table, words)
+    grammar = (table, device.live(mask_rows, DType.INT32)) if masks else ()
 
     def call(ops):
-        ops.sample(*buffers, settings, history, results)
+        ops.sample(*buffers, settings, history, results, *grammar)
         return results
 
     rows = device.run(call)
@@ -98,6 +110,17 @@ def test_a_tie_goes_to_the_lowest_id(device):
     logits = np.zeros(100)
     logits[[67, 35, 50, 99]] = 1
     assert sample(device, logits, SamplingParams(temperature=0))[0, 0] == 35
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.01}])
+def test_a_mask_bars_tokens_of_its_own_row_alone(device, normal, fields):
+    logits, masks = normal(333), [[0, 31, 32], None, [332], [*range(1, 333, 7)]]
+    params = SamplingParams(logit_bias={2: 0.001}, logprobs=0, **fields)
+    rows = sample(device, logits, params, keys=range(4), masks=masks)
+    expected = [max(tokens or range(333), key=logits.__getitem__) for tokens in masks]
+    assert rows[:, 0].tolist() == expected
+    own = [sampling.decode_logprobs(row, 0).logprob for row in rows]
+    assert_allclose(own, reference.log_softmax(logits)[expected], atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(30))

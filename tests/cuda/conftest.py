@@ -10,8 +10,9 @@ def where(request):
 
 
 @pytest.fixture
-def load(where, tiny_family):
+def load(where, tiny_family, monkeypatch):
     """Small steps and few graphs, since the interpreter spends time on padding too."""
+    monkeypatch.setattr("ritorno.engine.image_capacity._MIN_CACHE_TOKENS", 1)
 
     def load(family, graphs=None, **flags):
         sizes = {"cudagraph_capture_sizes": [4, 14], "cudagraph_num_of_warmups": 0}

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import openai
 import pytest
@@ -33,6 +34,18 @@ def test_models_and_health(client, url, tiny):
     (model,) = client.models.list()
     assert (model.id, model.root, model.max_model_len) == ("tiny", str(tiny), 300)
     assert fetch(f"{url}/health")[0] == 200
+
+
+def test_tokenize_and_detokenize(client, url):
+    _, plain = fetch_json(f"{url}/tokenize", {"prompt": "the é fox", "return_token_strs": True})
+    assert plain["count"] == len(plain["tokens"]) == len(plain["token_strs"])
+    assert fetch_json(f"{url}/detokenize", plain) == (200, {"prompt": "the é fox"})
+    assert fetch(f"{url}/detokenize", {"tokens": [10**6]})[0] == 400
+    reply = client.chat.completions.create(**SEEDED, **LONG, messages=MESSAGES)
+    _, chat = fetch_json(f"{url}/tokenize", {"model": "tiny", "messages": MESSAGES})
+    assert (chat["tokens"], chat["max_model_len"]) == (reply.prompt_token_ids, 300)
+    assert fetch_json(f"{url}/tokenizer_info")[1]["eos_token"] == "</s>"
+    assert fetch_json(f"{url}/version")[1] == {"version": metadata.version("ritorno")}
 
 
 def test_a_chat_stream_adds_up_to_the_whole_reply(client):
@@ -123,6 +136,9 @@ def test_prompt_logprobs_and_cached_tokens(url):
         str(token) in entry for token, entry in zip(body["prompt"][1:], entries[1:], strict=True)
     )
     assert second["usage"]["prompt_tokens_details"] == {"cached_tokens": 64}
+    assert fetch(f"{url}/reset_prefix_cache", {})[0] == 200
+    _, third = fetch_json(f"{url}/v1/completions", body)
+    assert third["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
 
 
 def test_a_log_probability_of_minus_infinity_is_valid_json():
@@ -163,17 +179,23 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (COMPLETION, {"prompt": "a", "max_tokens": 10**30}, "max_tokens", "--max-model-len is 300"),
         (COMPLETION, {"prompt": "a", "temperature": "hot"}, "temperature", "valid number"),
         (COMPLETION, {"prompt": "a", "logit_bias": {"999": 1}}, "logit_bias", "token id 999"),
-        (COMPLETION, {"prompt": "a", "guided_regex": "a+"}, "guided_regex", "not supported"),
+        (COMPLETION, {"prompt": "a", "guided_regex": "a("}, "structured_outputs", "not valid"),
+        (COMPLETION, {"prompt": "a", "guided_other": "a"}, "guided_other", "not supported"),
+        (COMPLETION, {"prompt": "a", "guided_choice": []}, None, "choice cannot be []"),
+        (COMPLETION, {"prompt": "a", "guided_regex": "a" * 2**20}, "structured_outputs", "is over"),
+        (COMPLETION, {"prompt": "a", "x": json.loads("[" * 100 + "]" * 100)}, None, "100 levels"),
         (CHAT, {"messages": []}, "messages", "empty"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages", "role"),
         (CHAT, {"messages": IMAGE}, "messages", "'image_url' is not supported"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
-        (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "not supported"),
+        (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "with a name"),
+        (CHAT, {"messages": MESSAGES, "tools": [{"function": {"name": "f"}}]}, "tools", "-parser"),
+        (CHAT, {"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "no tools"),
         (
             CHAT,
-            {"messages": MESSAGES, "response_format": {"type": "json_object"}, "stream": True},
+            {"messages": MESSAGES, "response_format": {"type": "json_schema"}, "stream": True},
             "response_format",
-            "not supported",
+            "no json_schema.schema",
         ),
     ],
 )

@@ -10,27 +10,10 @@ import urllib.parse
 
 import pytest
 
-from tests.support.client import fetch, fetch_json
-from tests.support.command import ritorno, serving, wait_for
+from tests.support.client import fetch, fetch_json, metrics
+from tests.support.command import patched, ritorno, serving, wait_for
 
 ENDLESS = {"prompt": [5], "max_tokens": 1000, "ignore_eos": True}
-
-
-def patched(statement):
-    """The command line, with `statement` run before each step of the engine."""
-    return (
-        sys.executable,
-        "-c",
-        (
-            "import time\n"
-            "from ritorno.cli.main import main\n"
-            "from ritorno.engine.engine import Engine\n"
-            "step = Engine.step\n"
-            f"def patched(self):\n    {statement}\n    return step(self)\n"
-            "Engine.step = patched\n"
-            "main()"
-        ),
-    )
 
 
 SLOW = patched("time.sleep(0.05)")
@@ -56,16 +39,56 @@ def test_a_disconnect_ends_the_request_and_frees_its_row(tiny, tmp_path, stream)
         after = steps(url)
         time.sleep(0.3)
         assert steps(url) == after < 500
+        assert metrics(url)["vllm:kv_cache_usage_perc"] == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 def test_sigterm_lets_running_requests_finish_and_exits_with_0(tiny, tmp_path):
     with serving(tmp_path / "log", tiny, program=SLOW) as (url, process):
-        connection = begin(url, ENDLESS | {"max_tokens": 20})
+        connection = begin(url, ENDLESS | {"max_tokens": 60})
         wait_for(lambda: steps(url))
         process.terminate()
-        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 20
+        wait_for(lambda: fetch(f"{url}/health")[0] == 503)
+        assert fetch(f"{url}/v1/completions", ENDLESS)[0] == 503
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 60
         assert process.wait(60) == 0
+
+
+def test_a_request_that_outlasts_the_shutdown_timeout_is_told(tiny, tmp_path):
+    with serving(tmp_path / "log", tiny, "--shutdown-timeout", 0, program=SLOW) as (url, process):
+        connection = begin(url, ENDLESS)
+        wait_for(lambda: steps(url))
+        process.terminate()
+        assert b"shut down before" in connection.getresponse().read()
+        assert process.wait(60) == 0
+
+
+def test_a_full_queue_gets_a_503_and_then_takes_requests_again(tiny, tmp_path):
+    with serving(tmp_path / "log", tiny, "--max-num-seqs", 1, program=SLOW) as (url, _):
+        held = [begin(url, ENDLESS | {"prompt": [[5]] * 32, "n": 128}), begin(url, ENDLESS)]
+        wait_for(lambda: metrics(url)["vllm:num_requests_waiting"] == 4096)
+        refusal = begin(url, ENDLESS).getresponse()
+        assert (refusal.status, refusal.getheader("Retry-After")) == (503, "1")
+        assert b"queue of 4,096" in refusal.read()
+        for connection in held:
+            connection.close()
+        wait_for(lambda: fetch(f"{url}/v1/completions", ENDLESS | {"max_tokens": 1})[0] == 200)
+
+
+def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(tiny, tmp_path):
+    wordy = ENDLESS | {"stream": True, "n": 16, "logprobs": 20}  # More than a socket holds.
+    with serving(tmp_path / "log", tiny, "--max-num-seqs", 16) as (url, _):
+        unread = begin(url, wordy)
+        wait_for(lambda: metrics(url)["vllm:generation_tokens_total"] == 16_000)
+        assert fetch(f"{url}/v1/completions", ENDLESS | {"max_tokens": 1})[0] == 200
+        assert unread.getresponse().read().count(b"data: {") == 16_000
+
+
+def test_no_prompt_reaches_the_log(tiny, tmp_path):
+    with serving(tmp_path / "log", tiny) as (url, _):
+        assert fetch(f"{url}/v1/completions", {"prompt": "private"})[0] == 200
+        assert fetch(f"{url}/v1/completions", {"prompt": "a", "guided_regex": "private("})[0] == 400
+    assert "private" not in (tmp_path / "log").read_text()
 
 
 def test_if_the_engine_fails_every_request_is_told_and_the_process_exits(tiny, tmp_path):

@@ -89,7 +89,7 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
     monkeypatch.setattr(engine_client, "EngineThread", lambda *given, **named: idle)
 
     async def queue():
-        client = engine_client.EngineClient(llm._engine, print)
+        client = engine_client.EngineClient(llm._engine, "tiny", print)
 
         def start():
             return client.start(llm._text.replies(llm._builder.build(prompt, exact(n=3))))

@@ -4,6 +4,8 @@ import json
 import urllib.error
 import urllib.request
 
+from prometheus_client.parser import text_string_to_metric_families
+
 
 def fetch(url, body=None, headers=None):
     """The status and the body's bytes. A `body` that is not bytes is sent as JSON."""
@@ -20,3 +22,13 @@ def fetch(url, body=None, headers=None):
 def fetch_json(url, body=None, headers=None):
     status, data = fetch(url, body, headers)
     return status, json.loads(data)
+
+
+def metrics(url, **labels):
+    """The sum of each metric's samples that have these labels."""
+    sums = {}
+    for family in text_string_to_metric_families(fetch(f"{url}/metrics")[1].decode()):
+        for sample in family.samples:
+            if labels.items() <= sample.labels.items():
+                sums[sample.name] = sums.get(sample.name, 0) + sample.value
+    return sums

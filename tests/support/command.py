@@ -48,3 +48,20 @@ def serving(log, *arguments, program=(sys.executable, "-m", "ritorno")):
             yield wait_for(url, 600)[1], process
         finally:
             process.kill()
+
+
+def patched(statement):
+    """The command line, with `statement` run before each step of the engine."""
+    return (
+        sys.executable,
+        "-c",
+        (
+            "import time\n"
+            "from ritorno.cli.main import main\n"
+            "from ritorno.engine.engine import Engine\n"
+            "step = Engine.step\n"
+            f"def patched(self):\n    {statement}\n    return step(self)\n"
+            "Engine.step = patched\n"
+            "main()"
+        ),
+    )

@@ -92,5 +92,8 @@ class Backend(Protocol):
 
     def run(self, programs: Sequence[Program]) -> None: ...
 
+    def set_profiling(self, on: bool) -> None:
+        """Start or stop the device's own profiler, if it has one."""
+
     def time(self, programs: Sequence[Program]) -> list[float]:
         """Run, and return each launch's seconds."""

@@ -234,3 +234,5 @@ class Sample(Launch):
     indices: Buffer
     settings: Buffer
     history: Buffer
+    masks: Buffer | None
+    mask_rows: Buffer | None

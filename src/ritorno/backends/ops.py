@@ -316,15 +316,25 @@ class Ops:
         settings: Buffer,
         history: Buffer,
         results: Buffer,
+        masks: Buffer | None = None,
+        mask_rows: Buffer | None = None,
     ) -> None:
         """Choose history[table_rows[i], indices[i]] from logits[i], or only score it if it is part
-        of the prompt. backends/sampling.py lays out the rows of `settings` and `results`."""
+        of the prompt. backends/sampling.py lays out the rows of `settings` and `results`. An
+        entry of `mask_rows` may name a row of `masks`, with a bit for each allowed token."""
+        if masks and mask_rows:
+            _expect(masks, masks.rows, -(-logits.columns // 32), _INT32)
+            _expect(mask_rows, results.rows, 1, _INT32)
         _expect(logits, results.rows, logits.columns, self._dtype)
         _expect(table_rows, results.rows, 1, _INT32)
         _expect(indices, results.rows, 1, _INT32)
         _expect(settings, history.rows, SETTINGS_WORDS, _INT32)
         _expect(results, results.rows, RESULT_WORDS, _INT32)
-        self.emit(launches.Sample(results, logits, table_rows, indices, settings, history))
+        self.emit(
+            launches.Sample(
+                results, logits, table_rows, indices, settings, history, masks, mask_rows
+            )
+        )
 
 
 def _expect(buffer: Buffer, rows: int, columns: int, dtype: DType) -> None:

@@ -11,6 +11,7 @@ from ritorno.core.fields import json_object
 _FLAG = re.compile(r"(--[a-z][\w-]*)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
 _JSON_FLAG_ENDINGS = ("-config", "-kwargs", "--hf-overrides", "--limit-mm-per-prompt")
 _FREE_TEXT_FLAGS = ("--prompt", "--system", "--api-key")
+_LIST_FLAG = "--served-model-name"  # Takes every value up to the next flag.
 _PYTHON_FLAGS = ("--random-mm-bucket-config",)  # Its keys are tuples.
 
 
@@ -20,6 +21,8 @@ def normalize(arguments: Sequence[str]) -> list[str]:
     remaining = iter(arguments)
     for argument in remaining:
         match = _FLAG.fullmatch(argument)
+        if plain[-2:-1] == [_LIST_FLAG] and not argument.startswith("-"):
+            plain.append(_LIST_FLAG)
         if not match or (plain and plain[-1] in _FREE_TEXT_FLAGS):
             plain.append(argument)
             continue

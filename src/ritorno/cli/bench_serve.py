@@ -1,5 +1,6 @@
 """ritorno bench serve, which loads any OpenAI-compatible server."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ritorno.cli.bench import InputLen, NumPrompts, OutputLen
-from ritorno.cli.remote import ApiKey
+from ritorno.cli.remote import ApiKey, profiled
 from ritorno.cli.results import OutputJson, print_acceptance, save_figures
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.core.errors import ConfigError, RitornoError
@@ -75,6 +76,7 @@ def serve(
     seed: Annotated[int | None, Option(help="By default, prompts are fresh each run.")] = None,
     percentile_metrics: Annotated[str, Option(help="Of ttft, tpot, itl, e2el.")] = "ttft,tpot,itl",
     metric_percentiles: Annotated[str, Option(help="Such as 50,90,99.")] = "99",
+    profile: Annotated[bool, Option("--profile", help="Have the server profile the run.")] = False,
     output_json: OutputJson = None,
 ) -> None:
     """Send requests to a running server, and time the streamed replies."""
@@ -92,7 +94,8 @@ def serve(
     refuse_unknown(metrics, METRICS, "metric")
     is_chat = backend == "openai-chat"
     route = endpoint or ("/v1/chat/completions" if is_chat else "/v1/completions")
-    url = (base_url or f"http://{host}:{port}").rstrip("/") + route
+    server = (base_url or f"http://{host}:{port}").rstrip("/")
+    url = server + route
     load = Load(url, request_rate, max_concurrency, api_key, seed)
 
     images = None
@@ -127,7 +130,8 @@ def serve(
     ]
     with progress_bar("Requests", len(bodies)) as tick:
         asyncio.run(send_requests(load, bodies[:num_warmups], tick))
-        timings = asyncio.run(send_requests(load, bodies[num_warmups:], tick))
+        with profiled(server, api_key) if profile else contextlib.nullcontext():
+            timings = asyncio.run(send_requests(load, bodies[num_warmups:], tick))
 
     errors = [timing.error for timing in timings if timing.error]
     if len(errors) == len(timings):

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -10,20 +10,16 @@ import typer
 
 from ritorno.core.config import DEFAULT_MODEL, EngineConfig, EngineFlags
 from ritorno.core.errors import ConfigError
-from ritorno.core.fields import flag_name, refuse_unknown
-from ritorno.core.foreign_options import FOREIGN_FLAGS, ForeignOption
+from ritorno.core.fields import refuse_unknown
+from ritorno.core.foreign_options import FOREIGN_FLAGS
 
 Command = Callable[..., None]
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
-def loads_model(
-    log_level: str = "warning", foreign: Mapping[str, ForeignOption] | None = None
-) -> Callable[[Command], Command]:
-    """The command's first parameter receives an EngineConfig. `foreign` lists options of vLLM's
-    that only this command meets."""
-    own_foreign = foreign or {}
+def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
+    """The command's first parameter receives an EngineConfig."""
 
     def decorate(command: Command) -> Command:
         _, *own = inspect.signature(command).parameters.values()
@@ -32,16 +28,13 @@ def loads_model(
         def run(**given: Any) -> None:
             arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
             _configure_logging(given.pop("log_level") or log_level)
-            for name, option in own_foreign.items():
-                if (value := given.pop(name)) is not None:
-                    option.check(flag_name(name), value)
             names = {given.pop("model"), given.pop("model_option")} - {None}
             if len(names) > 1:
                 raise ConfigError("the model is given twice, as an argument and with --model")
             model = names.pop() if names else DEFAULT_MODEL
             command(EngineConfig.from_flags(model, **given), **arguments)
 
-        parameters = [*own, *_shared_parameters(log_level, {**FOREIGN_FLAGS, **own_foreign})]
+        parameters = [*own, *_shared_parameters(log_level)]
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -50,9 +43,7 @@ def loads_model(
     return decorate
 
 
-def _shared_parameters(
-    log_level: str, foreign: Mapping[str, ForeignOption]
-) -> list[inspect.Parameter]:
+def _shared_parameters(log_level: str) -> list[inspect.Parameter]:
     model_help = f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"
     level_help = f"{', '.join(_LOG_LEVELS)}.  [default: {log_level}]"
     parameters = [
@@ -66,7 +57,7 @@ def _shared_parameters(
         kind = str if metavar else bool
         parameters.append(_parameter(flag.name, kind, typer.Option(help=help, metavar=metavar)))
     parameters.append(_parameter("log_level", str, typer.Option(help=level_help, metavar="LEVEL")))
-    for name, option in foreign.items():
+    for name, option in FOREIGN_FLAGS.items():
         kind = bool if option.is_switch else str
         parameters.append(_parameter(name, kind, typer.Option(hidden=True)))
     return parameters

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ritorno.cli import bench, bench_serve, chat, generate, graphs, serve
+from ritorno.cli import bench, bench_serve, chat, generate, graphs, run_batch, serve
 from ritorno.cli.arguments import normalize
 from ritorno.core.errors import RitornoError
 
@@ -42,7 +42,7 @@ def _root(
 def build_app() -> typer.Typer:
     app = _group(_root.__doc__ or "")
     app.callback()(_root)
-    for command in (serve.serve, chat.chat, generate.generate):
+    for command in (serve.serve, chat.chat, generate.generate, run_batch.run_batch):
         app.command()(command)
     benchmarks = _group("Measure latency and throughput.")
     for command in (bench.latency, bench.throughput, bench_serve.serve):

@@ -1,6 +1,8 @@
-"""Reads a graph report from a running server or from a saved file."""
+"""Asks a running server for its graph report, which may also be a saved file, or for a profile."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,11 +36,21 @@ def read_report(source: str, api_key: str | None) -> "GraphReport":
     return report
 
 
-def _fetch(url: str, api_key: str | None) -> str:
+@contextmanager
+def profiled(server: str, api_key: str | None) -> Iterator[None]:
+    """The server needs --profiler-config."""
+    _fetch(f"{server}/start_profile", api_key, "POST")
+    try:
+        yield
+    finally:
+        print("Profile:", _fetch(f"{server}/stop_profile", api_key, "POST"))
+
+
+def _fetch(url: str, api_key: str | None, method: str = "GET") -> str:
     import urllib.request
 
     try:
-        request = urllib.request.Request(url)
+        request = urllib.request.Request(url, method=method)
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:

@@ -7,17 +7,16 @@ from typer import Option
 from ritorno.cli.engine_options import loads_model
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
-from ritorno.core.foreign_options import FOREIGN_SERVER_FLAGS
+
+ModelNames = Annotated[list[str] | None, Option(help="The model's names in requests.")]
 
 
-@loads_model(log_level="info", foreign=FOREIGN_SERVER_FLAGS)
+@loads_model(log_level="info")
 def serve(
     config: EngineConfig,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
-    served_model_name: Annotated[
-        list[str] | None, Option(help="The model's name in the API. May be repeated.")
-    ] = None,
+    served_model_name: ModelNames = None,
     api_key: Annotated[
         str | None,
         Option(envvar=["RITORNO_API_KEY", "VLLM_API_KEY"], help="Require this bearer token."),
@@ -25,6 +24,9 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Seconds that running requests get after SIGTERM.")
     ] = 30,
+    profiler_config: Annotated[
+        str | None, Option(help='Adds /start_profile, as in {"profiler": "torch"}.', metavar="JSON")
+    ] = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible API."""
     from ritorno.server.startup import ServerOptions, run_server
@@ -32,5 +34,8 @@ def serve(
     if api_key == "":
         raise ConfigError("--api-key is empty")
     run_server(
-        config, ServerOptions(host, port, served_model_name or [], api_key, shutdown_timeout)
+        config,
+        ServerOptions(
+            host, port, served_model_name or [], api_key, shutdown_timeout, profiler_config
+        ),
     )

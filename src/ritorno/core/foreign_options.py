@@ -25,12 +25,14 @@ class ForeignOption:
 
 _ONE_DEVICE = "a model runs on one device"
 _NO_COMPILER = "graphs are recorded, not compiled"
-_NO_TOOLS = "tool calls are not supported"
 
 FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "cpu_offload_gb": ForeignOption(_ONE_DEVICE, (0,)),
     "data_parallel_size": ForeignOption("a server runs one engine", (1,)),
     "distributed_executor_backend": ForeignOption(_ONE_DEVICE, ("uni",)),
+    "enable_auto_tool_choice": ForeignOption(
+        "--tool-call-parser alone does that", (True,), is_switch=True
+    ),
     "enable_chunked_prefill": ForeignOption("prefill is always chunked", (True,), is_switch=True),
     "enable_lora": ForeignOption("adapters are not supported", (False,), is_switch=True),
     "kv_cache_dtype": ForeignOption("the KV cache follows --dtype", ("auto",)),
@@ -40,13 +42,6 @@ FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "tensor_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
     "tokenizer": ForeignOption("the tokenizer is the checkpoint's own", ()),
     "trust_remote_code": ForeignOption("no code from a checkpoint ever runs", is_switch=True),
-}
-
-FOREIGN_SERVER_FLAGS: Mapping[str, ForeignOption] = {
-    "enable_auto_tool_choice": ForeignOption(_NO_TOOLS, (False,), is_switch=True),
-    "profiler_config": ForeignOption("there is no profiler; try `ritorno graphs show`", ()),
-    "reasoning_parser": ForeignOption("reasoning stays in the reply's content", ()),
-    "tool_call_parser": ForeignOption(_NO_TOOLS, ()),
 }
 
 FOREIGN_GRAPH_KEYS: Mapping[str, ForeignOption] = {

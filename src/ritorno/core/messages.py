@@ -1,11 +1,28 @@
-"""What goes into the engine and what comes out: plain data, fit to cross a process boundary."""
+"""What goes into the engine and what comes out: plain data, but for a request's guide."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from ritorno.core.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Guide(Protocol):
+    """One reply's progress through a grammar. Once the request is added, it is the engine's."""
+
+    eos_tokens: frozenset[int]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the grammar has proved too complex to follow."""
+
+    def copy(self) -> "Guide": ...
+
+    def advance(self, token: int) -> None: ...
+
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """A bit for each token that may come next, and the same after each of the drafts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +60,7 @@ class EngineRequest:
     cache_salt: str | None = None
     images: tuple[ImageItem, ...] = ()
     """In the prompt's order."""
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,3 +87,5 @@ class TokenEvent:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     """Both are the request's totals so far."""
+    admitted_at: float = 0
+    """When it first left the queue, by `time.monotonic`."""

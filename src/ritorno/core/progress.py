@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str, total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
+def progress_bar(
+    label: str, total: int | None, wanted: bool = True
+) -> Iterator[Callable[[], None]]:
     """Gives a function to call as each of `total` items ends."""
     if not wanted or not sys.stderr.isatty():
         yield lambda: None

@@ -67,6 +67,8 @@ class Chunk:
     """None if a drafter is to sample them."""
     drafter_start: int = 0
     """The first position that the drafter has yet to compute."""
+    mask_rows: Sequence[int] = ()
+    """The runner's note of the grammar's masks for the last logit positions."""
 
 
 @dataclass(slots=True)

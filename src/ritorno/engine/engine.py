@@ -49,6 +49,9 @@ class Engine:
             self.scheduler.drafts.counts.log_now_and_then(is_idle=not self.is_busy)
         return events
 
+    def forget_prefixes(self) -> None:
+        self.scheduler.forget_prefixes()
+
     def graph_report(self) -> GraphReport:
         return self.runner.executor.report()
 

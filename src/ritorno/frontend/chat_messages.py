@@ -1,5 +1,6 @@
 """Checks a conversation, and puts its content into the form that the model's template reads."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,25 @@ def _checked(messages: Sequence[Message]) -> Sequence[Message]:
     for message in messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise RequestError("each message must be an object with a role", "messages")
-    return messages
+    return [_with_parsed_arguments(message) for message in messages]
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Clients send a call's arguments as JSON text, and templates expect an object."""
+    if not message.get("tool_calls"):
+        return {key: value for key, value in message.items() if key != "tool_calls"}
+    try:
+        calls = [{**call, "function": {**call["function"]}} for call in message["tool_calls"]]
+        for function in (call["function"] for call in calls):
+            arguments = function.get("arguments") or {}
+            function["arguments"] = (
+                json.loads(arguments) if isinstance(arguments, str) else arguments
+            )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise RequestError(
+            "each of tool_calls must have a function, with arguments in JSON", "messages"
+        ) from None
+    return {**message, "tool_calls": calls}
 
 
 def _parts(message: Message) -> list[object]:

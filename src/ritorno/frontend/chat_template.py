@@ -57,7 +57,10 @@ class ChatTemplate:
         settings = ModelConfig.read_optional(folder / "tokenizer_config.json")
         older_settings = ModelConfig.read_optional(folder / "special_tokens_map.json")
         self.special_tokens = _special_tokens(older_settings) | _special_tokens(settings)
-        source = _given_source(override) if override else _own_source(folder, settings)
+        self.settings = settings.values
+        self.source = source = (
+            _given_source(override) if override else _own_source(folder, settings)
+        )
         self._template = _compile(source) if source else None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:

@@ -23,13 +23,22 @@ class Delta:
 class Reply:
     """Holds back half a character, and whatever may yet become a stop string."""
 
-    def __init__(self, request: EngineRequest, tokenizer: Tokenizer, stops: StopStrings) -> None:
+    def __init__(
+        self,
+        request: EngineRequest,
+        tokenizer: Tokenizer,
+        stops: StopStrings,
+        special_tokens: frozenset[int] | None = None,
+    ) -> None:
         self.request = request
         self.cached_tokens = self.draft_tokens = self.accepted_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         self._tokenizer = tokenizer
+        self._special_tokens = (
+            tokenizer.special_tokens if special_tokens is None else special_tokens
+        )
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -61,7 +70,7 @@ class Reply:
 
     def _decode(self, event: TokenEvent) -> str:
         params, token = self.request.params, event.token
-        hidden = (params.skip_special_tokens and token in self._tokenizer.special_tokens) or (
+        hidden = (params.skip_special_tokens and token in self._special_tokens) or (
             event.finish_reason == "stop" and not params.include_stop_str_in_output
         )
         data = b"" if token is None or hidden else self._tokenizer.token_bytes(token)

@@ -5,12 +5,16 @@ import hashlib
 import itertools
 import operator
 import random
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
-from ritorno.core.messages import EngineRequest, ImageItem
+from ritorno.core.messages import EngineRequest, Guide, ImageItem
 from ritorno.core.sampling_params import SamplingParams
+
+MakeGuide = Callable[[Mapping[str, Any], Sequence[int]], Guide]
+"""From a request's `structured_outputs` and its prompt."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +27,17 @@ class Prompt:
 
 class RequestBuilder:
     def __init__(
-        self, limits: Limits, vocab_size: int, eos_tokens: Collection[int], seed: int | None
+        self,
+        limits: Limits,
+        vocab_size: int,
+        eos_tokens: Collection[int],
+        seed: int | None,
+        make_guide: MakeGuide | None = None,
     ) -> None:
+        self._make_guide = make_guide
         self.max_model_len = limits.max_model_len
         self._vocab_size = vocab_size
-        self._eos_tokens = frozenset(token for token in eos_tokens if 0 <= token < vocab_size)
+        self._eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -41,11 +51,15 @@ class RequestBuilder:
         `must_fit`, and otherwise cut to it."""
         params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
         max_tokens = self._max_tokens(len(prompt.tokens), params, must_fit)
-        tokens = self._checked_ids(prompt.tokens, "prompt")
-        self._checked_ids(params.logit_bias or (), "logit_bias")
-        stop_tokens = frozenset(self._checked_ids(params.stop_token_ids or (), "stop_token_ids"))
+        tokens = self.checked_ids(prompt.tokens, "prompt")
+        self.checked_ids(params.logit_bias or (), "logit_bias")
+        stop_tokens = frozenset(self.checked_ids(params.stop_token_ids or (), "stop_token_ids"))
         if not params.ignore_eos:
             stop_tokens |= self._eos_tokens
+        guide = None
+        if self._make_guide and params.structured_outputs is not None:
+            guide = self._make_guide(params.structured_outputs, tokens)
+            stop_tokens |= guide.eos_tokens  # Nothing may follow the grammar's end.
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         return [
             EngineRequest(
@@ -57,6 +71,7 @@ class RequestBuilder:
                 noise_key=_noise_key(seed, choice),
                 cache_salt=prompt.cache_salt,
                 images=prompt.images,
+                guide=guide.copy() if guide else None,
             )
             for choice in range(params.n)
         ]
@@ -81,7 +96,7 @@ class RequestBuilder:
             code="context_length_exceeded",
         )
 
-    def _checked_ids(self, ids: Iterable[int], name: str) -> list[int]:
+    def checked_ids(self, ids: Iterable[int], name: str) -> list[int]:
         try:
             tokens = list(map(operator.index, ids))
         except TypeError:

@@ -1,8 +1,9 @@
 """The user's side of a checkpoint: its tokenizer, chat template, images and sampling defaults."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.config import EngineConfig
@@ -13,10 +14,14 @@ from ritorno.engine.engine import Engine
 from ritorno.frontend.chat_messages import Message, with_images_apart, with_plain_text
 from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.reply import Reply
+from ritorno.frontend.reply_parts import CALL_END, CALL_START, THINK_END, THINK_START
 from ritorno.frontend.requests import Prompt, RequestBuilder
 from ritorno.frontend.stop_strings import StopStrings
 from ritorno.frontend.tokenizer import Tokenizer
 from ritorno.models.registry import family_of
+
+if TYPE_CHECKING:
+    from ritorno.frontend.grammars import Grammars
 
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -26,6 +31,12 @@ class TextModel:
         self.tokenizer = Tokenizer(folder)
         self._template = ChatTemplate(folder, config.chat_template)
         self._seed = config.seed
+        self.tool_call_parser, self.reasoning_parser = (
+            config.tool_call_parser,
+            config.reasoning_parser,
+        )
+        markers = map(self.tokenizer.token_id, (THINK_START, THINK_END, CALL_START, CALL_END))
+        self._special_but_markers = self.tokenizer.special_tokens.difference(markers)
         generation = ModelConfig.read_optional(folder / "generation_config.json")
         self._defaults = {key: generation.values[key] for key in _DEFAULTED if generation.has(key)}
         try:
@@ -50,7 +61,29 @@ class TextModel:
             self._images = ImagePrompts(config, folder, model, self.tokenizer)
 
     def request_builder(self, engine: Engine) -> RequestBuilder:
-        return RequestBuilder(engine.limits, engine.vocab_size, self._eos_tokens, self._seed)
+        eos_tokens = frozenset(
+            token for token in self._eos_tokens if 0 <= token < engine.vocab_size
+        )
+
+        @functools.cache
+        def grammars() -> "Grammars":
+            from ritorno.frontend.grammars import Grammars  # Only if a request wants one.
+
+            return Grammars(
+                self.tokenizer, engine.vocab_size, eos_tokens, bool(self.reasoning_parser)
+            )
+
+        return RequestBuilder(
+            engine.limits,
+            engine.vocab_size,
+            eos_tokens,
+            self._seed,
+            lambda *asked: grammars().guide(*asked),
+        )
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        template = self._template
+        return {**template.settings, **template.special_tokens, "chat_template": template.source}
 
     def params(self, **given: Any) -> SamplingParams:
         """The checkpoint's defaults, under whichever of `given` are not None. A `max_tokens` that
@@ -91,7 +124,11 @@ class TextModel:
         )
         return Prompt(tokens, text, items)
 
-    def replies(self, requests: Sequence[EngineRequest]) -> list[Reply]:
-        """For requests that share their parameters."""
+    def replies(
+        self, requests: Sequence[EngineRequest], keeps_markers: bool = False
+    ) -> list[Reply]:
+        """For requests that share their parameters. `keeps_markers` leaves the tags of reasoning
+        and of calls in the text, even if they are special tokens."""
+        special = self._special_but_markers if keeps_markers else None
         stops = StopStrings(requests[0].params.stop_strings)
-        return [Reply(request, self.tokenizer, stops) for request in requests]
+        return [Reply(request, self.tokenizer, stops, special) for request in requests]

@@ -47,6 +47,9 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
+    def definition(self) -> str:
+        return str(self._tokenizer.to_str())
+
     def token_id(self, text: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(text)
         return token

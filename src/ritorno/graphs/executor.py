@@ -23,6 +23,7 @@ from ritorno.graphs.plan import (
 from ritorno.graphs.recorder import Recorder, Recording
 from ritorno.graphs.self_check import Footprint, Mismatch, check_replay
 from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics, StepCounts
+from ritorno.graphs.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ class GraphExecutor:
         self._limits = limits
         self._load_warm_up = load_warm_up
         self._verify_every = verify_every
-        self._statistics = Statistics()
+        self.statistics = Statistics()
+        self.timeline: Timeline | None = None
         if backend.compiles_on_first_use:
             for kind in recorders:
                 for size in {limits.smallest(kind), limits.largest(kind)}:
@@ -79,7 +81,7 @@ class GraphExecutor:
         the arena brings a `recorder` of its own."""
         recorder = recorder or self.recorders[step.kind]
         choice = choose(step, self.plan, self._retired)
-        mismatch = None
+        mismatch, started = None, time.perf_counter()
         if isinstance(choice, Fallback):
             recorder.run_eagerly(step.tokens)
         elif self._is_check_due():
@@ -90,9 +92,12 @@ class GraphExecutor:
                 choice = Fallback.RETIRED
         else:
             recorder.run(self.graphs[choice])
-        self._statistics.count(step, choice)
+        self.statistics.count(step, choice)
+        if self.timeline:
+            name = f"eager {step.kind} ({choice})" if isinstance(choice, Fallback) else str(choice)
+            self.timeline.add(name, step.tokens, started, time.perf_counter())
         if logger.isEnabledFor(logging.DEBUG):
-            steps = self._statistics.steps(
+            steps = self.statistics.steps(
                 TARGET_KINDS if step.kind in TARGET_KINDS else [step.kind]
             )
             how = "eager" if isinstance(choice, Fallback) else "replayed"
@@ -107,7 +112,7 @@ class GraphExecutor:
         return check_replay(self.recorders[key.kind], key, self.graphs[key], tokens, footprint)
 
     def report(self) -> GraphReport:
-        statistics = self._statistics
+        statistics = self.statistics
         rows = [
             GraphRow(
                 kind=str(key.kind),
@@ -135,11 +140,11 @@ class GraphExecutor:
         self.recorders[key.kind].run_eagerly(key.size)
 
     def _side_steps(self, kind: Kind) -> StepCounts | None:
-        return self._statistics.steps([kind]) if kind in self.recorders else None
+        return self.statistics.steps([kind]) if kind in self.recorders else None
 
     def _is_check_due(self) -> bool:
         every = self._verify_every
-        return every is not None and (self._statistics.replays.total() + 1) % every == 0
+        return every is not None and (self.statistics.replays.total() + 1) % every == 0
 
     def _capture(self, config: GraphConfig) -> None:
         started = time.perf_counter()

@@ -18,6 +18,7 @@ def sections(limits: Limits) -> dict[str, Section]:
     return {
         **dict.fromkeys(_PER_TOKEN, Section(tokens)),
         "slots": Section(tokens, Padding.NO_SLOT),
+        "mask_rows": Section(tokens, Padding.NO_SLOT),
         "table_rows": Section(sequences),
         "context_lengths": Section(sequences),
         "query_offsets": Section(sequences + 1, Padding.REPEAT_LAST),
@@ -33,6 +34,7 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
     output_rows: list[int] = []
     logit_rows: list[int] = []
     logit_indices: list[int] = []
+    mask_rows: list[int] = []
     query_offsets = [0]
     for chunk in chunks:
         row, blocks, span = chunk.row, chunk.blocks, range(chunk.start, chunk.end)
@@ -40,6 +42,8 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
             output_rows.append(len(positions) + position - chunk.start)
             logit_rows.append(row)
             logit_indices.append(position + 1)
+        mask_rows += [NO_SLOT] * (len(chunk.logit_positions) - len(chunk.mask_rows))
+        mask_rows += chunk.mask_rows
         token_rows += [row] * len(span)
         positions += span
         slots += _slots(blocks, span, block_size)
@@ -50,6 +54,7 @@ def contents(chunks: Sequence[Chunk], block_size: int) -> dict[str, list[int]]:
         "slots": slots,
         "output_rows": output_rows,
         "logit_rows": logit_rows,
+        "mask_rows": mask_rows,
         "logit_indices": logit_indices,
         "table_rows": [chunk.row for chunk in chunks],
         "context_lengths": [chunk.end for chunk in chunks],

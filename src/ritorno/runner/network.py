@@ -147,6 +147,7 @@ class Network:
         view, tables = self._step_buffer.view, self._tables
         hidden = self._final_hidden_states(ops, tokens)
         rows, indices = view("logit_rows", tokens), view("logit_indices", tokens)
+        mask_rows = view("mask_rows", tokens)
         assert rows.live is not None
         results = self._results.counted_by(rows.live.total)
         for start in range(0, tokens, LOGIT_ROWS):
@@ -158,6 +159,8 @@ class Network:
                 tables.settings,
                 tables.history,
                 results.slice(*group),
+                tables.masks,
+                mask_rows.slice(*group),
             )
 
     def _final_hidden_states(self, ops: Ops, tokens: int) -> Buffer:

@@ -1,9 +1,10 @@
 """Runs scheduled steps: the encoder, then a drafter, then one replay of the target that goes from
 token ids to sampled token ids."""
 
+import functools
 from collections.abc import Callable, Sequence
 
-from ritorno.backends.interface import Backend
+from ritorno.backends.interface import Backend, HostArray
 from ritorno.backends.sampling import decode_logprobs, decode_tokens
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.step import Chunk, StepResult
@@ -95,6 +96,10 @@ class Runner:
                 mismatches.append(self._run(self.drafter, pieces, shape))
                 rows = [piece.row for piece in pieces if piece.logit_positions]
                 drafted.append((rows, self.drafter.read_results(pieces)))
+        sampled_drafts = functools.cache(lambda: _drafts_by_row(drafted))
+        self._tables.write_masks(
+            chunks, lambda chunk: chunk.draft_tokens or sampled_drafts()[chunk.row]
+        )
         mismatches.append(self._run(self.target, chunks, layout.shape_of(chunks, self.limits)))
         listed, read = self._logprobs_wanted(chunks), self.target.read_results(chunks)
 
@@ -106,11 +111,7 @@ class Runner:
                 if count is not None
             }
             state_lost = any(mismatch and mismatch.wrote_outside for mismatch in mismatches)
-            result = StepResult(decode_tokens(entries), logprobs, state_lost)
-            for rows, read_pass in drafted:
-                for row, token in zip(rows, decode_tokens(read_pass()), strict=True):
-                    result.drafts.setdefault(row, []).append(token)
-            return result
+            return StepResult(decode_tokens(entries), logprobs, state_lost, sampled_drafts())
 
         return collect
 
@@ -141,3 +142,13 @@ class Runner:
             self.load(
                 warm_up_chunks(key, self.limits, self._tables.spare_row), self.network(key.kind)
             )
+
+
+def _drafts_by_row(
+    passes: Sequence[tuple[list[int], Callable[[], HostArray]]],
+) -> dict[int, list[int]]:
+    drafts: dict[int, list[int]] = {}
+    for rows, read in passes:
+        for row, token in zip(rows, decode_tokens(read()), strict=True):
+            drafts.setdefault(row, []).append(token)
+    return drafts

@@ -1,5 +1,7 @@
 """What the device keeps for each running request, one row each, from step to step."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from ritorno.backends.buffers import DType
@@ -23,6 +25,9 @@ class RequestTables:
         rows = limits.max_num_seqs + 1
         self.history = backend.allocate(rows, limits.max_model_len, DType.INT32)
         self.blocks = backend.allocate(rows, limits.blocks_for(limits.max_model_len), DType.INT32)
+        mask_rows = limits.max_num_seqs * (limits.draft_tokens + 1)
+        self.masks = backend.allocate(mask_rows, -(-vocab_size // 32), DType.INT32)
+        """Of this step's logits that follow a grammar."""
         self.settings = backend.allocate(rows, SETTINGS_WORDS, DType.INT32)
 
     def update(self, chunk: Chunk) -> None:
@@ -41,3 +46,19 @@ class RequestTables:
         if chunk.new_blocks:
             known = len(chunk.blocks) - chunk.new_blocks
             write(self.blocks, np.array(chunk.blocks[known:], np.int32), chunk.row, known)
+
+    def write_masks(self, chunks: Sequence[Chunk], drafts: Callable[[Chunk], list[int]]) -> None:
+        """And note in each chunk which are its own. Only these chunks' drafts are waited for."""
+        masks: list[bytes] = []
+        for chunk in chunks:
+            request = self.requests[chunk.row]
+            if (
+                request.guide
+                and chunk.logit_positions
+                and chunk.logit_positions.stop >= len(request.prompt)
+            ):
+                own = request.guide.masks(drafts(chunk) if chunk.drafts else [])
+                chunk.mask_rows = range(len(masks), len(masks) + len(own))
+                masks += own
+        if masks:
+            self._backend.write(self.masks, np.frombuffer(b"".join(masks), np.int32))

@@ -1,5 +1,6 @@
 """Spends each step's token budget on running requests first, then on waiting ones."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class Scheduler:
         self.pool = BlockPool(limits.num_blocks)
         self.running: list[Sequence] = []  # Oldest first.
         self.waiting: deque[Sequence] = deque()
-        self.preemptions = 0
+        self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self._limits = limits
         self._prefix_caching = prefix_caching
         self.states = None if limits.state_snapshots is None else StatePlanner(limits)
@@ -101,6 +102,10 @@ class Scheduler:
         """Trust no cached state: recompute every running request, and forget every prefix."""
         while self.running:
             self._preempt_newest()
+        self.forget_prefixes()
+
+    def forget_prefixes(self) -> None:
+        """Running requests keep what they hold."""
         self.pool.forget_prefixes()
         if self.states:
             self.states.forget_snapshots()
@@ -145,6 +150,7 @@ class Scheduler:
         event = TokenEvent(request.id, token, logprobs, reason, sequence.cached_tokens or 0)
         event.draft_tokens = sequence.drafting.draft_tokens
         event.accepted_tokens = sequence.drafting.accepted_tokens
+        event.admitted_at = sequence.admitted_at
         if is_first and request.params.prompt_logprobs is not None:
             event.prompt_logprobs = sequence.prompt_logprobs
         if reason:
@@ -179,7 +185,9 @@ class Scheduler:
         if self.states:
             self.states.admit(sequence, cached_blocks)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.admitted_at = start, time.monotonic()
+            self.queried_tokens += sequence.length * self._prefix_caching
+            self.hit_tokens += start
         self.running.append(sequence)
         return Admission(sequence.request, sequence.tokens)
 

@@ -35,6 +35,7 @@ class Sequence:
         """The digest of the last snapshot that its decoding left."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.admitted_at = 0.0
         self.finished = False
         self._digests: list[bytes] = []
 
@@ -44,7 +45,8 @@ class Sequence:
 
     @property
     def awaits_last_token(self) -> bool:
-        return self.uncollected > 0 and self.length >= self.max_length
+        """Nothing follows it, or what may follow it is for a grammar to say."""
+        return self.uncollected > 0 and (self.length >= self.max_length or bool(self.request.guide))
 
     def digests(self, count: int, block_size: int) -> list[bytes]:
         """For the first `count` blocks at least, a digest of the salt and of all input so far."""
@@ -68,6 +70,10 @@ class Sequence:
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
+        if guide := self.request.guide:
+            guide.advance(token)
+            if guide.failed:
+                return "error"
         if token in self.request.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.max_length else None

@@ -2,93 +2,113 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from importlib import metadata, resources
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from ritorno.core.errors import ConfigError, RequestError, RitornoError
 from ritorno.core.fields import convert, refuse_unknown
 from ritorno.core.graph_config import CaptureSizes
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import RequestBuilder
-from ritorno.frontend.text_model import TextModel
 from ritorno.server.authentication import RequireApiKey
-from ritorno.server.chat import ChatAnswer
-from ritorno.server.completions import CompletionAnswer
 from ritorno.server.engine_client import EngineClient
 from ritorno.server.errors import error_response, json_response
-from ritorno.server.protocol import Body, ChatBody, CompletionBody, parse_body, parse_json
+from ritorno.server.profiling import Profiler, profiling_routes
+from ritorno.server.protocol import parse_json, read_body
 from ritorno.server.response import GeneratedResponse
-from ritorno.server.wire import Answer
+from ritorno.server.served_model import CHAT, COMPLETIONS, ServedModel
+from ritorno.server.tokens import token_routes
 
-MAX_BODY_BYTES = 64 << 20
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/style.css": ("style.css", "text/css"),
+    "/page/chat.js": ("chat.js", "text/javascript"),
+    "/page/graphs.js": ("graphs.js", "text/javascript"),
+    "/page/server.js": ("server.js", "text/javascript"),
+}
+_PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    names: Sequence[str]
-    root: str
-    max_model_len: int
-    text: TextModel
-    builder: RequestBuilder
-
-
-def create_app(model: ServedModel, client: EngineClient, api_key: str | None) -> FastAPI:
+def create_app(
+    model: ServedModel, client: EngineClient, api_key: str | None, profiler: Profiler | None = None
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    created = int(time.time())
     if api_key is not None:
-        app.add_middleware(RequireApiKey, api_key=api_key)
+        app.add_middleware(RequireApiKey, api_key=api_key, open_paths={"/health", *_PAGE_FILES})
     for kind in (RitornoError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.include_router(_openai_routes(model, client))
+    app.include_router(token_routes(model))
+    app.include_router(_operator_routes(client))
+    if profiler:
+        app.include_router(profiling_routes(profiler, client))
+    for path, file in _PAGE_FILES.items():
+        app.get(path)(_page_file(*file))
+    return app
 
-    async def generate(
-        request: Request,
-        kind: type[Body],
-        make_answer: Callable[[Body, TextModel, RequestBuilder], Answer],
-    ) -> Response:
-        def prepare(data: bytes) -> Answer:
-            body = parse_body(data, kind)
-            if body.model and body.model not in model.names:
-                message = f"the model {body.model!r} is not served here; {model.names[0]!r} is"
-                raise RequestError(message, "model", "model_not_found", status=404)
-            return make_answer(body, model.text, model.builder)
 
-        answer = await asyncio.to_thread(prepare, await _read_body(request))
-        return GeneratedResponse(client, answer, answer.body.model or model.names[0])
+def _openai_routes(model: ServedModel, client: EngineClient) -> APIRouter:
+    router, created = APIRouter(), int(time.time())
 
-    @app.post("/v1/completions")
+    async def generate(request: Request, route: str) -> Response:
+        client.require_room()  # Before the work of preparing it.
+        data = await read_body(request)
+        return GeneratedResponse(
+            client, await asyncio.to_thread(lambda: model.answer(route, parse_json(data)))
+        )
+
+    @router.post(COMPLETIONS)
     async def completions(request: Request) -> Response:
-        return await generate(request, CompletionBody, CompletionAnswer)
+        return await generate(request, COMPLETIONS)
 
-    @app.post("/v1/chat/completions")
+    @router.post(CHAT)
     async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatBody, ChatAnswer)
+        return await generate(request, CHAT)
 
-    @app.get("/v1/models")
+    @router.get("/v1/models")
     async def models() -> Response:
         card = {
             "object": "model",
             "created": created,
             "owned_by": "ritorno",
             "root": model.root,
-            "max_model_len": model.max_model_len,
+            "max_model_len": model.builder.max_model_len,
         }
         return json_response({"object": "list", "data": [{"id": n} | card for n in model.names]})
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=503 if client.error else 200)
+    return router
 
-    @app.get("/graphs")
+
+def _operator_routes(client: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        return Response(status_code=503 if client.error or client.is_draining else 200)
+
+    @router.get("/version")
+    async def version() -> Response:
+        return json_response({"version": metadata.version("ritorno")})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(client.metrics.render(), media_type="text/plain; version=0.0.4")
+
+    @router.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        await client.call(Engine.forget_prefixes)
+        return json_response({"success": True})
+
+    @router.get("/graphs")
     async def graphs() -> Response:
         return json_response(await client.call(Engine.graph_report))
 
-    @app.post("/graphs/recapture")
+    @router.post("/graphs/recapture")
     async def recapture(request: Request) -> Response:
-        body, key = parse_json(await _read_body(request)), "cudagraph_capture_sizes"
+        body = await asyncio.to_thread(parse_json, await read_body(request))
+        key = "cudagraph_capture_sizes"
         try:
             refuse_unknown(body, [key], "key")
             sizes = convert(body.get(key), CaptureSizes, key)
@@ -96,20 +116,16 @@ def create_app(model: ServedModel, client: EngineClient, api_key: str | None) ->
         except ConfigError as problem:
             raise RequestError(str(problem), key) from None
 
-    return app
+    return router
+
+
+def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    async def send() -> Response:
+        content = (resources.files("ritorno.server") / "page" / name).read_bytes()
+        return Response(content, media_type=media_type, headers=_PAGE_POLICY)
+
+    return send
 
 
 async def _handle_error(request: Request, problem: Exception) -> Response:
     return error_response(problem)
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise RequestError(f"the body is over {MAX_BODY_BYTES:,} bytes", status=413)
-    except ClientDisconnect:
-        raise RequestError("the client left before it had sent the body") from None
-    return bytes(body)

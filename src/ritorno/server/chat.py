@@ -1,13 +1,16 @@
 """/v1/chat/completions."""
 
+import uuid
 from dataclasses import replace
 
 from ritorno.core.errors import RequestError
 from ritorno.core.sampling_params import MAX_TOP_LOGPROBS
 from ritorno.frontend.chat_messages import plain_content
 from ritorno.frontend.reply import Delta
+from ritorno.frontend.reply_parts import CALL_PARSERS, THINK_START, ReplySplitter, ToolCall
 from ritorno.frontend.requests import RequestBuilder
 from ritorno.frontend.text_model import TextModel
+from ritorno.server import tools
 from ritorno.server.protocol import ChatBody
 from ritorno.server.wire import Answer, Json, finite
 
@@ -17,30 +20,39 @@ class ChatAnswer(Answer):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, text: TextModel, builder: RequestBuilder) -> None:
-        if body.tools and body.tool_choice != "none":
-            raise RequestError("tools are not supported, unless tool_choice is none", "tools")
+    def __init__(
+        self, body: ChatBody, model: str, text: TextModel, builder: RequestBuilder
+    ) -> None:
         if not 0 <= body.top_logprobs <= MAX_TOP_LOGPROBS:
             raise RequestError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        params = text.params(
-            **body.sampling(), logprobs=body.top_logprobs if body.logprobs else None
-        )
-        variables = {
-            "add_generation_prompt": body.add_generation_prompt,
-            "tools": body.tools or None,
-            **body.chat_template_kwargs,
-        }
+        sampling = body.sampling() | {"logprobs": body.top_logprobs if body.logprobs else None}
+        form = tools.call_format(body, text.tool_call_parser)
+        if form and (grammar := tools.forced_grammar(body, form, text.tokenizer)):
+            # A forced call leaves no content for another constraint to hold.
+            sampling["structured_outputs"] = {"grammar": grammar}
+        params = text.params(**sampling)
         prompt = text.chat_prompt(
             body.messages,
             builder.max_model_len,
-            variables,
-            body.add_special_tokens,
+            body.variables(),
+            bool(body.add_special_tokens),
             body.mm_processor_kwargs,
         )
         requests = builder.build(replace(prompt, cache_salt=body.cache_salt), params, must_fit=True)
-        super().__init__(body, text.replies(requests), text.tokenizer)
+        reasons = text.reasoning_parser is not None
+        super().__init__(
+            body, model, text.replies(requests, keeps_markers=bool(form) or reasons), text.tokenizer
+        )
+
+        is_thinking = reasons and (prompt.text or "").rstrip().endswith(THINK_START)
+        self._splitters = [
+            ReplySplitter(CALL_PARSERS[form]() if form else None, reasons, is_thinking)
+            for _ in requests
+        ]
+        self._calls_sent = [0] * len(requests)
+        self._one_call_only = not body.parallel_tool_calls
         self._wants_logprobs = body.logprobs
         last = body.messages[-1]
         # As in vLLM, echo repeats the last message if the reply continues in its role.
@@ -48,10 +60,22 @@ class ChatAnswer(Answer):
         body.messages.clear()  # The request may queue for long, and its images' text is large.
 
     def choice(self, index: int, delta: Delta, is_first: bool) -> Json:
-        message = {"content": delta.text}
+        parts = self._splitters[index].feed(delta.text, is_last=delta.finish_reason is not None)
+        message: Json = {"content": parts.content}
         if is_first:
-            message = {"role": "assistant", "content": self._echo + delta.text}
+            message = {"role": "assistant", "content": self._echo + parts.content}
+        if parts.reasoning:
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        if (
+            calls := parts.calls[: 1 - self._calls_sent[index]]
+            if self._one_call_only
+            else parts.calls
+        ):
+            message["tool_calls"] = [self._call(index, call) for call in calls]
+            message["content"] = message["content"] or None
         fields = self.ending(index, delta)
+        if delta.finish_reason == "stop" and self._calls_sent[index]:
+            fields["finish_reason"] = "tool_calls"
         fields["delta" if self.body.stream else "message"] = message
         fields["logprobs"] = None
         if self._wants_logprobs:
@@ -65,6 +89,15 @@ class ChatAnswer(Answer):
 
     def response_fields(self) -> Json:
         return self.prompt_fields(self.replies[0])
+
+    def _call(self, index: int, call: ToolCall) -> Json:
+        fields: Json = {"index": self._calls_sent[index]} if self.body.stream else {}
+        self._calls_sent[index] += 1
+        return fields | {
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": vars(call),
+        }
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

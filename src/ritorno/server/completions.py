@@ -19,7 +19,9 @@ class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, text: TextModel, builder: RequestBuilder) -> None:
+    def __init__(
+        self, body: CompletionBody, model: str, text: TextModel, builder: RequestBuilder
+    ) -> None:
         sampling = body.sampling() | {"logprobs": body.logprobs}
         if body.token_limit is None:
             sampling["max_tokens"] = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
@@ -43,7 +45,7 @@ class CompletionAnswer(Answer):
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else text.tokenizer.decode(tokens)
                 self._echoes += [echo] * params.n
-        super().__init__(body, text.replies(requests), text.tokenizer)
+        super().__init__(body, model, text.replies(requests), text.tokenizer)
         self._listed = body.logprobs
         self._offsets = [0] * len(requests)
 

@@ -1,6 +1,7 @@
 """The event loop's side of the engine thread."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -10,6 +11,7 @@ from ritorno.core.messages import TokenEvent
 from ritorno.engine.engine import Engine
 from ritorno.engine.thread import EngineThread
 from ritorno.frontend.reply import Delta, Reply
+from ritorno.server.metrics import Metrics
 
 T = TypeVar("T")
 
@@ -24,6 +26,9 @@ class Generation:
         self.replies = replies
         # The choices of one prompt share its images.
         self.pixel_bytes = sum(len(item.pixels) for item in replies[0].request.images)
+        self.arrived = time.monotonic()
+        self.token_times: list[float | None] = [None] * len(replies)
+        """Of each choice's last."""
         self._unfinished = len(replies)
         self._ready: deque[tuple[int, Delta]] = deque()
         self._changed = asyncio.Event()
@@ -53,7 +58,9 @@ class Generation:
 class EngineClient:
     """Must be made, and used, on the event loop."""
 
-    def __init__(self, engine: Engine, on_failure: Callable[[], object]) -> None:
+    def __init__(self, engine: Engine, model_name: str, on_failure: Callable[[], object]) -> None:
+        self.metrics = Metrics(engine, model_name)
+        self.is_draining = False
         self.error: EngineError | None = None
         self._on_failure = on_failure
         self._capacity = MAX_QUEUED_REQUESTS + engine.limits.max_num_seqs
@@ -65,11 +72,24 @@ class EngineClient:
             on_failure=lambda problem: loop.call_soon_threadsafe(self._fail, problem),
         )
 
-    def start(self, replies: Sequence[Reply]) -> Generation:
+    def require_room(self, requests: int = 1) -> None:
         if self.error:
             raise self.error
-        if len(self._choices) + len(replies) > self._capacity:
+        if self.is_draining:
+            raise RequestError("the server is shutting down", status=503)
+        if len(self._choices) + requests > self._capacity:
             raise RequestError(f"the queue of {MAX_QUEUED_REQUESTS:,} requests is full", status=503)
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more requests, and give the running ones so long to finish."""
+        self.is_draining = True
+        deadline = time.monotonic() + seconds
+        while self._choices and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._end_all(EngineError("the server shut down before the reply was finished"))
+
+    def start(self, replies: Sequence[Reply]) -> Generation:
+        self.require_room(len(replies))
         generation = Generation(replies)
         if generation.pixel_bytes:
             unfinished = {other for other, _ in self._choices.values()}
@@ -85,6 +105,7 @@ class EngineClient:
         for reply in generation.replies:
             if self._choices.pop(reply.request.id, None):
                 self._thread.abort(reply.request.id)
+                self.metrics.count_end("abort")
         generation.end()
 
     async def call(self, function: Callable[[Engine], T]) -> T:
@@ -101,7 +122,9 @@ class EngineClient:
             if event.request_id not in self._choices:
                 continue  # Aborted while its step ran.
             generation, index = self._choices[event.request_id]
-            delta = generation.replies[index].add(event)
+            reply, times = generation.replies[index], generation.token_times
+            delta = reply.add(event)
+            times[index] = self.metrics.count_event(reply, event, generation.arrived, times[index])
             generation.put(index, delta)
             if delta.finish_reason:
                 del self._choices[event.request_id]
@@ -110,7 +133,10 @@ class EngineClient:
 
     def _fail(self, problem: Exception) -> None:
         self.error = EngineError(f"the engine failed: {problem}")
-        for generation, _ in self._choices.values():
-            generation.end(self.error)
-        self._choices.clear()
+        self._end_all(self.error)
         self._on_failure()
+
+    def _end_all(self, error: EngineError) -> None:
+        for generation, _ in self._choices.values():
+            generation.end(error)
+        self._choices.clear()

@@ -1,8 +1,6 @@
 """Sends an answer as it is generated, whole or as server-sent events."""
 
 import asyncio
-import time
-import uuid
 
 import msgspec
 from starlette.responses import Response
@@ -26,16 +24,10 @@ def _frame(content: Json) -> bytes:
 class GeneratedResponse(Response):
     """However it ends, by a disconnect too, its requests are aborted."""
 
-    def __init__(self, client: EngineClient, answer: Answer, model_name: str) -> None:
+    def __init__(self, client: EngineClient, answer: Answer) -> None:
         super().__init__()
         self._client = client
         self._answer = answer
-        self._envelope = {
-            "id": f"{answer.id_prefix}-{uuid.uuid4().hex}",
-            "object": answer.chunk_object if answer.body.stream else answer.whole_object,
-            "created": int(time.time()),
-            "model": model_name,
-        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -64,15 +56,8 @@ class GeneratedResponse(Response):
                 pass
         except EngineError as problem:
             return error_response(problem)
-        return await asyncio.to_thread(self._render_whole)  # Log probabilities can be megabytes.
-
-    def _render_whole(self) -> Response:
-        answer = self._answer
-        wholes = [reply.whole() for reply in answer.replies]
-        choices = [answer.choice(index, whole, True) for index, whole in enumerate(wholes)]
-        usage = answer.usage(sum(len(whole.tokens) for whole in wholes))
-        content = {"choices": choices, "usage": usage}
-        return json_response(self._envelope | content | answer.response_fields())
+        # Log probabilities can be megabytes.
+        return await asyncio.to_thread(lambda: json_response(self._answer.whole()))
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         answer, options = self._answer, self._answer.body.stream_options
@@ -86,7 +71,7 @@ class GeneratedResponse(Response):
                 for index, delta in deltas:
                     tokens += len(delta.tokens)
                     choice = answer.choice(index, delta, index not in begun)
-                    chunk = self._envelope | {"choices": [choice]}
+                    chunk = answer.envelope | {"choices": [choice]}
                     if index == 0 and index not in begun:
                         chunk |= answer.response_fields()
                     if options.continuous_usage_stats:
@@ -97,7 +82,7 @@ class GeneratedResponse(Response):
                     {"type": "http.response.body", "body": b"".join(frames), "more_body": True}
                 )
             if options.include_usage:
-                ending = _frame(self._envelope | {"choices": [], "usage": answer.usage(tokens)})
+                ending = _frame(answer.envelope | {"choices": [], "usage": answer.usage(tokens)})
         except EngineError as problem:
             ending = _frame(describe(problem)[1])
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})

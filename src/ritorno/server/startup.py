@@ -7,11 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.engine.engine import Engine
 from ritorno.engine.startup import load_engine, locate_checkpoint
+
+if TYPE_CHECKING:
+    from ritorno.server.served_model import ServedModel
 
 # The engine's thread takes the interpreter back after each step, and waits this long if it is busy.
 _SWITCH_INTERVAL_SECONDS = 0.0002
@@ -24,31 +28,45 @@ class ServerOptions:
     model_names: Sequence[str]
     api_key: str | None
     shutdown_timeout: int
+    profiler_config: str | None = None
 
 
 def run_server(config: EngineConfig, options: ServerOptions) -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     gc.disable()  # Until serving starts: nearly all that is made before then is kept.
     with _bind(options.host, options.port) as listener:
-        folder = locate_checkpoint(config)
-        loading = _in_background(lambda: load_engine(config, folder))
 
-        from ritorno.frontend.text_model import TextModel
-        from ritorno.server.app import ServedModel
+        def import_the_rest() -> None:
+            import ritorno.server.http  # noqa: F401
+
+        profiler = None
+        if options.profiler_config is not None:
+            from ritorno.server.profiling import Profiler
+
+            profiler = Profiler.parse(options.profiler_config)
+        engine, model = load_served_model(config, options.model_names, import_the_rest)
+
         from ritorno.server.http import serve_http
 
-        try:
-            text = TextModel(config, folder)
-        finally:
-            engine = loading.result()
-        model = ServedModel(
-            names=options.model_names or [config.model],
-            root=config.model,
-            max_model_len=engine.limits.max_model_len,
-            text=text,
-            builder=text.request_builder(engine),
-        )
-        serve_http(engine, model, listener, options.api_key, options.shutdown_timeout)
+        serve_http(engine, model, listener, options.api_key, options.shutdown_timeout, profiler)
+
+
+def load_served_model(
+    config: EngineConfig, names: Sequence[str], meanwhile: Callable[[], None] = lambda: None
+) -> tuple[Engine, "ServedModel"]:
+    folder = locate_checkpoint(config)
+    loading = _in_background(lambda: load_engine(config, folder))
+    try:
+        from ritorno.frontend.text_model import TextModel
+        from ritorno.server.served_model import ServedModel
+
+        meanwhile()
+        text = TextModel(config, folder)
+    finally:
+        engine = loading.result()
+    return engine, ServedModel(
+        names or [config.model], config.model, text, text.request_builder(engine)
+    )
 
 
 def _bind(host: str, port: int) -> socket.socket:

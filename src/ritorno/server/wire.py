@@ -1,5 +1,7 @@
 """What the two completion routes share in turning replies into JSON."""
 
+import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -27,11 +29,24 @@ class Answer(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, body: GenerationBody, replies: Sequence[Reply], tokenizer: Tokenizer
+        self, body: GenerationBody, model: str, replies: Sequence[Reply], tokenizer: Tokenizer
     ) -> None:
         self.body = body
         self.replies = replies
         self.tokenizer = tokenizer
+        self.envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> Json:
+        """The response, once its replies have finished."""
+        wholes = [reply.whole() for reply in self.replies]
+        choices = [self.choice(index, whole, True) for index, whole in enumerate(wholes)]
+        usage = self.usage(sum(len(whole.tokens) for whole in wholes))
+        return self.envelope | {"choices": choices, "usage": usage} | self.response_fields()
 
     @abstractmethod
     def choice(self, index: int, delta: Delta, is_first: bool) -> Json:

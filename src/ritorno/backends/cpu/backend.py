@@ -109,6 +109,9 @@ class CpuBackend:
     def run(self, programs: Sequence[_native.Program]) -> None:
         self._pool.run(programs)
 
+    def set_profiling(self, on: bool) -> None:
+        """A CPU has no profiler of its own."""
+
     def time(self, programs: Sequence[_native.Program]) -> list[float]:
         return self._pool.time(programs)
 

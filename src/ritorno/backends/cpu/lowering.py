@@ -234,6 +234,8 @@ def _sample(op: launches.Sample, scratch: int) -> Call:
         *row_fields(op.settings),
         *row_fields(op.history),
         *row_fields(op.out),
+        op.mask_rows.address if op.mask_rows else 0,
+        *row_fields(op.masks),
         scratch,
     )
 

@@ -143,6 +143,11 @@ class CudaBackend:
             for program in programs:
                 program.run()
 
+    def set_profiling(self, on: bool) -> None:
+        if isinstance(self._queue, GpuQueue):
+            switch: Work = torch.cuda.profiler.start if on else torch.cuda.profiler.stop
+            switch()
+
     def time(self, programs: Sequence[Program]) -> list[float]:
         with self._queue.active():
             # Each as a graph, or the time would be that of launching it from Python.

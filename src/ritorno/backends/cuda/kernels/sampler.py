@@ -121,6 +121,24 @@ def _adjust(
 
 
 @triton.jit
+def _apply_mask(
+    scores: tl.tensor, mask: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """An allowed token outranks every other, even if it is a barred stop token."""
+    for first in range(0, VOCABULARY, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        bits = tl.load(mask + tokens // 32, mask=tokens < VOCABULARY, other=0) >> tokens % 32
+        values = tl.maximum(load_scores(scores, tokens, VOCABULARY), -1e37)
+        tl.debug_barrier()
+        tl.store(
+            scores + tokens,
+            tl.where(bits & 1 != 0, values, float("-inf")),
+            mask=tokens < VOCABULARY,
+        )
+    tl.debug_barrier()
+
+
+@triton.jit
 def _draw(
     gaps: tl.tensor,
     noisy: tl.tensor,
@@ -202,6 +220,8 @@ def sample(
     indices: tl.tensor,
     all_settings: tl.tensor,
     histories: tl.tensor,
+    masks: tl.tensor,
+    mask_rows: tl.tensor,
     scratch: tl.tensor,
     VOCABULARY: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -236,6 +256,10 @@ def sample(
             VOCABULARY,
             BLOCK,
         )
+        if masks is not None:
+            mask_row = tl.load(mask_rows + row).to(tl.int64)
+            if mask_row >= 0:
+                _apply_mask(scores, masks + mask_row * ((VOCABULARY + 31) // 32), VOCABULARY, BLOCK)
         peak, token = best_after(scores, float("inf"), -1, VOCABULARY, BLOCK)
         if _load_float(settings + _TEMPERATURE) > 0:
             token = _draw(scores, spare, peak, settings, index, VOCABULARY, BLOCK)

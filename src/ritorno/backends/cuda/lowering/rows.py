@@ -126,6 +126,8 @@ def sample(op: launches.Sample, device: Resources) -> list[Call]:
         **shared,
         all_logits=op.logits,
         all_settings=op.settings,
+        masks=op.masks,
+        mask_rows=op.mask_rows,
         scratch=device.scratch(2 * count, vocabulary, DType.FLOAT32),
         VOCABULARY=vocabulary,
         STRIDE=stride_of(op.logits),

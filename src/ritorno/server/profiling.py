@@ -1,0 +1,67 @@
+"""/start_profile and /stop_profile."""
+
+import asyncio
+import logging
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from fastapi import APIRouter, Response
+
+from ritorno.core.errors import ConfigError, RequestError
+from ritorno.core.fields import convert, json_object, refuse_unknown
+from ritorno.engine.engine import Engine
+from ritorno.graphs.timeline import Timeline
+from ritorno.server.engine_client import EngineClient
+from ritorno.server.errors import json_response
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Profiler:
+    folder: Path
+    marks_device: bool
+
+    @classmethod
+    def parse(cls, given: str) -> "Profiler":
+        keys = json_object(given, "--profiler-config")
+        refuse_unknown(keys, ["profiler", "torch_profiler_dir"], "key of --profiler-config")
+        name = convert(keys.get("profiler"), Literal["torch", "cuda"], "profiler")
+        folder = Path(convert(keys.get("torch_profiler_dir", "."), str, "torch_profiler_dir"))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as problem:
+            raise ConfigError(f"cannot make {folder}: {problem.strerror}") from None
+        return cls(folder.resolve(), marks_device=name == "cuda")
+
+
+def profiling_routes(profiler: Profiler, client: EngineClient) -> APIRouter:
+    router = APIRouter()
+
+    def switch(engine: Engine, timeline: Timeline | None) -> Timeline | None:
+        executor = engine.runner.executor
+        if bool(executor.timeline) == bool(timeline):
+            raise RequestError(f"{'a' if timeline else 'no'} profile is running", status=409)
+        if profiler.marks_device:
+            engine.runner.backend.set_profiling(timeline is not None)
+        ended, executor.timeline = executor.timeline, timeline
+        return ended
+
+    @router.post("/start_profile")
+    async def start() -> Response:
+        await client.call(lambda engine: switch(engine, Timeline()))
+        return Response()
+
+    @router.post("/stop_profile")
+    async def stop() -> Response:
+        timeline = await client.call(lambda engine: switch(engine, None))
+        assert timeline
+        path = profiler.folder / f"ritorno-{uuid.uuid4().hex[:12]}.trace.json"
+        await asyncio.to_thread(lambda: path.write_bytes(msgspec.json.encode(timeline.trace())))
+        logger.info("wrote the trace %s", path)
+        return json_response({"trace": str(path)})
+
+    return router

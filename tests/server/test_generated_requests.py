@@ -1,0 +1,63 @@
+"""Seeded requests, well and badly formed, that schemathesis makes from the bodies' schemas."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+
+from ritorno.server import protocol
+from tests.support.client import fetch
+
+BODIES = {
+    "/v1/completions": protocol.CompletionBody,
+    "/v1/chat/completions": protocol.ChatBody,
+    "/tokenize": protocol.TokenizeBody,
+    "/detokenize": protocol.DetokenizeBody,
+}
+VALID = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+QUICK = {"suppress_health_check": [*HealthCheck]}
+
+
+def operation(route):
+    body = BODIES[route].model_json_schema(ref_template="#/components/schemas/{model}")
+    post = {"requestBody": {"required": True, "content": {"application/json": {"schema": body}}}}
+    document = {
+        "openapi": "3.1.0",
+        "info": {"title": "Ritorno", "version": "1"},
+        "components": {"schemas": body.pop("$defs", {})},
+        "paths": {route: {"post": post | {"responses": {"200": {"description": "Done"}}}}},
+    }
+    return schemathesis.openapi.from_dict(document)[route]["POST"]
+
+
+@pytest.mark.parametrize("mode", [*GenerationMode], ids=lambda mode: mode.value)
+@pytest.mark.parametrize("route", [*BODIES])
+def test_no_body_gets_a_500(url, route, mode):
+    @settings(max_examples=25, **QUICK)
+    @given(operation(route).as_strategy(generation_mode=mode))
+    def ask(case):
+        assert case.call(base_url=url, timeout=60).status_code in (200, 400, 404)
+
+    ask()
+
+
+KEYS = "role content type text name function parameters arguments tool_calls json regex schema"
+WORDS = st.sampled_from([*KEYS.split(), "user", "assistant", "tool", "required", "json_schema"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@pytest.mark.parametrize("route", [*BODIES][:2])
+def test_no_odd_value_in_a_valid_request_gets_a_500(url, route):
+    """Wholly random bodies are nearly all refused at their first field."""
+
+    @settings(max_examples=600, **QUICK)
+    @given(st.dictionaries(st.sampled_from([*BODIES[route].model_fields]), VALUES, max_size=2))
+    def ask(changes):
+        assert fetch(url + route, VALID | changes)[0] in (200, 400, 404)
+
+    ask()
