@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 # The tests also run the BF16 kernels over plain AVX-512, for processors without the instruction.
 TEST_BUILD := --config-settings=cmake.define.RITORNO_EMULATE_BF16=ON
 
-.PHONY: install serve test lint format check-install check-kernels check-memory check-races clean
+.PHONY: install serve test lint format check-install check-kernels check-memory check-races check-arm clean
 
 install: .venv/installed
 
@@ -53,6 +53,9 @@ check-races:
 	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Icsrc -o build/thread_pool_races \
 	  tests/native/thread_pool_races.cpp csrc/thread_pool.cpp
 	build/thread_pool_races
+
+check-arm: .venv/installed-for-tests
+	tests/native/check_arm.sh
 
 clean:
 	rm -rf .venv build dist

@@ -9,7 +9,8 @@
 
 namespace ritorno {
 
-using std::int32_t, std::int64_t, std::uint16_t, std::uint32_t, std::uint64_t;
+using std::int8_t, std::int16_t, std::int32_t, std::int64_t;
+using std::uint8_t, std::uint16_t, std::uint32_t, std::uint64_t;
 
 // Private to one worker, for a tile's intermediate values. Nothing in it outlives a tile.
 inline constexpr std::size_t kWorkspaceBytes = 1 << 20;

@@ -19,6 +19,8 @@ constexpr int kPausesPerYield = 256;
 void pause() {
 #ifdef __x86_64__
   _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
 #endif
 }
 

@@ -1,6 +1,6 @@
 // output[row] = scale * the column of a PackedMatrix that tokens[row] names, so tied weights exist
 // once.
-#include "kernels/packed_matrix.h"
+#include "kernels/strips.h"
 
 namespace ritorno::RITORNO_ISA {
 namespace {
@@ -15,6 +15,59 @@ struct Arguments {
   Rows<float> output;
 };
 
+struct Column {
+  int64_t panel;
+  int v;
+  int lane;
+};
+
+template <class Format>
+const std::byte* step_at(const Layout<Format>& table, Column column, int64_t step) {
+  return table.step(column.panel, step / Format::kDepth,
+                    step % Format::kDepth / (Format::kDepth / kPlanes));
+}
+
+template <class Format>
+float weight_at(const Layout<Plain<Format>>& table, Column column, int64_t step) {
+  const auto* cells =
+      reinterpret_cast<const typename Format::Stored*>(step_at(table, column, step));
+  return Format::widen(cells[column.v * kCell + Format::place(step % 2, column.lane)]);
+}
+
+float weight_at(const Layout<Packed12>& table, Column column, int64_t step) {
+  const Shorts base = Shorts{} + uint16_t(table.side<Packed12::Side>(column.panel)->base);
+  const Words cell = Packed12::cell(step_at(table, column, step), column.v, base);
+  return BFloat16::decode(cell, step % 2)[column.lane];
+}
+
+float weight_at(const Layout<Float8>& table, Column column, int64_t step) {
+  const float* scales =
+      table.side<float>(column.panel) + step / kChunk / Float8::kGroupChunks * kPanelColumns;
+  const Halves cell = Float8::cell(step_at(table, column, step), column.v);
+  return Float8::Cells::decode(cell, step % 2)[column.lane] *
+         scales[column.v * kLanes + column.lane];
+}
+
+template <int Bits>
+float weight_at(const Layout<Integers<Bits>>& table, Column column, int64_t step) {
+  using Format = Integers<Bits>;
+  const uint32_t codes = load<uint32_t>(step_at(table, column, step) +
+                                        Format::vector_offset(column.v) + 4 * column.lane);
+  const uint32_t code = codes >> Format::shift(step % 4, column.v) & ((1 << Bits) - 1);
+  const uint16_t* scales =
+      table.template side<uint16_t>(column.panel) + step / Format::kDepth * kCell;
+  return int8_t(code - Format::kOffset) *
+         BFloat16::widen(scales[BFloat16::place(column.v, column.lane)]);
+}
+
+void restore_misses(const Layout<Packed12>& table, Column column, float* output) {
+  const auto* miss = table.misses() + table.side<Packed12::Side>(column.panel)->first_miss;
+  for (; miss->place != Packed12::kNoMoreMisses; ++miss) {
+    if (int(miss->place % kPanelStep / 2) != column.v * kLanes + column.lane) continue;
+    output[miss->place / kPanelStep * 2 + miss->place % 2] = BFloat16::widen(miss->bits);
+  }
+}
+
 void embed_row(const Arguments& arguments, int64_t row, const Worker&) {
   const PackedMatrix& table = arguments.table;
   if (arguments.override_rows && arguments.override_rows[row] >= 0) {
@@ -22,17 +75,16 @@ void embed_row(const Arguments& arguments, int64_t row, const Worker&) {
                 arguments.output[row]);
     return;
   }
-  const int64_t token = arguments.tokens[row], plane = table.plane_elements();
-  const int lane = table.column_lane(token);
-  with_format(table.format, [&]<class Format>(Format) {
-    const auto* cells =
-        static_cast<const typename Format::Stored*>(table.data) + table.column_cell(token);
-    for (int64_t step = 0; step < table.depth; ++step) {
-      const auto* cell = cells + step % kChunk / 2 * plane + step / kChunk * kPanelStep;
-      arguments.output[row][step] =
-          Format::widen(cell[Format::place(step % 2, lane)]) * float(arguments.scale);
-    }
+  const int64_t token = arguments.tokens[row], vector = table.vector_of(token);
+  float* output = arguments.output[row];
+  with_weight_format(table.format, [&]<class Format>(Format) {
+    const Layout<Format> layout(table);
+    const Column column{vector / 2, int(vector % 2), table.lane_of(token)};
+    for (int64_t step = 0; step < table.depth; ++step)
+      output[step] = weight_at(layout, column, step);
+    if constexpr (std::is_same_v<Format, Packed12>) restore_misses(layout, column, output);
   });
+  for (int64_t step = 0; step < table.depth; ++step) output[step] *= float(arguments.scale);
 }
 
 }  // namespace

@@ -50,9 +50,10 @@ struct BFloat16 {
 #endif
 
   static constexpr int place(int half, int lane) { return 2 * lane + half; }
-  static Floats decode(const Stored* cell, int half) {
-    const Words pairs = load<Words>(cell);
-    return Floats(half ? pairs & 0xffff0000u : pairs << 16);
+  static Words pairs(const Stored* cell) { return load<Words>(cell); }
+  static Words pairs(Words cell) { return cell; }
+  static Floats decode(auto cell, int half) {
+    return Floats(half ? pairs(cell) & 0xffff0000u : pairs(cell) << 16);
   }
   static void encode(Stored* target, Floats values) {
     const Words bits = Words(values);

@@ -12,8 +12,8 @@
 
 namespace ritorno::RITORNO_ISA {
 
-// `cell(chunk, pair, vector)` locates the right-hand side; `fetch_ahead(chunk, pair)` asks for
-// memory that the caller will need later. With `resume`, sums start from their stored values.
+// `cell(chunk, pair, vector)` locates or loads the right-hand side; `fetch_ahead(chunk, pair)` asks
+// for memory that the caller will need later. With `resume`, sums start from their stored values.
 template <class Format, int Height, int Vectors, class Cell, class FetchAhead>
 [[gnu::always_inline]] inline void multiply_tile(const typename Format::Operand* left,
                                                  int64_t chunks, Cell cell, FetchAhead fetch_ahead,
@@ -35,7 +35,7 @@ template <class Format, int Height, int Vectors, class Cell, class FetchAhead>
       if constexpr (std::is_same_v<typename Format::Operand, uint16_t>) {
         Words right[Vectors];
 #pragma GCC unroll 16
-        for (int v = 0; v < Vectors; ++v) right[v] = load<Words>(cell(chunk, pair, v));
+        for (int v = 0; v < Vectors; ++v) right[v] = Format::pairs(cell(chunk, pair, v));
 #pragma GCC unroll 16
         for (int row = 0; row < Height; ++row) {
           const Words factors = Words{} + load<uint32_t>(left + row * kChunk + 2 * pair);
@@ -47,13 +47,18 @@ template <class Format, int Height, int Vectors, class Cell, class FetchAhead>
         continue;
       }
 #endif
+      decltype(cell(chunk, pair, 0)) cells[Vectors];
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
         // Makes the compiler load a cell twice, where keeping it in a register would spill a sum.
         asm volatile("" ::: "memory");
         Floats right[Vectors];
 #pragma GCC unroll 16
-        for (int v = 0; v < Vectors; ++v) right[v] = Format::decode(cell(chunk, pair, v), half);
+        for (int v = 0; v < Vectors; ++v) {
+          if (half == 0 || std::is_pointer_v<decltype(cell(chunk, pair, 0))>)
+            cells[v] = cell(chunk, pair, v);
+          right[v] = Format::decode(cells[v], half);
+        }
 #pragma GCC unroll 16
         for (int row = 0; row < Height; ++row) {
           const Floats factor = broadcast(left[row * kChunk + 2 * pair + half]);

@@ -1,4 +1,4 @@
-// Copies rows of a checkpoint's [outputs, depth] tensor into a zeroed PackedMatrix.
+// Copies rows of a checkpoint's [outputs, depth] tensor into a zeroed, plain PackedMatrix.
 #include "kernels/packed_matrix.h"
 
 namespace ritorno::RITORNO_ISA {
@@ -28,7 +28,8 @@ template <class Source, class Format>
 void pack_rows(const Arguments& arguments, int64_t first_row, int64_t rows) {
   using Stored = typename Format::Stored;
   const PackedMatrix& matrix = arguments.matrix;
-  const int64_t depth = matrix.depth, plane = matrix.plane_elements();
+  const Layout<Plain<Format>> layout(matrix);
+  const int64_t depth = matrix.depth, plane = layout.plane_bytes / sizeof(Stored);
   const auto* source =
       static_cast<const typename Source::Stored*>(arguments.source) + first_row * depth;
   constexpr int kSecondHalf = Format::place(1, 0);
@@ -36,8 +37,9 @@ void pack_rows(const Arguments& arguments, int64_t first_row, int64_t rows) {
   Stored* columns[kLanes];
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t column = arguments.first_column + first_row + row;
-    columns[row] = static_cast<Stored*>(matrix.data) + matrix.column_cell(column) +
-                   Format::place(0, matrix.column_lane(column));
+    const int64_t vector = matrix.vector_of(column);
+    columns[row] = reinterpret_cast<Stored*>(layout.step(vector / 2, 0)) + vector % 2 * kCell +
+                   Format::place(0, matrix.lane_of(column));
   }
   for (int64_t step = 0; step < depth; step += 2) {
     const int64_t cell = step % kChunk / 2 * plane + step / kChunk * kPanelStep;

@@ -1,17 +1,15 @@
 // A weight matrix as the kernels store it.
 //
-// Layout: [pair of a chunk][panel][chunk][2 cells]. A panel is two vectors of output columns; in a
-// gated matrix, a vector of gate columns and the matching vector of up columns. The outer dimension
-// makes eight planes, so that a walk along one panel is eight sequential streams. A core keeps more
-// reads in flight that way than on one stream, and decoding is bound by little else.
+// Layout: [plane][panel][chunk][step], then each panel's side data, then any misses. A panel is two
+// vectors of output columns; in a gated matrix, a vector of gate columns and the matching vector of
+// up columns. A chunk's eight steps lie in eight planes, so that a walk along one panel is eight
+// sequential streams. A core keeps more reads in flight that way than on one stream, and decoding
+// is bound by little else.
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/weight_formats.h"
 
 namespace ritorno::RITORNO_ISA {
-
-inline constexpr int kPanelColumns = 2 * kLanes;
-inline constexpr int kPanelStep = 2 * kCell;  // A panel's elements per chunk and plane.
 
 struct PackedMatrix {
   void* data;
@@ -20,26 +18,62 @@ struct PackedMatrix {
   int64_t depth;
   int64_t gated;
 
-  int64_t chunks() const { return divide_up(depth, kChunk); }
   int64_t outputs_per_panel() const { return gated ? kLanes : kPanelColumns; }
   int64_t panels() const { return divide_up(columns, outputs_per_panel()); }
-  int64_t panel_elements() const { return chunks() * kPanelStep; }
+
+  // Twice its panel, plus 0 or 1. In a gated matrix the up columns follow the gate columns.
+  int64_t vector_of(int64_t column) const {
+    if (!gated) return column / kLanes;
+    return column < columns ? column / kLanes * 2 : (column - columns) / kLanes * 2 + 1;
+  }
+  int lane_of(int64_t column) const { return column % columns % kLanes; }
+
+  // The inverse of those two, or -1 for padding.
+  int64_t column_at(int64_t vector, int lane) const {
+    const int64_t output = (gated ? vector / 2 : vector) * kLanes + lane;
+    return output < columns ? output + (gated ? vector % 2 * columns : 0) : -1;
+  }
+};
+
+template <class Format>
+struct Layout {
+  std::byte* data;
+  int64_t panels;
+  int64_t chunks;
+  int64_t plane_bytes;
 
   // Planes start 512 bytes apart modulo a page, or their lines would share cache sets.
-  int64_t plane_elements() const {
-    const int64_t size = stored_bytes(format);
-    return (round_up(panels() * panel_elements() * size, 4096) + 512) / size;
+  explicit Layout(const PackedMatrix& matrix)
+      : data(static_cast<std::byte*>(matrix.data)),
+        panels(matrix.panels()),
+        chunks(divide_up(matrix.depth, Format::kDepth)),
+        plane_bytes(round_up(panels * chunks * Format::kStepBytes, 4096) + 512) {}
+
+  std::byte* step(int64_t panel, int64_t chunk, int plane = 0) const {
+    return data + plane * plane_bytes + (panel * chunks + chunk) * Format::kStepBytes;
   }
 
-  // Where the cells of a column begin. In a gated matrix the up columns follow the gate columns.
-  int64_t column_cell(int64_t column) const {
-    const int64_t vector = !gated             ? column / kLanes
-                           : column < columns ? column / kLanes * 2
-                                              : (column - columns) / kLanes * 2 + 1;
-    return vector / 2 * panel_elements() + vector % 2 * kCell;
+  template <class T>
+  T* side(int64_t panel) const {
+    return reinterpret_cast<T*>(data + side_offset(panel));
   }
 
-  int column_lane(int64_t column) const { return column % columns % kLanes; }
+  Packed12::Miss* misses() const { return side<Packed12::Miss>(panels); }
+
+  // One weight in 512, and an end for each panel's list. With more, packing would save no time.
+  int64_t most_misses() const {
+    return std::is_same_v<Format, Packed12> ? panels * (chunks * kChunk * kPanelColumns / 512 + 2)
+                                            : 0;
+  }
+
+  int64_t bytes() const {
+    return round_up(side_offset(panels) + most_misses() * sizeof(Packed12::Miss), 128);
+  }
+
+ private:
+  int64_t side_offset(int64_t panel) const {
+    return kPlanes * plane_bytes + panel * Format::side_bytes(chunks);
+  }
 };
 
 }  // namespace ritorno::RITORNO_ISA

@@ -5,37 +5,16 @@
 namespace ritorno::RITORNO_ISA {
 namespace {
 
-constexpr int kTileHeight = Product::kTileHeight;
 // A block of 60 rows, cut to a depth of 1,280, is 300 KB. It stays in the second-level cache while
 // kPassPanels panels pass over it.
 constexpr int64_t kBlockTiles = 60 / kTileHeight;
-constexpr int64_t kBlockChunks = 1280 / kChunk;
+constexpr int64_t kBlockDepth = 1280;
+constexpr int64_t kCutDepth = 128;  // Strips begin at multiples of it, as Float8's groups do.
 constexpr int64_t kPassPanels = 8;
 constexpr int64_t kStreamAheadBytes = 1024;
-static_assert(kPassPanels * kBlockTiles * kTileHeight * kPanelColumns * sizeof(float) <=
-              kWorkspaceBytes);
-
-// While it multiplies, it prefetches every plane from `ahead` on, `ahead_step` bytes a chunk.
-template <class Format, int Height>
-[[gnu::noinline]] void multiply_panel(const typename Format::Operand* left,
-                                      const typename Format::Stored* cells, int64_t plane,
-                                      int64_t chunks, const char* ahead, int64_t ahead_step,
-                                      float* sums, bool resume) {
-  constexpr int64_t kSize = sizeof(typename Format::Stored);
-  // A tall tile is short of load slots, and mostly shares the fetching with other tiles.
-  constexpr int64_t kFetchBytes = kPanelStep * kSize / (Height > kTileHeight / 2 ? 2 : 1);
-  multiply_tile<Format, Height, 2>(
-      left, chunks,
-      [=](int64_t chunk, int pair, int v) {
-        return cells + pair * plane + chunk * kPanelStep + v * kCell;
-      },
-      [=](int64_t chunk, int pair) {
-        for (int line = 0; line < kFetchBytes; line += 64) {
-          prefetch(ahead + pair * plane * kSize + chunk * ahead_step + line);
-        }
-      },
-      {sums, kPanelColumns}, resume);
-}
+constexpr int64_t kSumsBytes =
+    kPassPanels * kBlockTiles * kTileHeight * kPanelColumns * sizeof(float);
+static_assert(kSumsBytes + kBlockDepth * kPanelColumns * sizeof(uint16_t) <= kWorkspaceBytes);
 
 int64_t output_row(const Product& product, int64_t row) {
   return product.output_rows ? product.output_rows[row] : row;
@@ -89,48 +68,60 @@ EvenSplit blocks_of(const Product& product) {
 // Multiplies one block of rows by the panels [first_panel, end_panel).
 template <class Format>
 void multiply_pass(const Product& product, int64_t block, int64_t first_panel, int64_t end_panel,
-                   float* workspace) {
-  using Stored = typename Format::Stored;
-  const PackedMatrix& weight = product.weight;
+                   std::byte* workspace) {
+  const Layout<Format> weight(product.weight);
   const EvenSplit tiles = product.row_tiles(), blocks = blocks_of(product);
   const int64_t first_tile = blocks.first(block), tile_count = blocks.size_of(block);
-  const int64_t plane = weight.plane_elements();
-  // A single tile of rows uses each weight once, so it just streams whole panels.
-  const bool streaming = tile_count == 1;
-  const EvenSplit cuts(weight.chunks(), streaming ? weight.chunks() : kBlockChunks);
-  const auto cells_at = [&](int64_t panel, int64_t cut) {
-    return static_cast<const Stored*>(weight.data) + panel * weight.panel_elements() +
-           cuts.first(cut) * kPanelStep;
-  };
+  // So few rows use each weight once, and just stream whole panels.
+  const bool streaming = product.rows <= Strip<Format>::kStreamedRows;
+  const int64_t cut_chunks =
+      streaming
+          ? weight.chunks
+          : EvenSplit(divide_up(product.weight.depth, kCutDepth), kBlockDepth / kCutDepth).size *
+                (kCutDepth / Format::kDepth);
 
-  for (int64_t cut = 0; cut < cuts.count; ++cut) {
-    const bool last_cut = cut + 1 == cuts.count;
-    const int64_t chunks = cuts.size_of(cut);
+  for (int64_t first = 0; first < weight.chunks; first += cut_chunks) {
+    const int64_t chunks = std::min(cut_chunks, weight.chunks - first);
+    const bool last_cut = first + chunks == weight.chunks;
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-      const Stored* cells = cells_at(panel, cut);
       // Each tile of rows fetches its share of the weights that come next.
-      const Stored* next = panel + 1 < end_panel ? cells_at(panel + 1, cut)
-                           : last_cut            ? cells_at(end_panel, 0)
-                                                 : cells_at(first_panel, cut + 1);
-      const char* ahead = streaming ? reinterpret_cast<const char*>(cells) + kStreamAheadBytes
-                                    : reinterpret_cast<const char*>(next);
-      const int64_t ahead_step = divide_up(kPanelStep * sizeof(Stored), tile_count);
-      float* sums = workspace + (cuts.count > 1 ? panel - first_panel : 0) * tile_count *
-                                    kTileHeight * kPanelColumns;
+      Ahead ahead{streaming               ? weight.step(panel, 0) + kStreamAheadBytes
+                  : panel + 1 < end_panel ? weight.step(panel + 1, first)
+                  : last_cut              ? weight.step(end_panel, 0)
+                                          : weight.step(first_panel, first + chunks),
+                  weight.plane_bytes, divide_up(Format::kStepBytes, tile_count)};
+      float* sums =
+          reinterpret_cast<float*>(workspace) + (chunks < weight.chunks ? panel - first_panel : 0) *
+                                                    tile_count * kTileHeight * kPanelColumns;
+      Strip<Format> strip{weight, panel, first, chunks};
+      strip.prepare(product.rows, workspace + kSumsBytes);
 
       for (int64_t tile = first_tile; tile < first_tile + tile_count; ++tile) {
         const int64_t first_row = tiles.first(tile), height = tiles.size_of(tile);
-        const auto* left = product.left_tile<Format>(first_row) + cuts.first(cut) * height * kChunk;
+        const auto* left = product.left_tile<Format>(first_row) + first * height;
         if (last_cut) prefetch_outputs(product, panel, first_row, height);
         with_height<kTileHeight>(height, [&](auto fixed_height) {
-          multiply_panel<Format, fixed_height>(left, cells, plane, chunks, ahead, ahead_step, sums,
-                                               cut > 0);
+          strip.template multiply<fixed_height>(left, ahead, sums);
         });
         if (last_cut) finish_panel(product, panel, first_row, height, sums);
-        ahead += chunks * ahead_step;
+        ahead = ahead.after(chunks);
         sums += kTileHeight * kPanelColumns;
       }
     }
+  }
+}
+
+// One row by the panels [first_panel, first_panel + 2 * count), one from each half at a time.
+template <class Format>
+void stream_two_panels(const Product& product, int64_t first_panel, int64_t count, float* sums) {
+  const Layout<Format> weight(product.weight);
+  for (int64_t panel = first_panel; panel < first_panel + count; ++panel) {
+    const Ahead ahead{weight.step(panel, 0) + kStreamAheadBytes / 2, weight.plane_bytes,
+                      Format::kStepBytes};
+    const Strip<Format> strip{weight, panel, 0, weight.chunks};
+    strip.template stream<1, 2>(product.left_tile<Format>(0), ahead, sums, count);
+    finish_panel(product, panel, 0, 1, sums);
+    finish_panel(product, panel + count, 0, 1, sums + kPanelColumns);
   }
 }
 
@@ -140,12 +131,16 @@ int64_t Product::tile_count() const { return blocks_of(*this).count * weight.pan
 
 void Product::multiply(int64_t begin, int64_t end, const Worker& worker) const {
   const int64_t panels = weight.panels();
-  with_format(weight.format, [&]<class Format>(Format) {
+  with_weight_format(weight.format, [&]<class Format>(Format) {
+    if constexpr (std::is_same_v<Format, Packed12> || std::is_same_v<Format, Float8>) {
+      const int64_t count = rows == 1 ? (end - begin) / 2 : 0;
+      stream_two_panels<Format>(*this, begin, count, reinterpret_cast<float*>(worker.workspace));
+      begin += 2 * count;
+    }
     while (begin < end) {
       const int64_t panel = begin % panels;
       const int64_t count = std::min({end - begin, panels - panel, kPassPanels});
-      multiply_pass<Format>(*this, begin / panels, panel, panel + count,
-                            reinterpret_cast<float*>(worker.workspace));
+      multiply_pass<Format>(*this, begin / panels, panel, panel + count, worker.workspace);
       begin += count;
     }
   });

@@ -1,12 +1,11 @@
 // Some rows times a PackedMatrix: the work of a linear layer, or of one expert.
 //
 // Layout: the rows are first copied to `left` as left-hand side tiles. A tile of the product is
-// then one panel of the weight times one block of rows. Reduction order: that of multiply_tile, for
+// then one panel of the weight times one block of rows. Reduction order: that of its strips, for
 // one row as for a thousand.
 #pragma once
 
-#include "kernels/multiply.h"
-#include "kernels/packed_matrix.h"
+#include "kernels/integer_strips.h"
 
 namespace ritorno::RITORNO_ISA {
 
@@ -22,14 +21,12 @@ struct Epilogue {
 
 // The bytes that one row takes in `left`.
 inline int64_t left_row_bytes(const PackedMatrix& weight) {
-  return with_format(weight.format, [&]<class Format>(Format) -> int64_t {
-    return weight.chunks() * kChunk * sizeof(typename Format::Operand);
+  return with_weight_format(weight.format, [&]<class Format>(Format) -> int64_t {
+    return divide_up(weight.depth, Format::kDepth) * sizeof(typename Format::Left);
   });
 }
 
 struct Product {
-  static constexpr int kTileHeight = kAccumulators / 2;
-
   int64_t rows;
   PackedMatrix weight;
   void* left;
@@ -41,18 +38,28 @@ struct Product {
 
   template <class Format>
   auto* left_tile(int64_t first_row) const {
-    return static_cast<typename Format::Operand*>(left) + first_row * weight.chunks() * kChunk;
+    return static_cast<typename Format::Left*>(left) +
+           first_row * divide_up(weight.depth, Format::kDepth);
   }
 
   // Copies the row tiles [begin, end) to `left`.
   template <class Row>
   void pack(int64_t begin, int64_t end, Row row_at) const {
     const EvenSplit tiles = row_tiles();
-    with_format(weight.format, [&]<class Format>(Format) {
+    with_weight_format(weight.format, [&]<class Format>(Format) {
       for (int64_t tile = begin; tile < end; ++tile) {
-        const int64_t first = tiles.first(tile);
-        pack_tile(left_tile<Format>(first), tiles.size_of(tile), weight.depth, 1,
-                  [&](int64_t row) { return row_at(first + row); });
+        const int64_t first = tiles.first(tile), height = tiles.size_of(tile);
+        auto* target = left_tile<Format>(first);
+        if constexpr (IsInteger<Format>) {
+          for (int64_t step = 0; step < weight.depth; step += Format::kDepth) {
+            for (int64_t row = first; row < first + height; ++row) {
+              round_chunk<Format>(*target++, row_at(row) + step, weight.depth - step);
+            }
+          }
+        } else {
+          pack_tile(target->values, height, weight.depth, 1,
+                    [&](int64_t row) { return row_at(first + row); });
+        }
       }
     });
   }

@@ -9,8 +9,8 @@ namespace ritorno::RITORNO_ISA {
 
 extern const Kernel kLayerNorm, kScaleBytes, kScatter, kSegmentAttention, kCausalConv, kChecksum,
     kCombineExperts, kConcatenate, kEmbed, kGather, kGroupedLinear, kLinear, kLookup,
-    kMultiplyProbe, kPack, kPagedAttention, kReadProbe, kRmsNorm, kRopeAndCache, kRopeAngles,
-    kRoute, kSample, kSelectiveScan;
+    kMultiplyProbe, kPack, kPack12, kQuantize, kPagedAttention, kReadProbe, kRmsNorm, kRopeAndCache,
+    kRopeAngles, kRoute, kSample, kSelectiveScan;
 
 namespace {
 
@@ -19,11 +19,12 @@ constexpr const Kernel* kKernels[] = {
     &kSelectiveScan, &kRoute,     &kGroupedLinear, &kCombineExperts, &kConcatenate,
     &kSample,        &kLayerNorm, &kScaleBytes,    &kScatter,        &kSegmentAttention,
     &kGather,        &kEmbed,     &kLookup,        &kPack,           &kChecksum,
-    &kRopeAngles,    &kReadProbe, &kMultiplyProbe};
+    &kRopeAngles,    &kReadProbe, &kMultiplyProbe, &kPack12,         &kQuantize};
 
 int64_t packed_matrix_bytes(int64_t format, int64_t columns, int64_t depth, int64_t gated) {
   const PackedMatrix matrix{nullptr, format, columns, depth, gated};
-  return kPairsPerChunk * matrix.plane_elements() * stored_bytes(format);
+  return with_weight_format(format,
+                            [&]<class Format>(Format) { return Layout<Format>(matrix).bytes(); });
 }
 
 int64_t cache_block_bytes(int64_t format, int64_t block_size, int64_t heads, int64_t head_size) {

@@ -13,6 +13,7 @@ inline constexpr int kAccumulators = 12;  // Of 16 registers.
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(32)));
 using Halves = uint16_t __attribute__((vector_size(16)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -41,5 +42,18 @@ inline float max_lanes(Floats a) {
 inline bool any_lane(Ints mask) { return _mm256_movemask_ps(Floats(mask)) != 0; }
 inline Floats from_float16(Halves a) { return _mm256_cvtph_ps(__m128i(a)); }
 inline Halves to_float16(Floats a) { return Halves(_mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline void keep_in_register(Ints& value) { asm("" : "+x"(value)); }
+inline Shorts widen_bytes(const void* source) {
+  return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+}
+
+inline constexpr int kByteOffset = 128;  // The instructions take unsigned weights.
+inline Ints add_pairs(Shorts a) {
+  return Ints(_mm256_madd_epi16(__m256i(a), _mm256_set1_epi16(1)));
+}
+inline Shorts multiply_byte_pairs(Words weights, Words factors) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(factors)));
+}
 
 }  // namespace ritorno::RITORNO_ISA

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL, and under RITORNO_BF16_DOT the bfloat16 dot product.
+// AVX-512 F, BW, DQ and VL, with VNNI under RITORNO_BYTE_DOT and BF16 under RITORNO_BF16_DOT.
 #pragma once
 
 #include <immintrin.h>
@@ -13,6 +13,7 @@ inline constexpr int kAccumulators = 24;  // Of 32 registers.
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
 using Words = uint32_t __attribute__((vector_size(64)));
+using Shorts = uint16_t __attribute__((vector_size(64)));
 using Halves = uint16_t __attribute__((vector_size(32)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -30,6 +31,26 @@ inline float max_lanes(Floats a) { return _mm512_reduce_max_ps(a); }
 inline bool any_lane(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)) != 0; }
 inline Floats from_float16(Halves a) { return _mm512_cvtph_ps(__m256i(a)); }
 inline Halves to_float16(Floats a) { return Halves(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline void keep_in_register(Ints& value) { asm("" : "+v"(value)); }
+inline Shorts widen_bytes(const void* source) {
+  return Shorts(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(source))));
+}
+
+inline constexpr int kByteOffset = 128;  // The instructions take unsigned weights.
+#ifdef RITORNO_BYTE_DOT
+// Adds to each lane the dot product of its four bytes.
+inline Ints dot_bytes(Words weights, Words factors, Ints sums) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(factors)));
+}
+#else
+inline Ints add_pairs(Shorts a) {
+  return Ints(_mm512_madd_epi16(__m512i(a), _mm512_set1_epi16(1)));
+}
+inline Shorts multiply_byte_pairs(Words weights, Words factors) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(factors)));
+}
+#endif
 
 #ifdef RITORNO_BF16_DOT
 // Adds to each lane the dot product of its two bfloat16 pairs.

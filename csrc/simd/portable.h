@@ -11,6 +11,7 @@ inline constexpr int kAccumulators = 8;  // An unfused product needs registers o
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
+using Shorts = uint16_t __attribute__((vector_size(16)));
 using Halves = uint16_t __attribute__((vector_size(8)));
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -46,6 +47,28 @@ inline Halves to_float16(Floats a) {
   narrow = Floats(magnitude) >= 0x1p16f ? Words{} + 0x7c00 : narrow;
   narrow = a != a ? Words{} + 0x7e00 : narrow;
   return __builtin_convertvector(narrow | (Words(a) >> 16 & 0x8000), Halves);
+}
+
+// Stops a compiler from reordering a chain of integer sums, which would spill them.
+inline void keep_in_register(Ints&) {}
+
+// Half a vector of signed bytes.
+inline Shorts widen_bytes(const void* source) {
+  Shorts wide{};
+  for (int at = 0; at < 2 * kLanes; ++at) wide[at] = static_cast<const int8_t*>(source)[at];
+  return wide;
+}
+
+inline constexpr int kByteOffset = 128;  // Makes weights unsigned, for multiply_byte_pairs.
+
+// Each lane's sum of its two signed halves.
+inline Ints add_pairs(Shorts a) { return (Ints(Words(a) << 16) >> 16) + (Ints(a) >> 16); }
+
+// Each half lane's dot product of its two bytes: unsigned ones times signed ones.
+inline Shorts multiply_byte_pairs(Words weights, Words factors) {
+  using Signed = int16_t __attribute__((vector_size(16)));
+  const Shorts x = Shorts(weights), y = Shorts(factors);
+  return (x & 0xff) * Shorts(Signed(y << 8) >> 8) + (x >> 8) * Shorts(Signed(y) >> 8);
 }
 
 }  // namespace ritorno::RITORNO_ISA

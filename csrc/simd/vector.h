@@ -9,6 +9,8 @@
 
 namespace ritorno::RITORNO_ISA {
 
+using Quarters = uint8_t __attribute__((vector_size(kLanes)));
+
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ritorno.backends.buffers import Buffer, DType
+from ritorno.backends.buffers import Buffer, DType, WeightFormat
 from ritorno.backends.cuda import kernels
 from ritorno.backends.cuda.backend import CudaBackend
 from ritorno.backends.cuda.calls import KernelCall
@@ -137,8 +137,11 @@ class NoDevice:
         pass
 
 
-def recorders_of(backend, shape):
-    config, weights = ModelConfig(shape), Weights(backend, RandomSource(), DType.BFLOAT16)
+def recorders_of(backend, shape, quantization):
+    config, weights = (
+        ModelConfig(shape),
+        Weights(backend, RandomSource(), DType.BFLOAT16, quantization),
+    )
 
     def built(family, **options):
         blueprint = Blueprint(weights, ModelConfig({}), draft_tokens=3)
@@ -182,8 +185,11 @@ def all_variants():
         calls = [call for op in launches for call in backend.lower(op, recorder.arena.scratch)[0]]
         return dict.fromkeys(variant_of(call) for call in calls if isinstance(call, KernelCall))
 
-    for name, shape in SHAPES.items():
-        for recorder in recorders_of(backend, shape):
+    in_fp8 = [
+        (name, WeightFormat.FP8) for name in SHAPES if "num_nextn_predict_layers" in SHAPES[name]
+    ]
+    for name, quantization in [*dict.fromkeys(SHAPES).items(), *in_fp8]:
+        for recorder in recorders_of(backend, SHAPES[name], quantization):
             at_start_up = variants_at(recorder, 1) | variants_at(recorder, recorder.max_tokens)
             for tokens in (2, 16, 17, 65, 200, 513):
                 assert variants_at(recorder, tokens).keys() <= at_start_up.keys(), (

@@ -30,18 +30,19 @@ PARAMS = [
         *((family, name, "bfloat16") for family in ("qwen3", "granitemoehybrid") for name in SETS),
         *(("qwen3", SETS[0], dtype) for dtype in ("float16", "float32")),
         *((family, SETS[0], "float32") for family in ("qwen3_moe", "mamba2", "zamba2")),
+        *(("granitemoehybrid", SETS[0], "auto", name) for name in ("fp8", "int8", "int4")),
     ],
     ids="-".join,
 )
 def check(request, tiny_windowed, tiny_family):
     """Runs all prompts together under some flags, and compares with each alone, run plainly."""
-    family, instruction_set, dtype = request.param
+    family, instruction_set, dtype, quantization = (*request.param, None)[:4]
     folder = tiny_windowed if family == "qwen3" else tiny_family(family)
 
     def load(**flags):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("RITORNO_ISA", instruction_set)
-            return small_llm(folder, dtype=dtype, **flags)
+            return small_llm(folder, dtype=dtype, quantization=quantization, **flags)
 
     plain = load(
         enforce_eager=True, enable_prefix_caching=False, threads=1, max_num_batched_tokens=1024

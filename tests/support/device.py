@@ -4,7 +4,6 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.backends.buffers import CacheShape, DType, Sequences
@@ -134,6 +133,8 @@ class PagedCache:
         )
 
     def _store_directly(self, row, keys, values, first, slots):
+        import torch
+
         from ritorno.backends.cuda.calls import tensor_of
 
         count, heads, head_size = len(slots), *keys.shape[1:]

@@ -124,3 +124,13 @@ def sampling_distribution(logits, params):
     if params.top_p < 1:
         chances[order[1:][mass_before[1:] >= params.top_p]] = 0
     return chances / chances.sum()
+
+
+def through_fp8(weight):
+    """Each row's groups of 128, scaled to E4M3's range and rounded to it."""
+    groups = []
+    for group in np.split(weight, range(128, weight.shape[1], 128), axis=1):
+        scale = abs(group).max(1, keepdims=True) / np.float32(448)
+        step = 2.0 ** (np.maximum(np.frexp(group / scale)[1], -5) - 4)
+        groups.append(np.rint(group / scale / step) * step * scale)
+    return np.hstack(groups)

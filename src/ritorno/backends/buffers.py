@@ -87,10 +87,28 @@ class Buffer:
         return Buffer(self.storage, self.rows, self.columns, self.dtype, live, offset, gap)
 
 
-@dataclass(frozen=True, slots=True)
+class WeightFormat(Enum):
+    PLAIN = "plain"
+    PACKED = "packed"
+    """Bfloat16 in 12 bits, with no loss."""
+    FP8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
+
+    def bytes_for(self, values: int, dtype: DType) -> int:
+        """With their scales, and without a layout's padding."""
+        bits = {"packed": 12, "fp8": 8.25, "int8": 8.5, "int4": 4.5}
+        return int(values * bits.get(self.value, 8 * dtype.itemsize) / 8)
+
+
+FP8_GROUP = 128
+"""So many of an output's weights share a scale."""
+
+
+@dataclass(slots=True, eq=False)
 class Matrix:
     """A weight in the back end's own layout. A gated one holds `outputs` gate rows, then as many
-    up rows."""
+    up rows. Loading makes a packed one plain if its values turn out not to pack."""
 
     data: Buffer
     """One row, or a row for each expert."""
@@ -98,6 +116,7 @@ class Matrix:
     inputs: int
     dtype: DType
     gated: bool = False
+    format: WeightFormat = WeightFormat.PLAIN
 
     @property
     def stored_rows(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix
+from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix, WeightFormat
 from ritorno.backends.launches import Launch
 
 Program = Any
@@ -23,6 +23,12 @@ HOST_DTYPES: dict[DType, type[np.generic]] = {
     DType.INT32: np.int32,
     DType.BYTE: np.uint8,
 }
+
+
+def as_float32(values: HostArray, dtype: DType) -> HostArray:
+    if dtype is DType.BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Backend(Protocol):
     """Whether a row's result is the same bits at any capacity."""
     compiles_on_first_use: bool
     """If so, a smallest and a largest step run at start-up, and nothing compiles after them."""
+    packs_by_default: bool
     multiplies_per_byte: float
     """About how many weights it multiplies by one row in the time that reading a byte takes."""
 
@@ -54,12 +61,25 @@ class Backend(Protocol):
     def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
         """Zeroed memory that never moves."""
 
+    def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
+        """The nearest that it has, for a matrix that `embed` may read if `is_table`."""
+
     def allocate_matrix(
-        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        gated: bool,
+        experts: int = 1,
+        format: WeightFormat = WeightFormat.PLAIN,
     ) -> Matrix: ...
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
-        """Store some of a matrix's rows, converting them from `dtype`."""
+        """Store some of a plain matrix's rows, converting them from `dtype`."""
+
+    def encode_matrix(self, matrix: Matrix, plain: Matrix, scales: HostArray | None = None) -> bool:
+        """Fill one expert, once, from a plain matrix. With FP8 `scales`, a row of them for each of
+        its rows, `plain` holds the codes' values. False if the values do not pack."""
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int: ...
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HostArray
+from ritorno.checkpoint.matrices import TensorSource
 
 _POOL_VALUES = 1 << 22
 
 
-class RandomSource:
+class RandomSource(TensorSource):
     """Cuts every tensor from one pool of values, since drawing billions would take minutes."""
 
     def __init__(self) -> None:

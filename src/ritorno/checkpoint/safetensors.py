@@ -15,13 +15,15 @@ import numpy as np
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import HOST_DTYPES, HostArray
+from ritorno.checkpoint.matrices import TensorSource
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
 from ritorno.core.schema import Bounds, conform
 
 INDEX_FILE = "model.safetensors.index.json"
+FLOAT8 = "F8_E4M3"
 
-_DTYPES = {"F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16}
+_DTYPES = {"F32": DType.FLOAT32, "F16": DType.FLOAT16, "BF16": DType.BFLOAT16, FLOAT8: DType.BYTE}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _READ_BYTES = 8 << 20
 
@@ -52,7 +54,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [single] if single.is_file() else sorted(folder.glob("*.safetensors")) or [single]
 
 
-class SafetensorsSource:
+class SafetensorsSource(TensorSource):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors: dict[str, _Tensor] = {}
@@ -64,15 +66,21 @@ class SafetensorsSource:
         return name in self._tensors
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
+        self._check_as(name, shape, _DTYPES.keys() - {FLOAT8})
+
+    def _entry(self, name: str) -> _Entry:
         if name not in self._tensors:
             raise CheckpointError(f"the tensor {name} is missing from {self._folder}")
-        entry = self._tensors[name].entry
+        return self._tensors[name].entry
+
+    def _check_as(self, name: str, shape: tuple[int, ...], dtypes: set[str]) -> None:
+        entry = self._entry(name)
         if entry.shape != shape:
             raise CheckpointError(
                 f"the tensor {name} has shape {list(entry.shape)}; "
                 f"config.json implies {list(shape)}"
             )
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in dtypes:
             raise CheckpointError(f"the tensor {name} is {entry.dtype}, not BF16, F16 or F32")
         begin, end = entry.data_offsets
         if end - begin != math.prod(shape) * _DTYPES[entry.dtype].itemsize:

@@ -37,6 +37,14 @@ class EngineFlags:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _flag(
         "auto", "Of weights and KV cache: auto (the checkpoint's), bfloat16, float16, float32.", "T"
     )
+    quantization: Literal["fp8", "int8", "int4"] | None = _flag(
+        None, "Round the weights as they load: fp8, or on a CPU int8 or int4.", "FORMAT"
+    )
+    pack_weights: bool | None = _flag(
+        None,
+        "Keep bfloat16 weights in 12 bits, with no loss. By default, where it is faster.",
+        None,
+    )
     device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto, cpu or cuda.", "DEVICE")
     threads: Annotated[int, Bounds(least=1, most=1024)] | None = _flag(
         None, "Compute threads. By default, the cores that this process may use."

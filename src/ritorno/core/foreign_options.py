@@ -37,7 +37,6 @@ FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "enable_lora": ForeignOption("adapters are not supported", (False,), is_switch=True),
     "kv_cache_dtype": ForeignOption("the KV cache follows --dtype", ("auto",)),
     "pipeline_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
-    "quantization": ForeignOption("weights run in bfloat16, float16 or float32", ()),
     "swap_space": ForeignOption("a preempted request is recomputed, not swapped"),
     "tensor_parallel_size": ForeignOption(_ONE_DEVICE, (1,)),
     "tokenizer": ForeignOption("the tokenizer is the checkpoint's own", ()),

@@ -1,9 +1,13 @@
 """Declares the target and its drafter, and checks them, before any weight is read."""
 
+import logging
 from pathlib import Path
 
+from ritorno.backends.buffers import DType, WeightFormat
 from ritorno.backends.interface import Backend
+from ritorno.checkpoint.float8 import Float8Source, published_blocks
 from ritorno.checkpoint.locate import locate
+from ritorno.checkpoint.matrices import TensorSource
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.safetensors import SafetensorsSource
@@ -14,6 +18,8 @@ from ritorno.core.speculation import Method
 from ritorno.layers.blueprint import Blueprint
 from ritorno.models.registry import family_of, mtp_head_of
 from ritorno.runner.network import BuiltModel
+
+logger = logging.getLogger(__name__)
 
 
 def build_target(
@@ -53,9 +59,28 @@ def _build(
     draft_tokens: int = 0,
 ) -> BuiltModel:
     family, dtype = family_of(model_config), model_config.dtype(config.dtype)
-    source = RandomSource() if config.load_format == "dummy" else SafetensorsSource(folder)
-    blueprint = Blueprint(Weights(backend, source, dtype), image_settings, draft_tokens)
+    blueprint = Blueprint(
+        _weights(backend, config, folder, model_config), image_settings, draft_tokens
+    )
     return BuiltModel(family(model_config, blueprint), blueprint, dtype)
+
+
+def _weights(
+    backend: Backend, config: EngineConfig, folder: Path, model_config: ModelConfig
+) -> Weights:
+    dtype, blocks = model_config.dtype(config.dtype), published_blocks(model_config)
+    quantization = WeightFormat(config.quantization) if config.quantization else None
+    source: TensorSource
+    if config.load_format == "dummy":
+        source = RandomSource()
+        quantization = quantization or (None if blocks is None else WeightFormat.FP8)
+    else:
+        source = SafetensorsSource(folder) if blocks is None else Float8Source(folder, blocks)
+    can_pack = backend.format_for(WeightFormat.PACKED, False) is WeightFormat.PACKED
+    if config.pack_weights and (quantization or dtype is not DType.BFLOAT16 or not can_pack):
+        logger.warning("--pack-weights has no effect: it is for bfloat16 weights on a CPU")
+    packs = backend.packs_by_default if config.pack_weights is None else config.pack_weights
+    return Weights(backend, source, dtype, quantization, packs)
 
 
 def _require_same_tokens(

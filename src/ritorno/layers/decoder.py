@@ -76,8 +76,8 @@ class Decoder:
             else config.size("max_position_embeddings", default_positions)
         )
         head = embedding if config.flag("tie_word_embeddings", tied_by_default) else "lm_head"
-        self._embedding = weights.matrix({f"{embedding}.weight": self.vocab_size}, hidden)
-        self._head = Projection(weights, {head: self.vocab_size}, hidden)
+        self._embedding = weights.table(f"{embedding}.weight", self.vocab_size, hidden)
+        self._head = weights.table(f"{head}.weight", self.vocab_size, hidden)
         self._entry, self._blocks, self._norm, self._rope = entry, blocks, norm, rope
         self._embedding_scale, self._logits_scale = embedding_scale, logits_scale
 
@@ -96,4 +96,4 @@ class Decoder:
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
-        return self._head(ops, hidden, scale=self._logits_scale)
+        return ops.linear(hidden, self._head, scale=self._logits_scale)

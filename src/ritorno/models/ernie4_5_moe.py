@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ritorno.backends.buffers import Buffer
+from ritorno.backends.buffers import Buffer, DType
 from ritorno.backends.ops import Ops
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.weights import Weights
@@ -93,7 +93,7 @@ def _feed_forward(weights: Weights, name: str, config: ModelConfig, layer: int) 
     owner = f"{name}.gate" if weights.has(f"{name}.gate.{bias}") else name
     return Experts(
         spec,
-        weights.exact_matrix(f"{name}.gate.weight", spec.count, spec.hidden),
+        weights.unquantized(f"{name}.gate.weight", spec.count, spec.hidden, DType.FLOAT32),
         *listed_experts(weights, f"{name}.experts", spec),
         shared=gated_mlp(weights, f"{name}.shared_experts", config, inner=shared_inner)
         if shared_inner

@@ -78,7 +78,7 @@ def _feed_forward(weights: Weights, layer: str, config: ModelConfig) -> FeedForw
         router, up, down = "router", "experts.gate_up_proj", "experts.down_proj"
     return Experts(
         spec,
-        weights.matrix({f"{name}.{router}.weight": count}, hidden),
+        weights.unquantized(f"{name}.{router}.weight", count, hidden),
         *stacked_experts(weights, f"{name}.{up}", f"{name}.{down}", spec),
         shared,
     )

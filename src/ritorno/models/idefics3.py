@@ -30,9 +30,10 @@ def build(config: ModelConfig, blueprint: Blueprint) -> Decoder:
     model = llama.build(text, blueprint, "model.text_model")
     if settings := blueprint.image_settings:
         vision, merge = config.section("vision_config"), config.size("scale_factor", 2)
-        model.encoder = _encoder(
-            blueprint.weights, vision, settings, merge, text.size("hidden_size")
-        )
+        with blueprint.weights.at_least_8_bits():
+            model.encoder = _encoder(
+                blueprint.weights, vision, settings, merge, text.size("hidden_size")
+            )
     return model
 
 
@@ -77,5 +78,7 @@ def _encoder(
         [block(f"{_NAME}.encoder.layers.{layer}") for layer in range(layers)],
         LayerNorm(weights, f"{_NAME}.post_layernorm", hidden, epsilon),
         merger=[Projection(weights, connector, hidden * merge**2)],
-        position_table=weights.matrix({f"{name}.position_embedding.weight": tile_patches}, hidden),
+        position_table=weights.unquantized(
+            f"{name}.position_embedding.weight", tile_patches, hidden
+        ),
     )

@@ -44,7 +44,8 @@ def build(config: ModelConfig, blueprint: Blueprint) -> Decoder:
     if settings := blueprint.image_settings:
         name = "model.visual" if nested else "visual"
         vision = config.section("vision_config")
-        model.encoder = _encoder(weights, name, vision, settings, text.size("hidden_size"))
+        with weights.at_least_8_bits():
+            model.encoder = _encoder(weights, name, vision, settings, text.size("hidden_size"))
     return model
 
 

@@ -27,7 +27,7 @@ def build(config: ModelConfig, blueprint: Blueprint) -> Decoder:
             activation=hidden_activation(config),
             renormalize=config.flag("norm_topk_prob"),
         )
-        router = weights.matrix({f"{name}.gate.weight": count}, hidden)
+        router = weights.unquantized(f"{name}.gate.weight", count, hidden)
         return Experts(spec, router, *listed_experts(weights, f"{name}.experts", spec))
 
     windows = [optional_window(config)] * config.size("num_hidden_layers")

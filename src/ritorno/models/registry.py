@@ -57,7 +57,4 @@ def family_of(config: ModelConfig) -> Family:
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type}) "
             f"is not supported, only causal language models of the types {', '.join(FAMILIES)}"
         )
-    if config.has("quantization_config"):
-        method = config.get("quantization_config", dict).get("quant_method", "an unnamed method")
-        raise CheckpointError(f"the checkpoint is quantized with {method}, which is not supported")
     return FAMILIES[model_type]

@@ -93,9 +93,9 @@ class Network:
                 )
                 multiplies += values * taken
                 if isinstance(launch, Linear):
-                    dense += values * weight.dtype.itemsize
+                    dense += weight.format.bytes_for(values, weight.dtype)
                 else:
-                    experts += values * weight.dtype.itemsize * weight.data.rows
+                    experts += weight.format.bytes_for(values, weight.dtype) * weight.data.rows
                     share = taken / weight.data.rows
         return StepCost(dense, multiplies / self._backend.multiplies_per_byte, experts, share)
 

@@ -6,9 +6,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ritorno.backends import host
-from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix
+from ritorno.backends.buffers import (
+    FP8_GROUP,
+    Buffer,
+    CacheShape,
+    DType,
+    KVCache,
+    Matrix,
+    WeightFormat,
+)
 from ritorno.backends.cpu import _native
-from ritorno.backends.cpu.lowering import LOWERINGS, Fields, format_code, matrix_fields
+from ritorno.backends.cpu.lowering import LOWERINGS, Fields, format_code, matrix_code, matrix_fields
 from ritorno.backends.cpu.memory import Allocator, bytes_of
 from ritorno.backends.interface import HOST_DTYPES, Defaults, HostArray
 from ritorno.backends.launches import Launch
@@ -16,7 +24,7 @@ from ritorno.core.errors import ConfigError, GraphError
 
 # Of a core that has memory to itself. Many cores that share it get more, so these err on the side
 # of fewer drafts.
-_MULTIPLIES_PER_BYTE = {"portable": 0.6, "avx2": 2.3, "avx512": 4.5, "avx512_bf16": 7.0}
+_MULTIPLIES_PER_BYTE = {"portable": 0.6, "neon": 1.2, "avx2": 2.3, "avx512": 4.5}
 
 
 def instruction_set_names() -> list[str]:
@@ -39,7 +47,11 @@ class CpuBackend:
         self._kernels = _native.supported_instruction_sets()[names.index(name)]
         self._pool = _native.ThreadPool(threads or host.usable_cores())
         self._allocator = Allocator()
-        self.multiplies_per_byte = _MULTIPLIES_PER_BYTE[name.removesuffix("_emulated")]
+        self.multiplies_per_byte = _MULTIPLIES_PER_BYTE[name.partition("_")[0]] * (
+            1.5 if "bf16" in name else 1
+        )
+        # Narrower vectors spend as long on unpacking as they save on reading.
+        self.packs_by_default = name.startswith("avx")
         self.description = f"cpu ({name}, {self._pool.threads} threads)"
 
     def available_bytes(self) -> int:
@@ -49,17 +61,45 @@ class CpuBackend:
         storage = self._allocator.allocate(rows * columns * dtype.itemsize)
         return Buffer(storage, rows, columns, dtype)
 
+    def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
+        return wanted
+
     def allocate_matrix(
-        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        gated: bool,
+        experts: int = 1,
+        format: WeightFormat = WeightFormat.PLAIN,
     ) -> Matrix:
-        nbytes = self._kernels.packed_matrix_bytes(format_code(dtype), outputs, inputs, gated)
-        return Matrix(self.allocate(experts, nbytes, DType.BYTE), outputs, inputs, dtype, gated)
+        nbytes = self._kernels.packed_matrix_bytes(
+            matrix_code(format, dtype), outputs, inputs, gated
+        )
+        return Matrix(
+            self.allocate(experts, nbytes, DType.BYTE), outputs, inputs, dtype, gated, format
+        )
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         values = np.ascontiguousarray(values, HOST_DTYPES[dtype])
         matrix.require_room(first_row, *values.shape)
         source = values.ctypes.data, format_code(dtype), len(values), first_row
         self.run_kernel("pack", (*source, *matrix_fields(matrix)))
+
+    def encode_matrix(self, matrix: Matrix, plain: Matrix, scales: HostArray | None = None) -> bool:
+        both = *matrix_fields(plain), *matrix_fields(matrix)
+        if matrix.format is WeightFormat.PACKED:
+            misses_and_failures = np.zeros(2, np.int64)
+            self.run_kernel("pack12", (*both, misses_and_failures.ctypes.data))
+            return not misses_and_failures[1]
+        if scales is None:
+            self.run_kernel("quantize", (*both, 0, 0))
+        else:
+            scales = np.ascontiguousarray(scales, np.float32).reshape(
+                matrix.stored_rows, -(-matrix.inputs // FP8_GROUP)
+            )
+            self.run_kernel("quantize", (*both, scales.ctypes.data, scales.shape[1]))
+        return True
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:
         code = format_code(dtype)

@@ -4,16 +4,28 @@ from collections.abc import Callable
 from typing import Any
 
 from ritorno.backends import launches
-from ritorno.backends.buffers import Buffer, DType, KVCache, Matrix, Recurrence
+from ritorno.backends.buffers import Buffer, DType, KVCache, Matrix, Recurrence, WeightFormat
 
 Fields = tuple[int | float, ...]
 Call = tuple[str, Fields]
 
-FORMAT_CODES = {"float32": 0, "float16": 1, "bfloat16": 2}
+FORMAT_CODES = {
+    "float32": 0,
+    "float16": 1,
+    "bfloat16": 2,
+    "packed": 3,
+    "fp8": 4,
+    "int8": 5,
+    "int4": 6,
+}
 
 
 def format_code(dtype: DType) -> int:
     return FORMAT_CODES[dtype.label]
+
+
+def matrix_code(format: WeightFormat, dtype: DType) -> int:
+    return FORMAT_CODES[dtype.label if format is WeightFormat.PLAIN else format.value]
 
 
 def live_fields(buffer: Buffer) -> Fields:
@@ -29,7 +41,7 @@ def row_fields(buffer: Buffer | None) -> Fields:
 
 
 def matrix_fields(matrix: Matrix) -> Fields:
-    code = FORMAT_CODES[matrix.dtype.label]
+    code = matrix_code(matrix.format, matrix.dtype)
     return matrix.data.address, code, matrix.outputs, matrix.inputs, int(matrix.gated)
 
 

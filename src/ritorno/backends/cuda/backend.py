@@ -7,7 +7,16 @@ from functools import partial
 import numpy as np
 import torch
 
-from ritorno.backends.buffers import Buffer, CacheShape, DType, KVCache, Matrix, Storage
+from ritorno.backends.buffers import (
+    Buffer,
+    CacheShape,
+    DType,
+    KVCache,
+    Matrix,
+    Storage,
+    WeightFormat,
+)
+from ritorno.backends.cuda import float8
 from ritorno.backends.cuda.calls import (
     ALIGNMENT_BYTES,
     TORCH_DTYPES,
@@ -33,7 +42,7 @@ class Program:
 
 class CudaBackend:
     steps_in_flight = 2
-    is_batch_invariant = False
+    is_batch_invariant = packs_by_default = False
     multiplies_per_byte = 50.0  # Of an A100. Later GPUs get more.
 
     def __init__(self, queue: GpuQueue | InterpretedQueue, dtype: DType) -> None:
@@ -62,17 +71,41 @@ class CudaBackend:
             ) from None
         return Buffer(Storage(nbytes, owner, owner.data_ptr()), rows, columns, dtype)
 
+    def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
+        if wanted in (WeightFormat.INT8, WeightFormat.INT4):
+            raise ConfigError("on a GPU, --quantization can only be fp8")
+        return wanted if wanted is WeightFormat.FP8 and not is_table else WeightFormat.PLAIN
+
     def allocate_matrix(
-        self, outputs: int, inputs: int, dtype: DType, gated: bool, experts: int = 1
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        gated: bool,
+        experts: int = 1,
+        format: WeightFormat = WeightFormat.PLAIN,
     ) -> Matrix:
-        data = self.allocate(experts, outputs * (1 + gated) * inputs, dtype)
-        return Matrix(data, outputs, inputs, dtype, gated)
+        rows = outputs * (1 + gated)
+        if format is WeightFormat.FP8:
+            data = self.allocate(experts, float8.expert_bytes(rows, inputs), DType.BYTE)
+        else:
+            data = self.allocate(experts, rows * inputs, dtype)
+        return Matrix(data, outputs, inputs, dtype, gated, format)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         matrix.require_room(first_row, *values.shape)
         with self._queue.active():
             # Not through pinned memory, of which a whole model's worth could pile up.
             weight_of(matrix)[first_row : first_row + len(values)].copy_(_from_host(values, dtype))
+
+    def encode_matrix(self, matrix: Matrix, plain: Matrix, scales: HostArray | None = None) -> bool:
+        with self._queue.active():
+            float8.encode(
+                matrix,
+                weight_of(plain),
+                None if scales is None else _from_host(scales, DType.FLOAT32),
+            )
+        return True
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:
         return 2 * shape.heads * block_size * shape.head_size * dtype.itemsize

@@ -84,6 +84,23 @@ def epilogue(
     )
 
 
+@triton.jit
+def _decode(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    inside: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """By way of float16, where a code is its value over 256, since sm_80 has no E4M3 type."""
+    bits = codes.to(tl.int32)
+    halves = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.int16).to(tl.float16, bitcast=True)
+    own = load_floats(scales + columns * ((INPUTS + GROUP - 1) // GROUP) + first // GROUP, inside)
+    return halves.to(tl.float32) * (256 * own)[None, :]
+
+
 @kernel
 def product(
     total: tl.tensor,
@@ -92,6 +109,7 @@ def product(
     out: tl.tensor,
     source: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     pairs: tl.tensor,
@@ -105,6 +123,8 @@ def product(
     BIAS_STRIDE: tl.constexpr,
     RESIDUAL_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr,
+    GROUP: tl.constexpr,
     CHOICES: tl.constexpr,
     CHOICE_STRIDE: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
@@ -112,7 +132,8 @@ def product(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
-    """With `pairs`, each expert's have their own tiles, and the output has a row for each."""
+    """With `pairs`, each expert's have their own tiles, and the output has a row for each. With
+    `scales`, the weights are FP8 codes."""
     tile = tl.program_id(0)
     count = live_count(total, skipped, capacity)
     if pairs is not None:
@@ -129,7 +150,9 @@ def product(
     live = rows < count
     if pairs is not None:
         rows = tl.load(pairs + expert * capacity + rows, mask=live, other=0)
-        weight += expert.to(tl.int64) * (OUTPUTS * (1 + GATED) * INPUTS)
+        weight += expert.to(tl.int64) * EXPERT_STRIDE
+        if scales is not None:
+            scales += expert.to(tl.int64) * (EXPERT_STRIDE // 4)
     rows = rows.to(tl.int64)
     columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     steps = tl.arange(0, BLOCK_INPUTS)
@@ -144,9 +167,18 @@ def product(
         in_depth = first + steps < INPUTS
         left = tl.load(inputs + first, mask=live[:, None] & in_depth[None, :], other=0)
         in_weight = in_depth[:, None] & (columns < OUTPUTS)[None, :]
-        sums = multiply(left, tl.load(weights + first, mask=in_weight, other=0), sums)
+        right = tl.load(weights + first, mask=in_weight, other=0)
+        if scales is not None:
+            right = _decode(right, scales, columns, first, columns < OUTPUTS, INPUTS, GROUP).to(
+                left.dtype
+            )
+        sums = multiply(left, right, sums)
         if GATED:
             up = tl.load(weights + OUTPUTS * INPUTS + first, mask=in_weight, other=0)
+            if scales is not None:
+                up = _decode(
+                    up, scales, OUTPUTS + columns, first, columns < OUTPUTS, INPUTS, GROUP
+                ).to(left.dtype)
             up_sums = multiply(left, up, up_sums)
     inside = live[:, None] & (columns < OUTPUTS)[None, :]
     _finish(

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ritorno.backends import launches
-from ritorno.backends.buffers import Buffer, DType, Matrix
+from ritorno.backends.buffers import FP8_GROUP, Buffer, DType, Matrix, WeightFormat
+from ritorno.backends.cuda import float8
 from ritorno.backends.cuda.calls import (
     Call,
     DenseProduct,
@@ -55,11 +56,14 @@ def _product(
         out=op.out,
         source=op.source,
         weight=weight.data,
+        scales=float8.scales_of(weight) if weight.format is WeightFormat.FP8 else None,
         pairs=pairs,
         counts=counts,
         INPUTS=weight.inputs,
         SOURCE_STRIDE=stride_of(op.source),
         EXPERTS=weight.data.rows,
+        EXPERT_STRIDE=weight.data.columns,
+        GROUP=FP8_GROUP,
         CHOICES=op.out.columns // weight.outputs,
         CHOICE_STRIDE=0 if op.source.columns == weight.inputs else weight.inputs,
         BLOCK_EXPERTS=power_of_two(weight.data.rows),
@@ -73,7 +77,7 @@ def linear(op: launches.Linear, device: Resources) -> list[Call]:
     out, weight = op.out, op.weight
     epilogue = _epilogue_arguments(weight, op.activation, op.bias, op.residual, op.scale)
     # torch's product pays for padded rows, and the LM head's later groups are mostly that.
-    if weight.dtype is not out.dtype or (out.live and out.live.skipped):
+    if weight.data.dtype is not out.dtype or (out.live and out.live.skipped):
         return [_product(op, tiles(out.rows, _TILE), epilogue)]
     if not (op.bias or op.residual or op.activation or weight.gated or op.scale != 1):
         return [DenseProduct(out, op.source, weight)]
