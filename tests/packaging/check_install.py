@@ -1,6 +1,7 @@
 """Installs the last commit into fresh environments, and runs the main job outside the checkout.
 
-It compiles the kernels twice, so it is `make check-install` and no part of `make test`.
+It is `make check-install`, and no part of `make test`. To save minutes it compiles only the portable
+kernels, from the same sources as the others.
 """
 
 import subprocess
@@ -11,7 +12,7 @@ import openai
 import pytest
 
 from ritorno.core.config import DEFAULT_MODEL
-from tests.support.client import fetch_json
+from tests.support.client import fetch, fetch_json
 from tests.support.command import serving
 
 CHECKOUT = Path(__file__).parents[2]
@@ -32,6 +33,7 @@ def from_a_git_url(folder):
 @pytest.mark.parametrize("source", [from_a_wheel, from_a_git_url])
 def test_an_installed_copy_serves_the_default_model_without_torch(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CMAKE_ARGS", "-DRITORNO_PORTABLE_ONLY=ON")
     scripts = tmp_path / "environment" / "bin"
     subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
     subprocess.run([scripts / "pip", "install", "--quiet", source(tmp_path)], check=True)
@@ -47,5 +49,6 @@ def test_an_installed_copy_serves_the_default_model_without_torch(tmp_path, monk
         )
         pieces = [chunk.choices[0].delta.content for chunk in chunks]
         steps = fetch_json(f"{url}/graphs")[1]["steps"]
+        assert [fetch(url + path)[0] for path in ("/", "/page/chat.js")] == [200, 200]
     assert "Paris" in "".join(pieces)
     assert steps == {"total": len(pieces), "replayed": len(pieces), "eager": {}}

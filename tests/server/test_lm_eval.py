@@ -15,7 +15,8 @@ QUESTIONS = [
 ]
 
 
-def test_it_scores_as_transformers_does_and_the_same_without_graphs(tiny, tmp_path):
+def test_it_scores_as_transformers_does_and_the_same_without_graphs(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # Or it reports each load.
     (tmp_path / "data.json").write_text(json.dumps(QUESTIONS))
     common = {
         "dataset_path": "json",

@@ -34,7 +34,8 @@ def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
             model = names.pop() if names else DEFAULT_MODEL
             command(EngineConfig.from_flags(model, **given), **arguments)
 
-        parameters = [*own, *_shared_parameters(log_level)]
+        taken = {parameter.name for parameter in own}
+        parameters = own + [one for one in _shared_parameters(log_level) if one.name not in taken]
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.cli.serve import ModelNames
+from ritorno.cli.serve import Engines, ModelNames, RayAddress
 from ritorno.core.config import EngineConfig
 
 
@@ -19,13 +19,18 @@ def run_batch(
         Path, Option("--output-file", "-o", help="Results. If it exists, the run resumes.")
     ],
     served_model_name: ModelNames = None,
+    data_parallel_size: Engines = 1,
+    ray_address: RayAddress = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
+    from ritorno.cluster.batches import cluster_answerer
     from ritorno.server import batch
-    from ritorno.server.startup import load_served_model
 
-    counts = batch.run_batch(
-        input_file, output_file, lambda: load_served_model(config, served_model_name or [])
-    )
+    names = served_model_name or []
+    if data_parallel_size > 1 or ray_address:
+        answerer = cluster_answerer(config, names, data_parallel_size, ray_address)
+    else:
+        answerer = batch.local_answerer(config, names)
+    counts = batch.run_batch(input_file, output_file, config.seed, answerer)
     summary = "{answered:,} answered, {failed:,} failed, {kept:,} kept from before"
     print(summary.format_map(counts), file=sys.stderr)

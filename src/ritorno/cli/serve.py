@@ -9,6 +9,8 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 
 ModelNames = Annotated[list[str] | None, Option(help="The model's names in requests.")]
+Engines = Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Engines, on Ray.")]
+RayAddress = Annotated[str | None, Option(help="A Ray cluster to use. By default one is started.")]
 
 
 @loads_model(log_level="info")
@@ -27,15 +29,20 @@ def serve(
     profiler_config: Annotated[
         str | None, Option(help='Adds /start_profile, as in {"profiler": "torch"}.', metavar="JSON")
     ] = None,
+    data_parallel_size: Engines = 1,
+    ray_address: RayAddress = None,
 ) -> None:
     """Serve a model behind an OpenAI-compatible API."""
     from ritorno.server.startup import ServerOptions, run_server
 
     if api_key == "":
         raise ConfigError("--api-key is empty")
-    run_server(
-        config,
-        ServerOptions(
-            host, port, served_model_name or [], api_key, shutdown_timeout, profiler_config
-        ),
+    options = ServerOptions(
+        host, port, served_model_name or [], api_key, shutdown_timeout, profiler_config
     )
+    if data_parallel_size > 1 or ray_address:
+        from ritorno.cluster.serving import run_cluster_server
+
+        run_cluster_server(config, options, data_parallel_size, ray_address)
+    else:
+        run_server(config, options)

@@ -28,7 +28,7 @@ _NO_COMPILER = "graphs are recorded, not compiled"
 
 FOREIGN_FLAGS: Mapping[str, ForeignOption] = {
     "cpu_offload_gb": ForeignOption(_ONE_DEVICE, (0,)),
-    "data_parallel_size": ForeignOption("a server runs one engine", (1,)),
+    "data_parallel_size": ForeignOption("only serve and run-batch run several engines", (1,)),
     "distributed_executor_backend": ForeignOption(_ONE_DEVICE, ("uni",)),
     "enable_auto_tool_choice": ForeignOption(
         "--tool-call-parser alone does that", (True,), is_switch=True

@@ -31,21 +31,27 @@ _PAGE_FILES = {
 _PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
-def create_app(
-    model: ServedModel, client: EngineClient, api_key: str | None, profiler: Profiler | None = None
-) -> FastAPI:
+def create_shell(api_key: str | None) -> FastAPI:
+    """The key, the errors' shape and the web page."""
     app = FastAPI(openapi_url=None)
     if api_key is not None:
         app.add_middleware(RequireApiKey, api_key=api_key, open_paths={"/health", *_PAGE_FILES})
     for kind in (RitornoError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    for path, file in _PAGE_FILES.items():
+        app.get(path)(_page_file(*file))
+    return app
+
+
+def create_app(
+    model: ServedModel, client: EngineClient, api_key: str | None, profiler: Profiler | None = None
+) -> FastAPI:
+    app = create_shell(api_key)
     app.include_router(_openai_routes(model, client))
     app.include_router(token_routes(model))
     app.include_router(_operator_routes(client))
     if profiler:
         app.include_router(profiling_routes(profiler, client))
-    for path, file in _PAGE_FILES.items():
-        app.get(path)(_page_file(*file))
     return app
 
 

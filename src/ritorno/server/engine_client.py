@@ -58,8 +58,11 @@ class Generation:
 class EngineClient:
     """Must be made, and used, on the event loop."""
 
-    def __init__(self, engine: Engine, model_name: str, on_failure: Callable[[], object]) -> None:
-        self.metrics = Metrics(engine, model_name)
+    def __init__(
+        self, engine: Engine, model_name: str, on_failure: Callable[[], object], number: int = 0
+    ) -> None:
+        self.metrics = Metrics(engine, model_name, number)
+        self.limits = engine.limits
         self.is_draining = False
         self.error: EngineError | None = None
         self._on_failure = on_failure

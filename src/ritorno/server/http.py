@@ -7,20 +7,28 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable
 from types import FrameType
+from typing import Protocol
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
-from ritorno.engine.engine import Engine
-from ritorno.server.app import create_app
-from ritorno.server.engine_client import EngineClient
-from ritorno.server.profiling import Profiler
-from ritorno.server.served_model import ServedModel
+from ritorno.core.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 75  # Longer than the 60 s for which common clients keep a connection.
 _LAST_BYTES_SECONDS = 5  # For readers to take what is left, once the requests have drained.
+
+
+class Service(Protocol):
+    """What is behind the routes."""
+
+    error: EngineError | None
+
+    async def drain(self, seconds: float) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class _Server(uvicorn.Server):
@@ -47,18 +55,17 @@ class _Server(uvicorn.Server):
 
 
 def serve_http(
-    engine: Engine,
-    model: ServedModel,
+    start: Callable[[Callable[[], object]], Awaitable[tuple[ASGIApp, Service]]],
     listener: socket.socket,
-    api_key: str | None,
     shutdown_timeout: int,
-    profiler: Profiler | None,
 ) -> None:
+    """`start` runs on the event loop, and gets a function that stops the server."""
+
     async def serve() -> None:
         stopping = asyncio.Event()
-        client = EngineClient(engine, model.names[0], on_failure=stopping.set)
+        app, client = await start(stopping.set)
         config = uvicorn.Config(
-            create_app(model, client, api_key, profiler),
+            app,
             http="httptools",
             ws="none",
             lifespan="off",

@@ -19,8 +19,8 @@ _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)
 class Metrics(Collector):
     """Reads the engine's counts from the event loop, so a scrape never waits for a step."""
 
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._engine, self._labels = engine, [model_name, "0"]
+    def __init__(self, engine: Engine, model_name: str, number: int) -> None:
+        self._engine, self._labels = engine, [model_name, str(number)]
         self._registry = CollectorRegistry()
         self._prompt_tokens = self._generated_tokens = 0
         self._registry.register(self)

@@ -15,10 +15,15 @@ _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+_DONE = b"data: [DONE]\n\n"
 
 
 def _frame(content: Json) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+def failed_stream_ending(problem: RitornoError) -> bytes:
+    return _frame(describe(problem)[1]) + _DONE
 
 
 class GeneratedResponse(Response):
@@ -64,7 +69,7 @@ class GeneratedResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         begun: set[int] = set()
         tokens = 0
-        ending = b""
+        ending = _DONE
         try:
             while deltas := await generation.take():
                 frames = []
@@ -82,7 +87,9 @@ class GeneratedResponse(Response):
                     {"type": "http.response.body", "body": b"".join(frames), "more_body": True}
                 )
             if options.include_usage:
-                ending = _frame(answer.envelope | {"choices": [], "usage": answer.usage(tokens)})
+                ending = (
+                    _frame(answer.envelope | {"choices": [], "usage": answer.usage(tokens)}) + _DONE
+                )
         except EngineError as problem:
-            ending = _frame(describe(problem)[1])
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ending = failed_stream_ending(problem)
+        await send({"type": "http.response.body", "body": ending})

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ritorno.server.served_model import ServedModel
 
 # The engine's thread takes the interpreter back after each step, and waits this long if it is busy.
-_SWITCH_INTERVAL_SECONDS = 0.0002
+SWITCH_INTERVAL_SECONDS = 0.0002
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,12 @@ class ServerOptions:
 
 
 def run_server(config: EngineConfig, options: ServerOptions) -> None:
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     gc.disable()  # Until serving starts: nearly all that is made before then is kept.
-    with _bind(options.host, options.port) as listener:
+    with bind(options.host, options.port) as listener:
 
         def import_the_rest() -> None:
+            import ritorno.server.app
             import ritorno.server.http  # noqa: F401
 
         profiler = None
@@ -46,9 +47,17 @@ def run_server(config: EngineConfig, options: ServerOptions) -> None:
             profiler = Profiler.parse(options.profiler_config)
         engine, model = load_served_model(config, options.model_names, import_the_rest)
 
-        from ritorno.server.http import serve_http
+        from starlette.types import ASGIApp
 
-        serve_http(engine, model, listener, options.api_key, options.shutdown_timeout, profiler)
+        from ritorno.server.app import create_app
+        from ritorno.server.engine_client import EngineClient
+        from ritorno.server.http import Service, serve_http
+
+        async def start(on_failure: Callable[[], object]) -> tuple[ASGIApp, Service]:
+            client = EngineClient(engine, model.names[0], on_failure)
+            return create_app(model, client, options.api_key, profiler), client
+
+        serve_http(start, listener, options.shutdown_timeout)
 
 
 def load_served_model(
@@ -69,7 +78,7 @@ def load_served_model(
     )
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:

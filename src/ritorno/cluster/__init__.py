@@ -1,0 +1,1 @@
+"""Several engines on Ray: Ray Serve for the server, and Ray Data for batch files."""

@@ -1,0 +1,48 @@
+"""Chooses the replica for a request: the one that last saw its prefix, unless that is too busy."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from ritorno.core.errors import RequestError
+from ritorno.server.protocol import parse_json
+
+_PIECE_CHARACTERS = 128  # About a KV block.
+_MOST_PIECES = 1024
+_REMEMBERED_PREFIXES = 200_000
+
+
+def prefixes_of(body: bytes) -> list[int]:
+    """A hash of each run of whole pieces from the prompt's start. The front has no tokenizer."""
+    try:
+        given = parse_json(body)
+    except RequestError:
+        return []  # A replica will say what is wrong.
+    text = json.dumps(given.get("messages") or given.get("prompt"), sort_keys=True)
+    prefixes = [hash(str(given.get("cache_salt")))]
+    for piece in range(min(len(text) // _PIECE_CHARACTERS, _MOST_PIECES)):
+        start = piece * _PIECE_CHARACTERS
+        prefixes.append(hash((prefixes[-1], text[start : start + _PIECE_CHARACTERS])))
+    return prefixes[1:]
+
+
+class Affinity:
+    def __init__(self) -> None:
+        self._replica_of: OrderedDict[int, int] = OrderedDict()  # Least recently used first.
+        self._turn = 0
+
+    def choose(self, prefixes: list[int], loads: Mapping[int, int], slack: int) -> int:
+        """`loads` has the requests in flight on each replica that is up. One with `slack` more
+        than another is overloaded."""
+        least = min(loads.values())
+        known = (self._replica_of.get(prefix, -1) for prefix in reversed(prefixes))
+        choice = next((one for one in known if one in loads and loads[one] < least + slack), None)
+        if choice is None:
+            idlest = [number for number, load in loads.items() if load == least]
+            choice, self._turn = idlest[self._turn % len(idlest)], self._turn + 1
+        for prefix in reversed(prefixes):
+            self._replica_of[prefix] = choice
+            self._replica_of.move_to_end(prefix)
+        while len(self._replica_of) > _REMEMBERED_PREFIXES:
+            self._replica_of.popitem(last=False)
+        return choice

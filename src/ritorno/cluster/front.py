@@ -1,0 +1,118 @@
+"""The routes in front of several replicas. A request goes to one of them, or else to all."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from ritorno.cluster.affinity import prefixes_of
+from ritorno.cluster.fleet import Fleet
+from ritorno.cluster.merging import merged_metrics, merged_reports
+from ritorno.core.errors import EngineError, RitornoError
+from ritorno.server.app import create_shell
+from ritorno.server.errors import error_response
+from ritorno.server.protocol import read_body
+from ritorno.server.response import failed_stream_ending
+from ritorno.server.served_model import CHAT, COMPLETIONS
+
+Merge = Callable[[Sequence[bytes]], bytes]
+
+
+def _first(bodies: Sequence[bytes]) -> bytes:
+    return bodies[0]
+
+
+_FOR_ALL: dict[tuple[str, str], Merge] = {
+    ("GET", "/metrics"): merged_metrics,
+    ("GET", "/graphs"): merged_reports,
+    ("POST", "/graphs/recapture"): merged_reports,
+    ("POST", "/reset_prefix_cache"): _first,
+    ("POST", "/start_profile"): _first,
+    ("POST", "/stop_profile"): _first,
+}
+
+
+def create_front(fleet: Fleet, api_key: str | None) -> FastAPI:
+    app = create_shell(api_key)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=200 if fleet.up and not fleet.is_draining else 503)
+
+    for (method, path), merge in _FOR_ALL.items():
+        app.add_api_route(path, _asking_all(fleet, merge), methods=[method])
+
+    @app.api_route("/{path:path}", methods=["GET", "POST"])
+    async def ask_one(request: Request) -> Response:
+        body, generates = await read_body(request), request.scope["path"] in (CHAT, COMPLETIONS)
+        return _Forwarded(
+            fleet, body, await asyncio.to_thread(prefixes_of, body) if generates else []
+        )
+
+    return app
+
+
+def _asking_all(fleet: Fleet, merge: Merge) -> Callable[[Request], Awaitable[Response]]:
+    async def ask_all(request: Request) -> Response:
+        asked = request.method, request.scope["path"], await read_body(request)
+
+        async def ask(number: int) -> Response:
+            try:
+                start, *rest = [message async for message in fleet.respond(number, *asked)]
+            except EngineError as problem:
+                return error_response(problem)
+            kind = dict(start["headers"]).get(b"content-type", b"").decode() or None
+            return Response(b"".join(part["body"] for part in rest), start["status"], None, kind)
+
+        replies = await asyncio.gather(*map(ask, fleet.numbers()))
+        good = [reply for reply in replies if reply.status_code == 200]
+        # A view makes do with those that answer, but a change must reach all.
+        if not good or (request.method == "POST" and len(good) < len(replies)):
+            return next(reply for reply in replies if reply.status_code != 200)
+        return Response(merge([bytes(reply.body) for reply in good]), media_type=good[0].media_type)
+
+    return ask_all
+
+
+class _Forwarded(Response):
+    def __init__(self, fleet: Fleet, body: bytes, prefixes: list[int]) -> None:
+        super().__init__()
+        self._fleet, self._request_body, self._prefixes = fleet, body, prefixes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        forwarding = asyncio.create_task(self._forward(scope, receive, send))
+
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            forwarding.cancel()
+
+        watcher = asyncio.create_task(cancel_on_disconnect())
+        try:
+            await asyncio.wait([forwarding])
+        finally:
+            watcher.cancel()
+            forwarding.cancel()
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        fleet, start, has_begun = self._fleet, None, False
+        try:
+            asked = scope["method"], scope["path"], self._request_body
+            async with aclosing(fleet.respond(fleet.choose(self._prefixes), *asked)) as messages:
+                async for message in messages:
+                    if message["type"] == "http.response.start":
+                        start = message  # Held back, since an error may yet take its place.
+                        continue
+                    if start and not has_begun:
+                        await send(start)
+                    has_begun = True
+                    await send(message)
+                    if not message.get("more_body"):
+                        return
+        except RitornoError as problem:
+            if has_begun:
+                await send({"type": "http.response.body", "body": failed_stream_ending(problem)})
+            else:
+                await error_response(problem)(scope, receive, send)

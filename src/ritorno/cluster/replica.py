@@ -1,0 +1,75 @@
+"""One engine in a Ray Serve replica. It runs the plain server's routes, with no socket."""
+
+import asyncio
+import gc
+import logging
+import sys
+from collections.abc import AsyncIterator
+
+from starlette.types import Message
+
+from ritorno.cluster.connection import Placement
+from ritorno.core.errors import EngineError, RitornoError
+from ritorno.server.app import create_app
+from ritorno.server.engine_client import EngineClient
+from ritorno.server.profiling import Profiler
+from ritorno.server.startup import SWITCH_INTERVAL_SECONDS, ServerOptions, load_served_model
+
+
+class Replica:
+    def __init__(
+        self, placement: Placement, options: ServerOptions, number: int, log_level: int
+    ) -> None:
+        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+        logging.basicConfig(format="%(levelname)s %(message)s")
+        logging.getLogger("ritorno").setLevel(log_level)
+        self._placement, self._options, self._number = placement, options, number
+        self._loading: asyncio.Task[EngineClient] | None = None
+        self._failed = asyncio.Event()
+
+    async def watch(self) -> AsyncIterator[int | str]:
+        """Loads the model. Gives max_num_seqs once it serves, and a message once it cannot."""
+        self._loading = self._loading or asyncio.create_task(self._load())
+        try:
+            client = await asyncio.shield(self._loading)
+        except RitornoError as problem:
+            self._failed.set()
+            yield str(problem)
+            return
+        yield client.limits.max_num_seqs
+        await self._failed.wait()
+        yield str(client.error)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that fails this."""
+        if self._failed.is_set():
+            raise EngineError("the engine has failed")
+
+    async def respond(self, method: str, path: str, body: bytes) -> AsyncIterator[list[Message]]:
+        """ASGI messages, as many at once as are ready. Cancelling it aborts the request."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        scope = {"type": "http", "method": method, "path": path, "headers": [], "query_string": b""}
+        task = asyncio.create_task(self._app(scope, incoming.get, outgoing.put))
+        task.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            while True:
+                ready = [
+                    await outgoing.get(),
+                    *(outgoing.get_nowait() for _ in range(outgoing.qsize())),
+                ]
+                yield [message for message in ready if message]
+                if ready[-1] is None:
+                    return
+        finally:
+            task.cancel()
+
+    async def _load(self) -> EngineClient:
+        options, config = self._options, self._placement.config_on_this_node()
+        profiler = Profiler.parse(options.profiler_config) if options.profiler_config else None
+        engine, model = await asyncio.to_thread(load_served_model, config, options.model_names)
+        client = EngineClient(engine, model.names[0], self._failed.set, self._number)
+        self._app = create_app(model, client, None, profiler)
+        gc.freeze()
+        return client

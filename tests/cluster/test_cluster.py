@@ -1,0 +1,57 @@
+"""Placement and routing. What needs a running Ray is in on_ray.py, which the last test runs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ritorno.cluster.affinity import Affinity, prefixes_of
+from ritorno.cluster.connection import place
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError
+from tests.support import namespace
+
+NODES = [{"CPU": 8}, {"CPU": 5}]
+
+
+@pytest.mark.parametrize(("engines", "threads"), [(1, 8), (2, 5), (3, 4), (13, 1)])
+def test_engines_get_as_many_threads_as_fit(engines, threads):
+    placement = place(EngineConfig(), engines, NODES)
+    assert (placement.cpus, placement.config.threads, placement.gpus) == (threads, threads, 0)
+
+
+def test_engines_get_a_gpu_each_or_a_clear_refusal():
+    assert place(EngineConfig(), 2, [{"CPU": 8, "GPU": 2}]).gpus == 1
+    with pytest.raises(ConfigError, match="3 engines need a GPU each, and Ray has 2"):
+        place(EngineConfig(), 3, [{"CPU": 8, "GPU": 2}])
+    with pytest.raises(ConfigError, match="2 engines of 6 threads do not fit"):
+        place(EngineConfig(threads=6), 2, NODES)
+
+
+def test_a_prefix_keeps_to_its_replica_unless_that_is_overloaded_or_down():
+    affinity = Affinity()
+
+    def choose(text, loads, **more):
+        body = json.dumps({"messages": [{"role": "user", "content": text}], **more})
+        return affinity.choose(prefixes_of(body.encode()), loads, slack=4)
+
+    assert choose("a" * 500, {0: 1, 1: 0}) == 1
+    assert choose("a" * 300 + "b" * 300, {0: 0, 1: 3}) == 1
+    assert choose("b" * 500, {0: 0, 1: 3}) == 0
+    assert choose("a" * 500, {0: 0, 1: 3}, cache_salt="mine") == 0
+    assert choose("a" * 500, {0: 0, 1: 4}) == 0
+    assert choose("a" * 500, {1: 9}) == 1
+    assert {choose("short", {0: 0, 1: 0}) for _ in range(2)} == {0, 1}
+
+
+def test_on_a_real_ray():
+    if not shutil.which("unshare") or subprocess.run([*namespace.UNSHARE, "true"]).returncode:
+        assert not os.environ.get("CI"), "cannot make a network namespace"
+        pytest.skip("cannot make a network namespace")
+    tests = [sys.executable, "-m", "pytest", "-x", Path(__file__).with_name("on_ray.py")]
+    outside = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    assert subprocess.run([*namespace.PREFIX, *tests], env=outside, timeout=900).returncode == 0
