@@ -35,7 +35,7 @@ struct Arguments {
 };
 
 // Each token in flight takes three registers.
-constexpr int kMostTokens = kAccumulators / 3;
+constexpr int kMostTokens = std::min(kAccumulators / 3, kLanes);
 constexpr int kChunkVectors = kChunk / kLanes;
 
 // One head's part of some rows.

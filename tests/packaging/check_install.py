@@ -1,7 +1,7 @@
 """Installs the last commit into fresh environments, and runs the main job outside the checkout.
 
-It is `make check-install`, and no part of `make test`. To save minutes it compiles only the portable
-kernels, from the same sources as the others.
+It is `make check-install`, and no part of `make test`. To save minutes it compiles only the
+portable kernels, from the same sources as the others.
 """
 
 import subprocess

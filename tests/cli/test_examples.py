@@ -1,0 +1,26 @@
+"""The files in examples/, on a real model."""
+
+import runpy
+from pathlib import Path
+
+from tests.support.checkpoints import SMOLLM2
+from tests.support.command import ritorno, serving
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_offline(capsys):
+    runpy.run_path(str(EXAMPLES / "offline.py"))
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_structured_output(capsys, tmp_path, monkeypatch):
+    with serving(tmp_path / "log", SMOLLM2) as (url, _):
+        monkeypatch.setattr("sys.argv", ["", url])
+        runpy.run_path(str(EXAMPLES / "structured_output.py"))
+    assert capsys.readouterr().out.startswith("City(name=")
+
+
+def test_requests(capsys, tmp_path):
+    files = "-i", EXAMPLES / "requests.jsonl", "-o", tmp_path / "out"
+    assert "2 answered, 0 failed" in ritorno(capsys, "run-batch", *files, "--model", SMOLLM2).err
