@@ -14,7 +14,7 @@ from ritorno.core.errors import EngineError, RitornoError
 from ritorno.server.app import create_shell
 from ritorno.server.errors import error_response
 from ritorno.server.protocol import read_body
-from ritorno.server.response import failed_stream_ending
+from ritorno.server.response import failed_stream_ending, wait_for_disconnect
 from ritorno.server.served_model import CHAT, COMPLETIONS
 
 Merge = Callable[[Sequence[bytes]], bytes]
@@ -85,8 +85,7 @@ class _Forwarded(Response):
         forwarding = asyncio.create_task(self._forward(scope, receive, send))
 
         async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(receive)
             forwarding.cancel()
 
         watcher = asyncio.create_task(cancel_on_disconnect())

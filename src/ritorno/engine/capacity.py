@@ -115,7 +115,9 @@ def _state_slots(
     if not config.max_num_seqs and sequences < usual:
         logger.warning(
             "--max-num-seqs is lowered from %d to %d, since each request's state takes %.1f MB",
-            *(usual, sequences, state_bytes / 1e6),
+            usual,
+            sequences,
+            state_bytes / 1e6,
         )
     snapshots = config.max_state_snapshots
     if not config.enable_prefix_caching:
@@ -143,6 +145,7 @@ def _max_model_len(config: EngineConfig, max_positions: int, cache_tokens: int) 
     if not config.max_model_len and max_model_len < max_positions:
         logger.warning(
             "the context is limited to the %d tokens that the KV cache holds, of the model's %d",
-            *(max_model_len, max_positions),
+            max_model_len,
+            max_positions,
         )
     return max_model_len

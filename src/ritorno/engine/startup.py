@@ -54,12 +54,10 @@ def load_engine(config: EngineConfig, folder: Path) -> Engine:
         weights.load()
     logger.info(
         "%s: %.0f MB of %s weights on %s; %s",
-        *(
-            config.model,
-            weight_bytes / 1e6,
-            target.blueprint.weights.formats(),
-            backend.description,
-        ),
+        config.model,
+        weight_bytes / 1e6,
+        target.blueprint.weights.formats(),
+        backend.description,
         costs.describe(limits),
     )
     runner = Runner(backend, target, drafter, limits)

@@ -64,7 +64,10 @@ class GraphExecutor:
             op = self._weakest_op
             logger.warning(
                 "graph mode %s steps down to %s: the op %s supports only %s",
-                *(wanted, self.plan.mode, op.__name__, op.support.name),
+                wanted,
+                self.plan.mode,
+                op.__name__,
+                op.support.name,
             )
 
     def recapture(self, sizes: tuple[int, ...]) -> None:
@@ -103,7 +106,12 @@ class GraphExecutor:
             how = "eager" if isinstance(choice, Fallback) else "replayed"
             logger.debug(
                 "%s step of %d tokens: %s (%s); %d of %d steps replayed",
-                *(step.kind, step.tokens, how, choice, steps.replayed, steps.total),
+                step.kind,
+                step.tokens,
+                how,
+                choice,
+                steps.replayed,
+                steps.total,
             )
         return mismatch
 
@@ -158,7 +166,10 @@ class GraphExecutor:
         self._capture_seconds = time.perf_counter() - started
         logger.info(
             "graphs: mode %s, %d captured in %.3f s, arena %s bytes",
-            *(plan.mode, len(graphs), self._capture_seconds, f"{self.memory.rows:,}"),
+            plan.mode,
+            len(graphs),
+            self._capture_seconds,
+            f"{self.memory.rows:,}",
         )
         for kind, sizes in plan.sizes.items():
             logger.info("%s graph sizes: %s", kind, list(sizes))

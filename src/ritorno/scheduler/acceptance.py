@@ -58,9 +58,8 @@ class DraftCounts:
             self._logged_drafts, self._logged_at = self.drafts, now
             logger.info(
                 "%d of %d draft tokens accepted (%.1f%%); mean acceptance length %.2f",
-                *(self.accepted_tokens, self.draft_tokens),
-                *(
-                    100 * self.accepted_tokens / self.draft_tokens,
-                    1 + self.accepted_tokens / self.drafts,
-                ),
+                self.accepted_tokens,
+                self.draft_tokens,
+                100 * self.accepted_tokens / self.draft_tokens,
+                1 + self.accepted_tokens / self.drafts,
             )

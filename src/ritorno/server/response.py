@@ -26,6 +26,11 @@ def failed_stream_ending(problem: RitornoError) -> bytes:
     return _frame(describe(problem)[1]) + _DONE
 
 
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class GeneratedResponse(Response):
     """However it ends, by a disconnect too, its requests are aborted."""
 
@@ -51,8 +56,7 @@ class GeneratedResponse(Response):
             self._client.abort(generation)
 
     async def _abort_on_disconnect(self, receive: Receive, generation: Generation) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         self._client.abort(generation)
 
     async def _whole(self, generation: Generation) -> Response:
