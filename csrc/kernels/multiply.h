@@ -85,17 +85,22 @@ inline void with_height(int64_t height, Function function) {
   function(std::integral_constant<int, Most>{});
 }
 
-// `total` items cut into as few parts of at most `most` as will do, of nearly equal size.
+// `total` items cut into as few parts of at most `most` as will do. Their sizes differ by one at
+// most, since a short tile has too few chains of sums to keep the multipliers busy.
 struct EvenSplit {
   int64_t total;
   int64_t count;
-  int64_t size;
+  int64_t least;
+  int64_t larger_parts;  // They come first.
 
   EvenSplit(int64_t total, int64_t most)
-      : total(total), count(divide_up(total, most)), size(total ? divide_up(total, count) : 0) {}
+      : total(total),
+        count(divide_up(total, most)),
+        least(total ? total / count : 0),
+        larger_parts(total - least * count) {}
 
-  int64_t first(int64_t part) const { return part * size; }
-  int64_t size_of(int64_t part) const { return std::min(size, total - part * size); }
+  int64_t first(int64_t part) const { return part * least + std::min(part, larger_parts); }
+  int64_t size_of(int64_t part) const { return least + (part < larger_parts); }
 };
 
 // Writes `height` rows of `depth` scaled values as a left-hand side tile, padded with zeros. It

@@ -6,14 +6,11 @@
 // whether one thread runs the stripes or eight do. Scores are in base 2.
 #pragma once
 
-#include "kernels/kv_cache.h"
+#include "kernels/key_walk.h"
 #include "kernels/multiply.h"
 
 namespace ritorno::RITORNO_ISA {
 
-inline constexpr int kBlockKeys = 64;
-inline constexpr int kBlockPages = kBlockKeys / kPageTokens;
-inline constexpr int kStripes = 8;
 inline constexpr int kMaxQueryRows = 48;
 
 // For each row, the largest score so far and the sums of weighted values and of weights.
@@ -79,8 +76,20 @@ class QueryTile {
   static constexpr int kTileHeight = kAccumulators / kVectors;
 
  public:
-  QueryTile(const KvCache& cache, const int32_t* blocks, int64_t head, int64_t rows)
-      : cache_(cache), blocks_(blocks), head_(head), tiles_(rows, kTileHeight) {}
+  // `following` is what this worker will read next, if that is known.
+  QueryTile(const KeyWalk& walk, const KeyWalk* following, int64_t rows)
+      : cache_(*walk.cache), walk_(walk), lookahead_(walk, following), tiles_(rows, kTileHeight) {
+    const int64_t half_page = cache_.half_page_elements();
+    const Pages pages = lookahead_.take<Stored>();
+    next_ = lookahead_.take<Stored>();
+    for (int64_t at = 0; at < half_page; at += kLineElements) {
+      for (int page = 0; page < kBlockPages; ++page) {
+        prefetch(pages[page] + at);
+        prefetch(pages[page] + half_page + at);
+        prefetch(next_[page] + at);
+      }
+    }
+  }
 
   // The row attends to the keys [first_key, end_key). Rows come in order of position.
   void set_keys(int64_t row, int64_t first_key, int64_t end_key) {
@@ -96,71 +105,29 @@ class QueryTile {
     }
   }
 
-  bool has_keys(int stripe) const { return first_block(stripe) * kBlockKeys < end_key(); }
-
-  // Announces the stripes [first, end) that will be run, and fetches what they need first.
-  void begin(int first_stripe, int end_stripe) {
-    end_stripe_ = end_stripe;
-    const int64_t block = first_block(first_stripe), half_page = cache_.half_page_elements();
-    const Pages pages = pages_of(block), next = pages_of(block_after(block));
-    for (int64_t at = 0; at < half_page; at += kLineElements) {
-      for (int page = 0; page < kBlockPages; ++page) {
-        prefetch(pages[page] + at);
-        prefetch(pages[page] + half_page + at);
-        prefetch(next[page] + at);
-      }
-    }
-  }
-
   // While a block is multiplied, the next one's values and the keys of the one after are fetched.
   // That is eight streams, which keep more reads in flight than the four pages of one block would.
   void accumulate(int stripe, Accumulator& accumulator) {
     accumulator.clear();
     const int64_t half_page = cache_.half_page_elements();
-    int64_t block = first_block(stripe);
-    Pages pages = pages_of(block), next = pages_of(block_after(block));
-    for (; block * kBlockKeys < end_key(); block += kStripes) {
-      const Pages later = pages_of(block_after(block_after(block)));
+    for (int64_t block = walk_.first_block(stripe); walk_.has_keys(block); block += kStripes) {
+      const Pages pages = walk_.pages_of<Stored>(block), later = lookahead_.take<Stored>();
       Streams streams;
       for (int page = 0; page < kBlockPages; ++page) {
-        streams[page] = next[page] + half_page;
+        streams[page] = next_[page] + half_page;
         streams[kBlockPages + page] = later[page];
       }
       score(pages, streams);
       weigh(block * kBlockKeys, accumulator);
       for (const Stored*& stream : streams) stream += half_page / 2;
       add_values(block, pages, streams, accumulator);
-      pages = std::exchange(next, later);
+      next_ = later;
     }
   }
 
  private:
-  int64_t first_key() const { return first_keys_[0]; }
-  int64_t end_key() const { return end_keys_[tiles_.total - 1]; }
-
-  int64_t first_block(int stripe) const {
-    const int64_t block = first_key() / kBlockKeys;
-    return block + ((stripe - block) & (kStripes - 1));
-  }
-
-  // In the order of work, which goes on to the next stripe. The last block repeats.
-  int64_t block_after(int64_t block) const {
-    if ((block + kStripes) * kBlockKeys < end_key()) return block + kStripes;
-    const int next_stripe = block % kStripes + 1;
-    return next_stripe < end_stripe_ && has_keys(next_stripe) ? first_block(next_stripe) : block;
-  }
-
-  // A page outside the tile's keys may not exist. The nearest one stands in, and is masked.
-  Pages pages_of(int64_t block) const {
-    Pages pages;
-    const uint32_t block_size = cache_.block_size;
-    for (int page = 0; page < kBlockPages; ++page) {
-      const uint32_t key =
-          std::clamp(block * kBlockKeys + page * kPageTokens, first_key(), end_key() - 1);
-      pages[page] = cache_.page<Stored>(blocks_[key / block_size], head_, key % block_size);
-    }
-    return pages;
-  }
+  int64_t first_key() const { return walk_.first_key; }
+  int64_t end_key() const { return walk_.end_key; }
 
   // For each cell that a product reads, from its `first` on, fetches one from the streams in turn.
   template <int Vectors>
@@ -302,10 +269,10 @@ class QueryTile {
   }
 
   const KvCache cache_;
-  const int32_t* const blocks_;
-  const int64_t head_;
+  const KeyWalk walk_;
+  Lookahead lookahead_;
+  Pages next_;
   const EvenSplit tiles_;
-  int end_stripe_;
   int64_t first_keys_[kMaxQueryRows];
   int64_t end_keys_[kMaxQueryRows];
   alignas(64) float scores_[kMaxQueryRows][kBlockKeys];

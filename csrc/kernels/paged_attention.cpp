@@ -83,16 +83,19 @@ Tiles plan_tiles(const Arguments& arguments, int threads) {
     all_work += heads * arguments.rows(sequence) * keys(sequence);
   }
   SequencePlan next{0, 0};
+  bool all_are_narrow = true;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     plans(arguments)[sequence] = next;
     const int64_t rows = arguments.rows(sequence);
     const bool split = threads > 1 && rows <= kMaxSplitRows && keys(sequence) >= kMinSplitKeys &&
                        rows * keys(sequence) * kSharesPerThread * threads > all_work;
+    all_are_narrow &= rows <= kMaxSplitRows;
     next.first_tile += heads * (split ? kStripes : divide_up(rows, kMaxQueryRows));
     next.first_split += split ? heads : 0;
   }
   plans(arguments)[sequences] = next;
-  return {next.first_tile};
+  // Narrow tiles wait on memory, so each fetches for the next of its run.
+  return {next.first_tile, all_are_narrow};
 }
 
 int64_t owner(const Arguments& arguments, int64_t SequencePlan::* field, int64_t index) {
@@ -110,6 +113,12 @@ struct RowRange {
            (head * group + (first + row) % group) * arguments.cache.head_size;
   }
 
+  int64_t end_key(const Arguments& arguments, int64_t row) const {
+    const int64_t group = arguments.group();
+    return arguments.context_lengths[sequence] - arguments.rows(sequence) / group +
+           (first + row) / group + 1;
+  }
+
   void write(const Arguments& arguments, const Accumulator& total) const {
     for (int64_t row = 0; row < count; ++row) {
       total.write_row(row, locate(arguments, arguments.output, row), arguments.cache.head_size);
@@ -117,54 +126,67 @@ struct RowRange {
   }
 };
 
-template <class Format>
-struct Workspace {
-  QueryTile<Format> tile;
-  alignas(64) float accumulators[2][Accumulator::floats(kMaxQueryRows, kMaxHeadSize)];
-
-  Workspace(const Arguments& arguments, const RowRange& range)
-      : tile(arguments.cache, arguments.block_table[arguments.table_rows[range.sequence]],
-             range.head, range.count) {
-    const int64_t earlier_tokens = arguments.context_lengths[range.sequence] -
-                                   arguments.rows(range.sequence) / arguments.group();
-    const float* queries[kMaxQueryRows];
-    for (int64_t row = 0; row < range.count; ++row) {
-      const int64_t end_key = earlier_tokens + (range.first + row) / arguments.group() + 1;
-      tile.set_keys(row, arguments.first_key(end_key), end_key);
-      queries[row] = range.locate(arguments, arguments.queries, row);
-    }
-    tile.set_queries(queries, float(arguments.scale));
-  }
+struct Tile {
+  RowRange range;
+  KeyWalk walk;
+  int64_t split;  // Whose stripe it is, or -1 if it runs them all.
 };
 
-template <class Format>
-void attend_tile(const Arguments& arguments, int64_t index, const Worker& worker) {
-  static_assert(sizeof(Workspace<Format>) <= kWorkspaceBytes);
+Tile tile_at(const Arguments& arguments, int64_t index) {
   const int64_t sequence = owner(arguments, &SequencePlan::first_tile, index);
   const SequencePlan plan = plans(arguments)[sequence], next = plans(arguments)[sequence + 1];
   const int64_t per_head = (next.first_tile - plan.first_tile) / arguments.cache.heads;
   const int64_t head = (index - plan.first_tile) / per_head;
   const int64_t part = (index - plan.first_tile) % per_head;
-  const int64_t rows = arguments.rows(sequence);
+  const bool is_split = next.first_split > plan.first_split;
+  // Later rows see more keys. They go first, so that the stage ends on its cheapest tiles.
+  const int64_t first = is_split ? 0 : (per_head - 1 - part) * kMaxQueryRows;
+  const RowRange range{sequence, head, first,
+                       std::min<int64_t>(kMaxQueryRows, arguments.rows(sequence) - first)};
+  const KeyWalk walk{.cache = &arguments.cache,
+                     .block_table = arguments.block_table[arguments.table_rows[sequence]],
+                     .head = head,
+                     .first_key = arguments.first_key(range.end_key(arguments, 0)),
+                     .end_key = range.end_key(arguments, range.count - 1),
+                     .first_stripe = is_split ? part : 0,
+                     .end_stripe = is_split ? part + 1 : kStripes};
+  return {range, walk, is_split ? plan.first_split + head : -1};
+}
 
-  if (next.first_split > plan.first_split) {
-    auto* work = new (worker.workspace) Workspace<Format>(arguments, {sequence, head, 0, rows});
-    Accumulator stripe = stripe_accumulator(arguments, plan.first_split + head, part, rows);
-    work->tile.begin(part, part + 1);
-    return work->tile.accumulate(part, stripe);
+template <class Format>
+struct Workspace {
+  QueryTile<Format> queries;
+  alignas(64) float accumulators[2][Accumulator::floats(kMaxQueryRows, kMaxHeadSize)];
+
+  Workspace(const Arguments& arguments, const Tile& tile, const KeyWalk* following)
+      : queries(tile.walk, following, tile.range.count) {
+    const float* rows[kMaxQueryRows];
+    for (int64_t row = 0; row < tile.range.count; ++row) {
+      const int64_t end_key = tile.range.end_key(arguments, row);
+      queries.set_keys(row, arguments.first_key(end_key), end_key);
+      rows[row] = tile.range.locate(arguments, arguments.queries, row);
+    }
+    queries.set_queries(rows, float(arguments.scale));
+  }
+};
+
+template <class Format>
+void attend_tile(const Arguments& arguments, const Tile& tile, const KeyWalk* following,
+                 const Worker& worker) {
+  static_assert(sizeof(Workspace<Format>) <= kWorkspaceBytes);
+  const auto& [range, walk, split] = tile;
+  auto* work = new (worker.workspace) Workspace<Format>(arguments, tile, following);
+  if (split >= 0) {
+    Accumulator stripe = stripe_accumulator(arguments, split, walk.first_stripe, range.count);
+    return work->queries.accumulate(walk.first_stripe, stripe);
   }
 
-  // Later rows see more keys. They go first, so that the stage ends on its cheapest tiles.
-  const int64_t first = (per_head - 1 - part) * kMaxQueryRows;
-  const RowRange range{sequence, head, first, std::min<int64_t>(kMaxQueryRows, rows - first)};
-  auto* work = new (worker.workspace) Workspace<Format>(arguments, range);
   Accumulator total(work->accumulators[0], range.count, arguments.cache.padded_size());
   Accumulator stripe(work->accumulators[1], range.count, arguments.cache.padded_size());
-  work->tile.begin(0, kStripes);
-  work->tile.accumulate(0, total);
+  work->queries.accumulate(0, total);
   for (int number = 1; number < kStripes; ++number) {
-    if (!work->tile.has_keys(number)) continue;
-    work->tile.accumulate(number, stripe);
+    if (!walk.has_keys(walk.first_block(number))) continue;
+    work->queries.accumulate(number, stripe);
     total.merge(stripe);
   }
   range.write(arguments, total);
@@ -172,7 +194,12 @@ void attend_tile(const Arguments& arguments, int64_t index, const Worker& worker
 
 void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
   with_format(arguments.cache.format, [&]<class Format>(Format) {
-    for (int64_t tile = begin; tile < end; ++tile) attend_tile<Format>(arguments, tile, worker);
+    Tile next = tile_at(arguments, begin);
+    for (int64_t index = begin + 1; index <= end; ++index) {
+      const Tile tile = next;
+      if (index < end) next = tile_at(arguments, index);
+      attend_tile<Format>(arguments, tile, index < end ? &next.walk : nullptr, worker);
+    }
   });
 }
 

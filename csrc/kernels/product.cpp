@@ -75,10 +75,10 @@ void multiply_pass(const Product& product, int64_t block, int64_t first_panel, i
   // So few rows use each weight once, and just stream whole panels.
   const bool streaming = product.rows <= Strip<Format>::kStreamedRows;
   const int64_t cut_chunks =
-      streaming
-          ? weight.chunks
-          : EvenSplit(divide_up(product.weight.depth, kCutDepth), kBlockDepth / kCutDepth).size *
-                (kCutDepth / Format::kDepth);
+      streaming ? weight.chunks
+                : EvenSplit(divide_up(product.weight.depth, kCutDepth), kBlockDepth / kCutDepth)
+                          .size_of(0) *
+                      (kCutDepth / Format::kDepth);
 
   for (int64_t first = 0; first < weight.chunks; first += cut_chunks) {
     const int64_t chunks = std::min(cut_chunks, weight.chunks - first);
