@@ -85,8 +85,9 @@ bool ThreadPool::run_some_tiles(const Worker& worker) {
   int64_t claimed;
   do {
     if (offer <= 1) return false;
-    // Runs shrink as the stage drains, so that all workers end together.
-    claimed = offer & 1 ? std::max<int64_t>(1, offer / 2 / (2 * threads_)) : 1;
+    // Runs shrink as the stage drains, so that all workers end together. Each starts on cold
+    // memory, so they are long: two thirds of a fair share of what is left.
+    claimed = offer & 1 ? std::max<int64_t>(1, offer / (3 * threads_)) : 1;
   } while (!offer_.compare_exchange_weak(offer, offer - 2 * claimed, std::memory_order_acquire));
 
   const int64_t begin = tile_count_ - offer / 2;

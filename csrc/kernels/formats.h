@@ -64,6 +64,8 @@ struct BFloat16 {
   static float widen(Stored value) { return std::bit_cast<float>(uint32_t{value} << 16); }
 };
 
+inline constexpr bool kHasPairDot = std::is_same_v<BFloat16::Operand, uint16_t>;
+
 // The codes are FORMAT_CODES in backends/cpu/lowering.py.
 inline constexpr int64_t kBFloat16Code = 2;
 
@@ -79,6 +81,13 @@ inline int64_t stored_bytes(int64_t code) {
 }
 
 inline void store_operand(float* target, Floats values) { store(target, values); }
-inline void store_operand(uint16_t* target, Floats values) { BFloat16::encode(target, values); }
+inline void store_operand(uint16_t* target, Floats values) {
+#ifdef __AVX512BF16__
+  // It drops subnormals, so it cannot encode a weight. The dot product would drop them here anyway.
+  store(target, _mm512_cvtneps_pbh(values));
+#else
+  BFloat16::encode(target, values);
+#endif
+}
 
 }  // namespace ritorno::RITORNO_ISA

@@ -1,5 +1,5 @@
 // Encodes a bfloat16 PackedMatrix as Packed12.
-#include "kernels/strips.h"
+#include "kernels/decoding_strips.h"
 
 namespace ritorno::RITORNO_ISA {
 namespace {

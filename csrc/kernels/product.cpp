@@ -5,16 +5,18 @@
 namespace ritorno::RITORNO_ISA {
 namespace {
 
-// A block of 60 rows, cut to a depth of 1,280, is 300 KB. It stays in the second-level cache while
-// kPassPanels panels pass over it.
-constexpr int64_t kBlockTiles = 60 / kTileHeight;
+// A block of rows, cut to a depth of 1,280, is about 300 KB. It stays in the second-level cache
+// while kPassPanels panels pass over it.
+constexpr int64_t kBlockTiles = (kHasPairDot ? 132 : 60) / kTileHeight;
 constexpr int64_t kBlockDepth = 1280;
 constexpr int64_t kCutDepth = 128;  // Strips begin at multiples of it, as Float8's groups do.
 constexpr int64_t kPassPanels = 8;
-constexpr int64_t kStreamAheadBytes = 1024;
+// In each plane. Measured: Zen 4 streams a quarter faster at the shorter distance.
+constexpr int64_t kStreamAheadBytes = kHasPairDot ? 384 : 1024;
 constexpr int64_t kSumsBytes =
     kPassPanels * kBlockTiles * kTileHeight * kPanelColumns * sizeof(float);
-static_assert(kSumsBytes + kBlockDepth * kPanelColumns * sizeof(uint16_t) <= kWorkspaceBytes);
+static_assert(kSumsBytes + (kBlockDepth + kChunk) * kPanelColumns * sizeof(uint16_t) <=
+              kWorkspaceBytes);
 
 int64_t output_row(const Product& product, int64_t row) {
   return product.output_rows ? product.output_rows[row] : row;
@@ -111,7 +113,9 @@ void multiply_pass(const Product& product, int64_t block, int64_t first_panel, i
   }
 }
 
-// One row by the panels [first_panel, first_panel + 2 * count), one from each half at a time.
+// One row by the panels [first_panel, first_panel + 2 * count), one from each half at a time:
+// two chains of sums alone would leave the multipliers waiting on each other. A dot product's
+// chains are half as long, and then the extra streams cost more than they save.
 template <class Format>
 void stream_two_panels(const Product& product, int64_t first_panel, int64_t count, float* sums) {
   const Layout<Format> weight(product.weight);
@@ -132,7 +136,8 @@ int64_t Product::tile_count() const { return blocks_of(*this).count * weight.pan
 void Product::multiply(int64_t begin, int64_t end, const Worker& worker) const {
   const int64_t panels = weight.panels();
   with_weight_format(weight.format, [&]<class Format>(Format) {
-    if constexpr (std::is_same_v<Format, Packed12> || std::is_same_v<Format, Float8>) {
+    constexpr bool kDecodes = std::is_same_v<Format, Packed12> || std::is_same_v<Format, Float8>;
+    if constexpr (kDecodes && !kHasPairDot) {
       const int64_t count = rows == 1 ? (end - begin) / 2 : 0;
       stream_two_panels<Format>(*this, begin, count, reinterpret_cast<float*>(worker.workspace));
       begin += 2 * count;

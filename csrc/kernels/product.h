@@ -5,6 +5,7 @@
 // one row as for a thousand.
 #pragma once
 
+#include "kernels/decoding_strips.h"
 #include "kernels/integer_strips.h"
 
 namespace ritorno::RITORNO_ISA {
