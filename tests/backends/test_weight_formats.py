@@ -41,6 +41,7 @@ def with_misses(values):
     values = values.copy()
     values[0, 0], values[0, 1], values[-1, -1], values[-2, 0] = 0, -1e-20, 1e-30, -0.0
     values[3, 17], values[5, 1290 % values.shape[1]] = 3e7, 1e-12
+    values[7, 770 % values.shape[1]] = 1e-15  # Just past the first cut of 1,400 inputs.
     return values
 
 
@@ -49,9 +50,9 @@ def test_packed_products_are_the_same_bits_as_plain(
     instruction_set, normal, outputs, inputs, gated
 ):
     device, weight = Device(instruction_set, 2), with_misses(normal(outputs, inputs))
-    packed, source = encoded(device, weight, PACKED, gated), normal(70, inputs)
+    packed, source = encoded(device, weight, PACKED, gated), normal(140, inputs)
     expected = multiply(device, source, device.matrix(weight, DType.BFLOAT16, gated))
-    for count in [*range(1, 14), 70]:
+    for count in [*range(1, 14), 140]:
         assert_array_equal(multiply(device, source[:count], packed), expected[:count])
 
 
@@ -105,14 +106,14 @@ def test_the_largest_integers_do_not_overflow(instruction_set, format):
 
 @pytest.mark.parametrize("format", [FP8, INT8, INT4])
 def test_a_row_has_the_same_bits_in_any_batch(instruction_set, normal, format):
-    device, source = Device(instruction_set, 2), normal(70, 1400)
+    device, source = Device(instruction_set, 2), normal(140, 1400)
     source[1, 40], source[2] = np.nan, 0
     matrix = encoded(device, normal(150, 1400), format, gated=True)
     whole = multiply(device, source, matrix)
     assert (
         np.isnan(whole).any(1).tolist()
         == np.isnan(whole).all(1).tolist()
-        == [row == 1 for row in range(70)]
+        == [row == 1 for row in range(140)]
     )
     for count in range(1, 14):
         assert_array_equal(multiply(device, source[-count:], matrix), whole[-count:])
