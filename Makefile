@@ -67,7 +67,7 @@ check-memory: .venv/installed-for-tests
 	  build/sanitized/bin/python -m pytest --capture=sys -k "not cuda" tests/backends tests/engine
 
 check-parsers: .venv/installed-for-tests
-	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/frontend/test_reply_parts.py
+	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/frontend/test_dialects.py
 
 check-races:
 	mkdir -p build

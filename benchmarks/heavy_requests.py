@@ -61,7 +61,7 @@ HEAVY = {
         lambda: {"prompt": token_ids(1000), "prompt_logprobs": 20, "n": 32}, (200,)
     ),
     "an agent's request with 100 tools": Heavy(
-        lambda: support.agent_request(tools=100, turns=250) | {"tool_choice": "required"},
+        lambda: support.agent_request(tools=100, turns=100) | {"tool_choice": "required"},
         (200,),
         CHAT,
     ),

@@ -140,3 +140,21 @@ def test_no_other_file_is_overwritten(run, tmp_path):
         outcome = run(LINES[0], name)
         assert (outcome.code, message in outcome.err) == (1, True)
         assert (tmp_path / name).read_bytes() == before
+
+
+def test_lines_may_be_of_any_protocol(run, tmp_path):
+    said = [{"role": "user", "content": "a"}]
+    requests = [
+        ("/v1/responses", {"input": "a", "max_output_tokens": 2}),
+        ("/v1/responses", {"input": "a", "previous_response_id": "resp_1"}),
+        ("/v1/messages", {"messages": said, "max_tokens": 2}),
+        ("/v1/messages", {"messages": said}),
+    ]
+    lines = [{"custom_id": str(n), "url": u, "body": b} for n, (u, b) in enumerate(requests)]
+    for tally in ("2 answered, 2 failed", "4 kept"):
+        assert tally in run("\n".join(map(json.dumps, lines))).err
+    records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    found = {one["custom_id"]: one["response"] | {"error": one["error"]} for one in records}
+    assert [found[key]["status_code"] for key in "0123"] == [200, 404, 200, 400]
+    assert (found["0"]["body"]["object"], found["2"]["body"]["type"]) == ("response", "message")
+    assert "max_tokens" in found["3"]["error"]["message"]

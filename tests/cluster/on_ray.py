@@ -118,6 +118,7 @@ class TestOnTwoNodes:
             self.check_views_cover_both_engines(url)
             self.check_prefixes_keep_to_an_engine(url)
             self.check_many_streams_run_and_abort(url)
+            self.check_stored_responses_are_found_on_either_engine(url)
 
             streams = [ask(url, seed, 4000, stream=True) for seed in (20, 21)]
             workers(ray, "ServeReplica")[0].kill()
@@ -132,6 +133,19 @@ class TestOnTwoNodes:
             process.terminate()
             assert (text_of(last), process.wait(120)) == (long_texts[0], 0)
         wait_for(lambda: not workers(ray, "ServeReplica"))
+
+    def check_stored_responses_are_found_on_either_engine(self, url):
+        responses, short = client_of(url).responses, {"model": "tiny", "max_output_tokens": 2}
+        firsts = [responses.create(**short, input="a") for _ in range(2)]
+        assert {first.id[:9] for first in firsts} == {"resp_0000", "resp_0001"}
+        for first in firsts * 2:
+            second = responses.create(**short, input="b", previous_response_id=first.id)
+            assert (
+                responses.retrieve(second.id).usage.input_tokens > 2 * first.usage.input_tokens - 20
+            )
+            responses.delete(second.id)
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+        assert fetch_json(f"{url}/v1/messages", body)[1]["usage"]["output_tokens"] == 2
 
     def check_views_cover_both_engines(self, url):
         tokens, report = each_engine(url, "generation_tokens_total"), fetch_json(f"{url}/graphs")[1]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ritorno.cluster.affinity import Affinity, prefixes_of
+from ritorno.cluster.affinity import Affinity, wishes_of
 from ritorno.cluster.connection import place
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
@@ -37,7 +37,9 @@ def test_a_prefix_keeps_to_its_replica_unless_that_is_overloaded_or_down():
 
     def choose(text, loads, **more):
         body = json.dumps({"messages": [{"role": "user", "content": text}], **more})
-        return affinity.choose(prefixes_of(body.encode()), loads, slack=4)
+        return affinity.choose(
+            wishes_of("/v1/chat/completions", body.encode()).prefixes, loads, slack=4
+        )
 
     assert choose("a" * 500, {0: 1, 1: 0}) == 1
     assert choose("a" * 300 + "b" * 300, {0: 0, 1: 3}) == 1

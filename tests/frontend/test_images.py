@@ -268,9 +268,8 @@ def test_image_options_on_a_text_model_get_a_log_line(tiny, caplog):
 
 
 @pytest.mark.parametrize("content", ["{{ m.content }}", "{{ '' + m.content }}"])
-def test_a_template_for_plain_text_gets_strings_and_no_images(tiny_family, content):
+def test_a_template_for_plain_text_gets_strings_with_the_images_in_them(tiny_family, content):
     template = "{% for m in messages %}" + content + "{% endfor %}"
     llm = small_llm(tiny_family("qwen3_5"), chat_template=template)
     assert llm.chat(asking(text="the fox"), exact(1))[0].prompt == "the fox"
-    with pytest.raises(RequestError, match="'image_url' is not supported"):
-        llm.chat(asking(picture(9, 9)))
+    assert llm.chat(asking(picture(9, 9), text="a"), exact(1))[0].prompt == "<image>\na"

@@ -11,7 +11,7 @@ from ritorno import SamplingParams
 from ritorno.checkpoint.folder import FolderCheckpoint
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, TokenEvent
-from ritorno.frontend.chat_messages import with_plain_text
+from ritorno.frontend.chat_messages import plain_content
 from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.reply import Reply
 from ritorno.frontend.stop_strings import StopStrings
@@ -93,7 +93,7 @@ def test_text_is_held_only_while_it_may_become_a_stop(tokenizer):
 
 
 def render(folder, source=None, content="<b>é", **variables):
-    messages = with_plain_text([{"role": "user", "content": content}])
+    messages = [{"role": "user", "content": plain_content({"content": content})}]
     return ChatTemplate(FolderCheckpoint(folder), source).render(messages, variables)
 
 

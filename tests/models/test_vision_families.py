@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 from ritorno import LLM, SamplingParams
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
+from ritorno.frontend.conversation import Conversation
 from tests.support.checkpoints import edited_copy, save_tiny_checkpoint
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, logprob_errors, small_llm
@@ -168,8 +169,8 @@ def test_generate_takes_an_image(capsys, tmp_path):
 )
 def test_smolvlms_prompt_is_that_of_transformers(smolvlm, size, tiles):
     image = picture(*size)
-    ours = smolvlm._text.chat_prompt(
-        asking(image), 8192, image_options={"do_image_splitting": True}
+    ours = smolvlm._text.chat.prompt(
+        Conversation(asking(image), image_options={"do_image_splitting": True}), 8192
     )
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     assert ours.tokens == processor(text=ours.text, images=[image])["input_ids"][0]

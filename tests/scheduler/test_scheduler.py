@@ -286,3 +286,14 @@ def test_a_long_reply_keeps_one_rolling_snapshot_and_the_next_turn_starts_there(
         scheduler.add(one)
     _, events = run_to_the_end(scheduler, PretendDevice(limits))
     assert [event.cached_tokens for event in events[-2:]] == [32, 4]
+
+
+def test_a_lower_priority_value_starts_first():
+    scheduler = Scheduler(Limits(64, 1, 16, BLOCK_SIZE, 32), prefix_caching=False)
+    for number, priority in enumerate([0, 5, -1, 0]):
+        params = SamplingParams(priority=priority)
+        scheduler.add(EngineRequest(number, [1, 2], params, 1, frozenset(), 0))
+    order = []
+    while step := scheduler.schedule():
+        order += [event.request_id for event in scheduler.commit(step, StepResult([1], {}))]
+    assert order == [2, 0, 3, 1]

@@ -7,7 +7,7 @@ from importlib import metadata
 import openai
 import pytest
 
-from ritorno.server.wire import finite
+from ritorno.server.answer import finite
 from tests.support.checkpoints import SMOLLM2, oracle_logprobs, random_prompt
 from tests.support.client import fetch, fetch_json
 from tests.support.command import serving
@@ -190,7 +190,15 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"messages": IMAGE}, "messages", "'image_url' is not supported"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
         (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools", "with a name"),
-        (CHAT, {"messages": MESSAGES, "tools": [{"function": {"name": "f"}}]}, "tools", "-parser"),
+        (CHAT, {"messages": MESSAGES, "tools": [{"type": "custom"}]}, "tools", "'custom'"),
+        (COMPLETION, {"prompt": "a", "suffix": "b"}, "suffix", "fill-in-the-middle"),
+        (COMPLETION, {"prompt": "a", "allowed_token_ids": []}, "allowed_token_ids", "empty"),
+        (
+            COMPLETION,
+            {"prompt": "a " * 400},
+            "prompt",
+            "This model's maximum context length is 300",
+        ),
         (CHAT, {"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "no tools"),
         (
             CHAT,

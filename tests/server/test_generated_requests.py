@@ -6,16 +6,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from ritorno.server import protocol
+from ritorno.server.routes import MODEL_ROUTES
 from tests.support.client import fetch
 
-BODIES = {
-    "/v1/completions": protocol.CompletionBody,
-    "/v1/chat/completions": protocol.ChatBody,
-    "/tokenize": protocol.TokenizeBody,
-    "/detokenize": protocol.DetokenizeBody,
+BODIES = {path: route.body for path, route in MODEL_ROUTES.items()}
+VALID = {
+    "prompt": "a",
+    "input": "a",
+    "max_output_tokens": 2,
+    "messages": [{"role": "user", "content": "a"}],
+    "max_tokens": 2,
 }
-VALID = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
 QUICK = {"suppress_health_check": [*HealthCheck]}
 
 

@@ -53,7 +53,7 @@ def test_a_head_past_its_limit_gets_a_431(url):
 
 def test_a_real_agents_request_is_far_within_the_limits(tiny, tmp_path):
     flags = "--hf-overrides.max_position_embeddings", 131_072, "--tool-call-parser", "hermes"
-    body = agent_request(tools=100, turns=580)
+    body = agent_request(tools=100, turns=160)
     with serving(tmp_path / "log", tiny, *flags) as (url, _):
         assert 120_000 < fetch_json(f"{url}/tokenize", body)[1]["count"] < 131_000
         # A stream's status comes once the request is accepted, and so before the long prefill.

@@ -20,6 +20,7 @@ THINK_END = 330
 def server(tiny, tmp_path_factory):
     folder = edited_copy(tiny, tmp_path_factory.mktemp("thinker"))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([f"<|fim_{part}|>" for part in ("prefix", "suffix", "middle")])
     spare = [f"<spare {n}>" for n in range(THINK_END - 1 - tokenizer.get_vocab_size())]
     tokenizer.add_special_tokens([*spare, "<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -104,3 +105,15 @@ def test_a_field_that_has_no_effect_is_logged_once_as_text(server):
     log = server[1].read_text()
     assert log.count("'mirostat' has no effect") == 1
     assert log.count("'stream_options.x\\nERROR y' has no effect") == 1
+
+
+def test_a_prompt_is_truncated_or_filled_in(server):
+    def prompt_of(**fields):
+        body = {"max_tokens": 1, "return_token_ids": True, **fields}
+        return fetch_json(f"{server[0]}/v1/completions", body)[1]["choices"][0]["prompt_token_ids"]
+
+    assert prompt_of(prompt=[5, 6, 7], truncate_prompt_tokens=2) == [6, 7]
+    assert prompt_of(prompt=[5, 6, 7], truncate_prompt_tokens=2, truncation_side="right") == [5, 6]
+    assert len(prompt_of(prompt="a" * 9000, truncate_prompt_tokens=-1)) == 1023
+    filling = prompt_of(prompt="<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>")
+    assert (prompt_of(prompt="a", suffix="b"), len(filling)) == (filling, 5)

@@ -19,7 +19,6 @@ TOOLS = [
             "parameters": {
                 "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
                 "required": ["city"],
-                "additionalProperties": False,
             },
         },
     }
@@ -52,9 +51,12 @@ def whole_and_streamed(client, **request):
     """The choice, once a stream has been seen to say the same."""
     (choice,) = client.chat.completions.create(**ASK, **request).choices
     chunks = [c.choices[0] for c in client.chat.completions.create(**ASK, **request, stream=True)]
-    calls = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
-    assert functions(calls) == functions(choice.message.tool_calls)
-    assert [call.index for call in calls] == [*range(len({call.id for call in calls}))]
+    calls = {}
+    for piece in (piece for chunk in chunks for piece in chunk.delta.tool_calls or ()):
+        assert (piece.id is None) == (piece.index in calls)
+        calls.setdefault(piece.index, [piece.function.name, ""])[1] += piece.function.arguments
+    whole = [[one.function.name, one.function.arguments] for one in choice.message.tool_calls or ()]
+    assert calls == dict(enumerate(whole))
     for part in ("content", "reasoning_content"):
         streamed = "".join(getattr(chunk.delta, part, None) or "" for chunk in chunks)
         assert streamed == (getattr(choice.message, part, None) or "")
@@ -66,7 +68,7 @@ def test_a_named_tool_is_called(client):
     named = {"type": "function", "function": {"name": "time"}}
     choice = whole_and_streamed(client, tools=TOOLS, tool_choice=named)
     ((name, arguments),) = functions(choice.message.tool_calls)
-    assert (name, choice.finish_reason, choice.message.content) == ("time", "tool_calls", None)
+    assert (name, choice.finish_reason, choice.message.content) == ("time", "stop", None)
     assert arguments in ({"city": "Oslo"}, {"city": "Zürich"})
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "noon"}
     assert client.chat.completions.create(
@@ -100,3 +102,11 @@ def test_the_clients_own_parser_gets_its_model(client):
     closes_soon = {"logit_bias": {95: 8}, "response_format": {"type": "json_object"}}
     content = whole_and_streamed(client, **closes_soon).message.content
     assert content.startswith("{")
+
+
+def test_with_tools_and_a_format_the_reply_is_a_call_or_fits(client):
+    form = {"type": "json_schema", "json_schema": {"schema": {"enum": [[1], 2]}}}
+    ask = ASK | {"tools": TOOLS, "response_format": form, "temperature": 9, "n": 24}
+    messages = [one.message for one in client.chat.completions.create(**ask).choices]
+    assert {message.content for message in messages} == {None, "[1]", "2"}
+    assert all(bool(message.tool_calls) != bool(message.content) for message in messages)

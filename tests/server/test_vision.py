@@ -8,6 +8,8 @@ import openai
 import pytest
 
 from ritorno.core.errors import RequestError
+from ritorno.frontend.conversation import Conversation
+from ritorno.frontend.reply import new_replies
 from ritorno.server import engine_client
 from tests.support.client import fetch_json
 from tests.support.command import ritorno, serving
@@ -83,7 +85,7 @@ def test_bad_random_mm_flags_are_named(capsys, url, folder, flags, message):
 
 def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
     llm = small_llm(folder)
-    prompt = llm._text.chat_prompt(asking(picture(16, 16)), 99)
+    prompt = llm._text.chat.prompt(Conversation(asking(picture(16, 16))), 99)
     monkeypatch.setattr(engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.images[0].pixels))
     idle = SimpleNamespace(add=lambda requests: None, abort=lambda request_id: None)
     monkeypatch.setattr(engine_client, "EngineThread", lambda *given, **named: idle)
@@ -92,7 +94,9 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
         client = engine_client.EngineClient(llm._engine, "tiny", print)
 
         def start():
-            return client.start(llm._text.replies(llm._builder.build(prompt, exact(n=3))))
+            return client.start(
+                new_replies(llm._builder.build(prompt, exact(n=3)), llm._text.tokenizer)
+            )
 
         first, _ = start(), start()
         with pytest.raises(RequestError, match="bytes of images is full") as refusal:

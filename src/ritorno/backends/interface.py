@@ -58,6 +58,8 @@ class Defaults:
 class Backend(Protocol):
     defaults: Defaults
     description: str
+    kernels: str
+    """Names the instruction set or the GPU, which the bits of a result depend on."""
     activation_dtype: DType
     steps_in_flight: int
     """How many steps may be submitted before the first is collected."""

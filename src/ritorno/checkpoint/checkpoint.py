@@ -49,8 +49,8 @@ class Checkpoint(ABC):
 
     @property
     @abstractmethod
-    def chat_template(self) -> str:
-        """It is empty if there is none."""
+    def chat_templates(self) -> dict[str, str]:
+        """By name. The usual one is `default`, and one for requests with tools is `tool_use`."""
 
     @property
     @abstractmethod

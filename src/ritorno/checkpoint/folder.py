@@ -61,17 +61,20 @@ class FolderCheckpoint(Checkpoint):
         return _special_tokens(older) | _special_tokens(self.tokenizer_settings)
 
     @cached_property
-    def chat_template(self) -> str:
-        if (self.folder / "chat_template.jinja").is_file():
-            return read_text(self.folder / "chat_template.jinja", CheckpointError)
+    def chat_templates(self) -> dict[str, str]:
+        files = {
+            "default": self.folder / "chat_template.jinja",
+            "tool_use": self.folder / "additional_chat_templates" / "tool_use.jinja",
+        }
+        if files["default"].is_file():
+            found = {name: path for name, path in files.items() if path.is_file()}
+            return {name: read_text(path, CheckpointError) for name, path in found.items()}
         separate = self._optional("chat_template.json")
         holder = separate if separate.has("chat_template") else self.tokenizer_settings
         source = holder.get("chat_template", str | list[dict[str, str]], "")
         if isinstance(source, list):
-            source = next(
-                (one.get("template") for one in source if one.get("name") == "default"), ""
-            )
-        return str(source or "")
+            return {one.get("name", ""): one.get("template", "") for one in source}
+        return {"default": source}
 
     @cached_property
     def generation_defaults(self) -> ModelConfig:

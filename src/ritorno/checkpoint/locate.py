@@ -25,6 +25,7 @@ _OTHER_FILES = [
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.*",
+    "additional_chat_templates/tool_use.jinja",
     "*processor_config.json",
 ]
 

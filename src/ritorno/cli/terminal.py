@@ -6,9 +6,10 @@ from pathlib import Path
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.engine.startup import load_engine
-from ritorno.frontend.chat_messages import Message
 from ritorno.frontend.checkpoints import checked_checkpoint
+from ritorno.frontend.conversation import Conversation, Message
 from ritorno.frontend.drive import drive
+from ritorno.frontend.reply import new_replies
 from ritorno.frontend.requests import Prompt
 from ritorno.frontend.text_model import TextModel
 
@@ -29,14 +30,15 @@ class Terminal:
         self._builder = self._text.request_builder(self._engine)
 
     def answer(self, messages: Sequence[Message]) -> str:
-        return self._print_reply(self._text.chat_prompt(messages, self._builder.max_model_len))
+        most = self._builder.max_model_len
+        return self._print_reply(self._text.chat.prompt(Conversation(messages), most))
 
     def complete(self, text: str) -> str:
-        return self._print_reply(self._text.prompt(text, self._builder.max_model_len))
+        return self._print_reply(self._text.prompts.of_text(text, self._builder.max_model_len))
 
     def _print_reply(self, prompt: Prompt) -> str:
-        replies = self._text.replies(
-            self._builder.build(prompt, self._params), opens_message=prompt.opens_message
+        replies = new_replies(
+            self._builder.build(prompt, self._params), self._text.tokenizer, prompt.opens_message
         )
         drive(self._engine, replies, lambda delta: print(delta.text, end="", flush=True))
         print()

@@ -1,24 +1,45 @@
-"""Chooses the replica for a request: the one that last saw its prefix, unless that is too busy."""
+"""Chooses the replica for a request: the one that stores a response that it names, or else the one
+that last saw its prefix, unless that is too busy."""
 
 import json
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ritorno.core.errors import RequestError
 from ritorno.core.json_input import parse_json
+from ritorno.server.response_store import engine_of
+from ritorno.server.routes import MODEL_ROUTES
 
 _PIECE_CHARACTERS = 128  # About a KV block.
 _MOST_PIECES = 1024
 _REMEMBERED_PREFIXES = 200_000
 
 
-def prefixes_of(body: bytes | bytearray) -> list[int]:
+class Wishes(NamedTuple):
+    prefixes: list[int]
     """A hash of each run of whole pieces from the prompt's start. The front has no tokenizer."""
+    holder: int | None = None
+    """The replica that holds a stored response which the request needs."""
+
+
+def wishes_of(path: str, body: bytes | bytearray) -> Wishes:
+    if path not in MODEL_ROUTES:
+        return Wishes([], engine_of(path.removeprefix("/v1/responses/")))
     try:
         given = parse_json(body, may_hold_images=True)
     except RequestError:
-        return []  # A replica will say what is wrong.
-    text = json.dumps(given.get("messages") or given.get("prompt"), sort_keys=True)
+        return Wishes([])  # A replica will say what is wrong.
+    stored = [given.get("previous_response_id")]
+    for item in given["input"] if isinstance(given.get("input"), list) else ():
+        if isinstance(item, dict) and item.keys() <= {"id", "type"}:
+            stored.append(item.get("id"))
+    holder = next((one for one in map(engine_of, stored) if one is not None), None)
+    return Wishes(_prefixes(given, MODEL_ROUTES[path].prompt_keys), holder)
+
+
+def _prefixes(given: Mapping[str, object], keys: Sequence[str]) -> list[int]:
+    text = json.dumps([given.get(key) for key in keys], sort_keys=True)
     prefixes = [hash(str(given.get("cache_salt")))]
     for piece in range(min(len(text) // _PIECE_CHARACTERS, _MOST_PIECES)):
         start = piece * _PIECE_CHARACTERS

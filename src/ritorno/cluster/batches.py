@@ -18,6 +18,7 @@ from ritorno.core.errors import ConfigError, EngineError, RitornoError
 from ritorno.server.batch import Answerer, answer_lines
 from ritorno.server.batch_lines import Line, Result
 from ritorno.server.errors import describe
+from ritorno.server.routes import errors_at
 from ritorno.server.startup import load_served_model
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,9 @@ class Worker:
     def __init__(self, placement: Placement, names: Sequence[str]) -> None:
         self._problem = None
         try:
-            self._served = load_served_model(placement.config_on_this_node(), names)
+            self._served = load_served_model(
+                placement.config_on_this_node(), names, engine_number=None
+            )
         except RitornoError as problem:
             self._problem = str(problem)
 
@@ -59,7 +62,7 @@ def _answer(
         lost = yield from _run(([line] for line in lost), placement, names, engines)
     for line in lost:
         problem = EngineError(f"its worker died on each of {2 * _TRIES} tries")
-        yield Result(line.number, line.custom_id, *describe(problem))
+        yield Result(line.number, line.custom_id, *describe(problem, errors_at(line.route)))
 
 
 def _run(

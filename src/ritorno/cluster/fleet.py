@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.types import Message
 
-from ritorno.cluster.affinity import Affinity
+from ritorno.cluster.affinity import Affinity, Wishes
 from ritorno.core.errors import ConfigError, EngineError, RequestError
 
 logger = logging.getLogger(__name__)
@@ -42,11 +42,13 @@ class Fleet:
             raise RequestError("no engine is up; they are restarting", status=503)
         return sorted(self.up)
 
-    def choose(self, prefixes: list[int]) -> int:
+    def choose(self, wishes: Wishes) -> int:
         if self.draining.is_set():
             raise RequestError("the server is shutting down", status=503)
+        if wishes.holder is not None and wishes.holder in self.up:
+            return wishes.holder
         loads = {number: len(self.up[number]) for number in self.numbers()}
-        return self._affinity.choose(prefixes, loads, self._slack)
+        return self._affinity.choose(wishes.prefixes, loads, self._slack)
 
     async def respond(
         self, number: int, method: str, path: str, body: bytes

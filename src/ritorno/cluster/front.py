@@ -10,16 +10,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ritorno.cluster.affinity import prefixes_of
+from ritorno.cluster.affinity import Wishes, wishes_of
 from ritorno.cluster.fleet import Fleet
 from ritorno.cluster.merging import merged_metrics, merged_reports
 from ritorno.core.errors import EngineError, RitornoError
 from ritorno.server.app import create_shell
-from ritorno.server.errors import error_response
+from ritorno.server.errors import Problem, error_response
 from ritorno.server.intake import Intake
 from ritorno.server.options import Access
-from ritorno.server.response import failed_stream_ending, wait_for_disconnect
-from ritorno.server.served_model import CHAT, COMPLETIONS
+from ritorno.server.response import wait_for_disconnect
+from ritorno.server.routes import SERVER_ROUTES, errors_at
 
 Merge = Callable[[Sequence[bytes]], bytes]
 
@@ -28,14 +28,7 @@ def _first(bodies: Sequence[bytes]) -> bytes:
     return bodies[0]
 
 
-_FOR_ALL: dict[tuple[str, str], Merge] = {
-    ("GET", "/metrics"): merged_metrics,
-    ("GET", "/graphs"): merged_reports,
-    ("POST", "/graphs/recapture"): merged_reports,
-    ("POST", "/reset_prefix_cache"): _first,
-    ("POST", "/start_profile"): _first,
-    ("POST", "/stop_profile"): _first,
-}
+_MERGES: dict[str, Merge] = {"first": _first, "metrics": merged_metrics, "reports": merged_reports}
 
 
 def create_front(fleet: Fleet, access: Access) -> Starlette:
@@ -45,17 +38,17 @@ def create_front(fleet: Fleet, access: Access) -> Starlette:
         return Response(status_code=200 if fleet.up and not fleet.draining.is_set() else 503)
 
     async def ask_one(request: Request) -> Response:
-        generates = request.scope["path"] in (CHAT, COMPLETIONS)
+        path = request.scope["path"]
         return await intake.prepare(
-            request,
-            lambda body: _Forwarded(fleet, bytes(body), prefixes_of(body) if generates else []),
+            request, lambda body: _Forwarded(fleet, bytes(body), wishes_of(path, body))
         )
 
     for_all = [
-        Route(path, _asking_all(fleet, intake, merge), methods=[method])
-        for (method, path), merge in _FOR_ALL.items()
+        Route(route.path, _asking_all(fleet, intake, _MERGES[route.merge]), methods=[route.method])
+        for route in SERVER_ROUTES
+        if route.merge
     ]
-    for_one = Route("/{path:path}", ask_one, methods=["GET", "POST"])
+    for_one = Route("/{path:path}", ask_one, methods=["GET", "POST", "DELETE"])
     return create_shell(access, [Route("/health", health), *for_all, for_one])
 
 
@@ -85,9 +78,9 @@ def _asking_all(
 
 
 class _Forwarded(Response):
-    def __init__(self, fleet: Fleet, body: bytes, prefixes: list[int]) -> None:
+    def __init__(self, fleet: Fleet, body: bytes, wishes: Wishes) -> None:
         super().__init__()
-        self._fleet, self._request_body, self._prefixes = fleet, body, prefixes
+        self._fleet, self._request_body, self._wishes = fleet, body, wishes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         forwarding = asyncio.create_task(self._forward(scope, receive, send))
@@ -107,7 +100,7 @@ class _Forwarded(Response):
         fleet, start, has_begun = self._fleet, None, False
         try:
             asked = scope["method"], scope["path"], self._request_body
-            async with aclosing(fleet.respond(fleet.choose(self._prefixes), *asked)) as messages:
+            async with aclosing(fleet.respond(fleet.choose(self._wishes), *asked)) as messages:
                 async for message in messages:
                     if message["type"] == "http.response.start":
                         start = message  # Held back, since an error may yet take its place.
@@ -119,7 +112,9 @@ class _Forwarded(Response):
                     if not message.get("more_body"):
                         return
         except RitornoError as problem:
+            errors = errors_at(scope["path"])
             if has_begun:
-                await send({"type": "http.response.body", "body": failed_stream_ending(problem)})
+                ending = errors.last_frames(Problem.of(problem))
+                await send({"type": "http.response.body", "body": ending})
             else:
-                await error_response(problem)(scope, receive, send)
+                await error_response(problem, errors)(scope, receive, send)

@@ -69,7 +69,9 @@ class Replica:
     async def _load(self) -> EngineClient:
         options, config = self._options, self._placement.config_on_this_node()
         profiler = Profiler.parse(options.profiler_config) if options.profiler_config else None
-        engine, model = await asyncio.to_thread(load_served_model, config, options.model_names)
+        engine, model = await asyncio.to_thread(
+            load_served_model, config, options.model_names, engine_number=self._number
+        )
         client = EngineClient(engine, model.names[0], self._failed.set, self._number)
         self._app = create_app(model, client, Access(), profiler)
         gc.freeze()

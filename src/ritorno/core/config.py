@@ -107,11 +107,14 @@ class EngineFlags:
         None, "A folder that file:// images may be read from.", "FOLDER"
     )
     chat_template: str | None = _flag(None, "A Jinja chat template, or its file.", "TEXT")
-    tool_call_parser: Literal["hermes", "llama3_json"] | None = _flag(
-        None, "How the model writes tool calls: hermes (Qwen too) or llama3_json.", "NAME"
+    default_chat_template_kwargs: JsonObject | None = _flag(
+        None, 'Defaults for the template, as in {"enable_thinking": false}.', "JSON"
     )
-    reasoning_parser: Literal["deepseek_r1", "qwen3"] | None = _flag(
-        None, "Keep what is between think tags apart: deepseek_r1 or qwen3.", "NAME"
+    tool_call_parser: str | None = _flag(
+        None, "How the model writes tool calls. By default the chat template shows it.", "NAME"
+    )
+    reasoning_parser: str | None = _flag(
+        None, "How it marks its reasoning, or none. By default the chat template shows it.", "NAME"
     )
     revision: str | None = _flag(None, "A branch, tag or commit on the hub.", "TEXT")
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(

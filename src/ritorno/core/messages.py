@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out: plain data, but for a request's guide."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -84,6 +84,10 @@ class EngineRequest:
     images: tuple[ImageItem, ...] = ()
     """In the prompt's order."""
     guide: Guide | None = None
+    rewrite_positions: tuple[int, ...] = ()
+    """Where the conversation's next prompt is likely to part from this one."""
+    rewrite_tokens: frozenset[int] = frozenset()
+    """The tokens at which it is likely to part from the reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +120,19 @@ class TokenEvent:
     admitted_at: float = 0
     """When it first left the queue, by `time.monotonic`."""
     failure: Failure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStatistics:
+    running: int
+    waiting: int
+    cache_usage: float
+    preemptions: int
+    queried_tokens: int
+    hit_tokens: int
+    drafts: tuple[int, int, int] | None
+    """The drafts that were verified, their tokens, and those that were accepted."""
+    replays: Mapping[tuple[str, int], int]
+    """By a graph's kind and size."""
+    eager_steps: Mapping[str, int]
+    """By reason."""

@@ -9,6 +9,9 @@ from typing import Any
 
 from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import (
+    MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORD_CHARACTERS,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_LOGPROB_TOKENS,
@@ -20,6 +23,7 @@ from ritorno.core.request_limits import (
 )
 
 _ID_LISTS = {
+    "allowed_token_ids": MAX_ALLOWED_TOKENS,
     "stop_token_ids": MAX_STOP_TOKENS,
     "logit_bias": MAX_LOGIT_BIASES,
     "logprob_token_ids": MAX_LOGPROB_TOKENS,
@@ -52,6 +56,9 @@ class SamplingParams:
     logprob_token_ids: Sequence[int] | None = None
     structured_outputs: Mapping[str, Any] | None = None
     thinking_token_budget: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    priority: int = 0
 
     def __post_init__(self) -> None:
         _check("n", self.n, Integral, 1, MAX_CHOICES)
@@ -63,6 +70,7 @@ class SamplingParams:
         _check("presence_penalty", self.presence_penalty, Real, -2, 2)
         _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
         _check("min_tokens", self.min_tokens, Integral, 0, math.inf)
+        _check("priority", self.priority, Integral, -(2**63), 2**63 - 1)
         if self.seed is not None:
             _check("seed", self.seed, Integral, -(2**63), 2**64 - 1)
         for name in ("logprobs", "prompt_logprobs"):
@@ -88,7 +96,7 @@ class SamplingParams:
         return self.logprobs is not None or bool(self.logprob_token_ids)
 
     def _check_lists(self) -> None:
-        for name in ("stop", *_ID_LISTS, "structured_outputs"):
+        for name in ("stop", "bad_words", *_ID_LISTS, "structured_outputs"):
             is_mapping = name in ("logit_bias", "structured_outputs")
             if not isinstance(getattr(self, name), (Mapping if is_mapping else Collection) | None):
                 raise RequestError(f"{name} must be a {'mapping' if is_mapping else 'list'}", name)
@@ -98,6 +106,15 @@ class SamplingParams:
                 raise RequestError(
                     f"each stop must be a string of 1 to {MAX_STOP_CHARACTERS:,} characters", "stop"
                 )
+        require_at_most("bad_words", len(self.bad_words or ()), MAX_BAD_WORDS, "words")
+        for word in [None] if isinstance(self.bad_words, str) else self.bad_words or ():
+            if not isinstance(word, str) or not 1 <= len(word) <= MAX_BAD_WORD_CHARACTERS:
+                limit_text = f"1 to {MAX_BAD_WORD_CHARACTERS} characters"
+                raise RequestError(
+                    f"bad_words must be a list of texts of {limit_text}", "bad_words"
+                )
+        if self.allowed_token_ids is not None and not len(self.allowed_token_ids):
+            raise RequestError("allowed_token_ids is empty", "allowed_token_ids")
         for name, limit in _ID_LISTS.items():
             tokens = getattr(self, name) or ()
             require_at_most(name, len(tokens), limit, "ids")

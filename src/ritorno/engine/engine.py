@@ -5,9 +5,12 @@ import time
 from collections import deque
 from functools import partial
 
-from ritorno.core.messages import EngineRequest, TokenEvent
+from ritorno.core.errors import RequestError
+from ritorno.core.messages import EngineRequest, EngineStatistics, TokenEvent
 from ritorno.engine.masks import masks_of, wait_for_masks
+from ritorno.graphs.plan import Fallback
 from ritorno.graphs.statistics import GraphReport
+from ritorno.graphs.timeline import Timeline
 from ritorno.runner.runner import PendingResult, Runner
 from ritorno.scheduler.scheduler import ScheduledStep, Scheduler
 
@@ -22,7 +25,11 @@ _LEAST_MASK_WAIT_SECONDS = 0.003
 class Engine:
     """For one thread at a time, which is also worker 0 of the CPU's pool."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, steps_in_flight: int) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, steps_in_flight: int, arithmetic: str
+    ) -> None:
+        self.arithmetic = arithmetic
+        """Names all that a result's bits depend on, but for the model and the release."""
         self.runner = runner
         self.scheduler = scheduler
         self.limits = runner.limits
@@ -81,6 +88,42 @@ class Engine:
 
     def forget_prefixes(self) -> None:
         self.scheduler.forget_prefixes()
+
+    def statistics(self) -> EngineStatistics:
+        """The one method that any thread may call, so that a scrape never waits for a step."""
+        scheduler, graphs = self.scheduler, self.runner.executor.statistics
+        # Copies, since the engine's thread may add a key meanwhile.
+        replays, eager = dict(graphs.replays), dict(graphs.eager)
+        drafts = scheduler.drafts.counts if scheduler.drafts else None
+        return EngineStatistics(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_usage=scheduler.kv.usage,
+            preemptions=scheduler.preemptions,
+            queried_tokens=scheduler.queried_tokens,
+            hit_tokens=scheduler.hit_tokens,
+            drafts=(drafts.drafts, drafts.draft_tokens, drafts.accepted_tokens) if drafts else None,
+            replays={(key.kind, key.size): count for key, count in replays.items()},
+            eager_steps={
+                reason: sum(count for (_, why), count in eager.items() if why is reason)
+                for reason in Fallback
+            },
+        )
+
+    def start_profile(self, marks_device: bool) -> None:
+        if self.runner.executor.timeline:
+            raise RequestError("a profile is running", status=409)
+        self.runner.executor.timeline = Timeline()
+        if marks_device:
+            self.runner.backend.set_profiling(True)
+
+    def stop_profile(self, marks_device: bool) -> Timeline:
+        if not (timeline := self.runner.executor.timeline):
+            raise RequestError("no profile is running", status=409)
+        self.runner.executor.timeline = None
+        if marks_device:
+            self.runner.backend.set_profiling(False)
+        return timeline
 
     def graph_report(self) -> GraphReport:
         return self.runner.executor.report()

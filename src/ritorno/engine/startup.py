@@ -93,7 +93,8 @@ def load_engine(config: EngineConfig, checkpoint: Checkpoint) -> Engine:
         _draft_planner(config, runner),
         runner.target.break_even_context(),
     )
-    return Engine(runner, scheduler, steps_in_flight=1 if waits else backend.steps_in_flight)
+    arithmetic = f"{backend.kernels} {all_weights[0].formats()} {config.kv_cache_dtype}"
+    return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic)
 
 
 def _plan_step_bytes(

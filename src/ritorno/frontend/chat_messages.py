@@ -1,98 +1,132 @@
-"""Checks a conversation, and puts its content into the form that the model's template reads."""
+"""Checks a conversation's messages, and brings their many spellings into one form."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import from_json
 
 from ritorno.core.errors import RequestError
 from ritorno.core.json_input import JsonAllowance
 from ritorno.core.request_limits import MAX_MESSAGES, require_at_most
-
-Message = Mapping[str, Any]
+from ritorno.frontend.conversation import Message
 
 _IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_OWN_KEYS = {"role", "content", "tool_calls", "reasoning", "reasoning_content"}
 
 
-def with_plain_text(messages: Sequence[Message]) -> list[Message]:
-    """For a model that takes no images: each content is one string."""
-    return [{**message, "content": plain_content(message)} for message in _checked(messages)]
+@dataclass(frozen=True)
+class Image:
+    source: object
 
 
-def with_images_apart(messages: Sequence[Message]) -> tuple[list[Message], list[object]]:
-    """For a vision model: each content is a list of parts. The images come in their order."""
-    images: list[object] = []
-
-    def bare(part: object) -> dict[str, str]:
-        if _type_of(part) not in _IMAGE_TYPES:
-            return {"type": "text", "text": _text_of(part, "text and image_url")}
-        images.append(_image_of(part))
-        return {"type": "image"}
-
-    return [{**one, "content": [*map(bare, _parts(one))]} for one in _checked(messages)], images
+@dataclass
+class EarlierCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
 
 
-def plain_content(message: Message) -> str:
-    return "\n".join(_text_of(part, "text") for part in _parts(message))
+@dataclass
+class Turn:
+    role: str
+    parts: list[str | Image]
+    reasoning: str = ""
+    calls: list[EarlierCall] = field(default_factory=list)
+    other: dict[str, Any] = field(default_factory=dict)
+    """The keys that only a template may know, such as `name`."""
 
 
-def _checked(messages: Sequence[Message]) -> Sequence[Message]:
+def checked_turns(messages: Sequence[Message], takes_images: bool) -> list[Turn]:
     if not messages:
         raise RequestError("messages is empty", "messages")
     require_at_most("messages", len(messages), MAX_MESSAGES)
-    for message in messages:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise RequestError("each message must be an object with a role", "messages")
     allowance = JsonAllowance()  # For all the calls together, as for a body.
-    return [_with_parsed_arguments(message, allowance) for message in messages]
+    return [_turn(message, takes_images, allowance) for message in messages]
 
 
-def _with_parsed_arguments(message: Message, allowance: JsonAllowance) -> Message:
-    """Clients send a call's arguments as JSON text, and templates expect an object."""
-    if not message.get("tool_calls"):
-        return {key: value for key, value in message.items() if key != "tool_calls"}
+def plain_content(message: Message) -> str:
+    return "\n".join(part for part in _content(message, True)[0] if isinstance(part, str))
+
+
+def arguments_object(text: str) -> dict[str, Any]:
+    """Of arguments that were cut off, as much as there is. Any other text is kept under a key."""
     try:
-        calls = [{**call, "function": {**call["function"]}} for call in message["tool_calls"]]
-        for function in (call["function"] for call in calls):
-            arguments = function.get("arguments") or {}
-            if isinstance(arguments, str):
-                allowance.spend(arguments.encode(errors="replace"), "the JSON of tool_calls")
-                arguments = json.loads(arguments)
-            function["arguments"] = arguments
-    except RequestError:
-        raise
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise RequestError(
-            "each of tool_calls must have a function, with arguments in JSON", "messages"
-        ) from None
-    return {**message, "tool_calls": calls}
+        value = from_json(text or "{}", allow_partial="trailing-strings")
+    except (ValueError, TypeError):
+        value = None
+    return value if isinstance(value, dict) else {"arguments": text}
 
 
-def _parts(message: Message) -> list[object]:
+def _turn(message: Message, takes_images: bool, allowance: JsonAllowance) -> Turn:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError("each message must be an object with a role", "messages")
+    parts, thought = _content(message, takes_images)
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or thought
+    if not isinstance(reasoning, str):
+        raise RequestError("a message's reasoning must be a string", "messages")
+    if isinstance(refusal := message.get("refusal"), str) and not message.get("content"):
+        parts = [refusal]
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple):
+        raise RequestError("a message's tool_calls must be a list", "messages")
+    other = {key: value for key, value in message.items() if key not in _OWN_KEYS}
+    return Turn(message["role"], parts, reasoning, [_call(one, allowance) for one in calls], other)
+
+
+def _call(given: Any, allowance: JsonAllowance) -> EarlierCall:
+    """Clients send a call's arguments as JSON text, and most templates expect an object."""
+    function = given.get("function") if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RequestError("each of tool_calls must have a function", "messages")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        allowance.spend(arguments.encode(errors="replace"), "the JSON of tool_calls")
+        arguments = arguments_object(arguments)
+    elif not isinstance(arguments, Mapping):
+        arguments = {"arguments": json.dumps(arguments, default=str)}
+    if not isinstance(name := function.get("name"), str):
+        raise RequestError("each of tool_calls must have a function with a name", "messages")
+    return EarlierCall(str(given.get("id") or ""), name, arguments)
+
+
+def _content(message: Message, takes_images: bool) -> tuple[list[str | Image], str]:
+    """The parts, and the reasoning that was among them."""
     content = message.get("content")
-    if content is not None and not isinstance(content, str | list):
+    if content is None or isinstance(content, str):
+        return [content or ""], ""
+    if not isinstance(content, list):
         raise RequestError("a message's content must be a string or a list of parts", "messages")
-    return content if isinstance(content, list) else [content or ""]
+    parts: list[str | Image] = []
+    thoughts = []
+    for part in content:
+        kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)
+        if isinstance(part, str):
+            parts.append(part)
+        elif kind in _TEXT_KEYS:
+            parts.append(_text_under(part, _TEXT_KEYS[kind]))
+        elif kind == "thinking":
+            thoughts.append(_text_under(part, "thinking"))
+        elif kind in _IMAGE_TYPES and takes_images:
+            parts.append(_image_of(part))
+        else:
+            supported = "text and image_url" if takes_images else "text"
+            problem = f"content of type {kind!r} is not supported, only {supported}"
+            raise RequestError(problem, "messages")
+    return parts, "\n".join(thoughts)
 
 
-def _type_of(part: object) -> object:
-    return part.get("type") if isinstance(part, Mapping) else type(part).__name__
-
-
-def _text_of(part: Any, supported: str) -> str:
-    if isinstance(part, str):
-        return part
-    if (kind := _type_of(part)) != "text":
-        raise RequestError(
-            f"content of type {kind!r} is not supported, only {supported}", "messages"
-        )
-    if not isinstance(text := part.get("text"), str):
-        raise RequestError("a text part must have a string under 'text'", "messages")
+def _text_under(part: Mapping[str, Any], key: str) -> str:
+    if not isinstance(text := part.get(key), str):
+        raise RequestError(f"a {key} part must have a string under {key!r}", "messages")
     return text
 
 
-def _image_of(part: Any) -> object:
+def _image_of(part: Mapping[str, Any]) -> Image:
     source = next((part[key] for key in (*_IMAGE_TYPES, "url") if key in part), None)
     source = source.get("url") if isinstance(source, Mapping) else source
     if source is None:
         raise RequestError("an image part must have its URL under image_url.url", "messages")
-    return source
+    return Image(source)

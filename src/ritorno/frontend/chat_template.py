@@ -1,5 +1,6 @@
 """Renders messages with a checkpoint's Jinja template, in a sandbox."""
 
+import copy
 import functools
 import json
 import os
@@ -18,7 +19,7 @@ from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.core.fields import read_text
 from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES
-from ritorno.frontend.chat_messages import Message
+from ritorno.frontend.conversation import Message
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -56,7 +57,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return _joined(encoder.iterencode(value), MAX_BODY_TEXT_BYTES)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)
 def _compile(source: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
@@ -76,22 +77,14 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, override: str | None = None) -> None:
         self.special_tokens = checkpoint.special_tokens
         self.settings = checkpoint.tokenizer_settings.values
-        self.source = source = given_template(override) if override else checkpoint.chat_template
-        self._template = _compile(source) if source else None
+        own = checkpoint.chat_templates.get("default", "")
+        self.source = given_template(override) if override else own
+        self._template = _compile(self.source) if self.source else None
 
-    @functools.cached_property
-    def reads_only_strings(self) -> bool:
-        """Whether a message's content must be a string. Such a template fails on a list of parts,
-        or prints it as Python does."""
-
-        def shows(content: object) -> bool:
-            try:
-                text = self.render([{"role": "user", "content": content}], {})
-            except RequestError:
-                return False
-            return "probe" in text and "'probe'" not in text
-
-        return shows("probe") and not shows([{"type": "text", "text": "probe"}])
+    def with_source(self, source: str) -> "ChatTemplate":
+        other = copy.copy(self)
+        other.source, other._template = source, _compile(source)
+        return other
 
     def render(
         self,

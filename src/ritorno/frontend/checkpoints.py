@@ -11,6 +11,10 @@ def check_text_flags(config: EngineConfig) -> None:
         from ritorno.frontend.chat_template import given_template
 
         given_template(config.chat_template)
+    if config.tool_call_parser or config.reasoning_parser:
+        from ritorno.frontend.dialects.catalog import choose_dialect
+
+        choose_dialect("", config.tool_call_parser, config.reasoning_parser)
     if config.allowed_local_media_path:
         from ritorno.frontend.images.sources import ImageSources
 

@@ -1,5 +1,6 @@
-"""Makes a reply's guide from its grammar, its thinking budget, or both."""
+"""Makes a reply's guide from its grammar, its thinking budget and its barred tokens."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,14 +8,32 @@ from typing import NamedTuple
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import Failure, Guide
 from ritorno.core.sampling_params import SamplingParams
+from ritorno.frontend.barred_tokens import BarringGuide, Bars
+from ritorno.frontend.dialects.description import ReasoningDialect, ThinkTags
+from ritorno.frontend.dialects.reasoning import Start
 from ritorno.frontend.grammars.cache import GrammarCache
-from ritorno.frontend.grammars.guide import GrammarGuide
+from ritorno.frontend.grammars.guide import Grammar, GrammarGuide
 from ritorno.frontend.grammars.messages import Vocabulary
-from ritorno.frontend.grammars.source import PARAM, grammar_source
-from ritorno.frontend.reply_parts import THINK_END, THINK_START
+from ritorno.frontend.grammars.source import PARAM, GrammarSource, grammar_source
+from ritorno.frontend.requests import Prompt
 from ritorno.frontend.tokenizer import Tokenizer
 
 _OPENING_TOKENS = 3  # A template that opens or closes the thinking does so this near its end.
+
+
+class ThinkingTokens(NamedTuple):
+    start: int
+    end: int
+
+
+def thinking_tokens(
+    dialect: ReasoningDialect | None, tokenizer: Tokenizer
+) -> ThinkingTokens | None:
+    """None unless the reasoning lies between two single tokens."""
+    if not isinstance(dialect, ThinkTags):
+        return None
+    start, end = tokenizer.token_id(dialect.opening), tokenizer.token_id(dialect.closing)
+    return None if start is None or end is None else ThinkingTokens(start, end)
 
 
 @dataclass(frozen=True)
@@ -36,43 +55,69 @@ class _Progress(NamedTuple):
 
 class Guides:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: frozenset[int], reasons: bool
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_tokens: frozenset[int],
+        thinking: ThinkingTokens | None,
+        always_reasons: bool,
     ) -> None:
-        self._has_eos = bool(eos_tokens)
+        """If it `always_reasons`, a grammar waits for the reasoning in a plain completion too."""
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._has_eos, self._always_reasons = bool(eos_tokens), always_reasons
         self._grammars = GrammarCache(
             lambda: Vocabulary(tokenizer.definition(), vocab_size, eos_tokens)
         )
         self._thinking = None
-        start, end = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
-        if reasons and start is not None and end is not None and max(start, end) < vocab_size:
+        if thinking and max(thinking) < vocab_size:
             size = -(-vocab_size // 32) * 4
             anything = (1 << 8 * size) - 1
-            masks = anything, anything - sum(1 << token for token in eos_tokens), 1 << end
-            self._thinking = _Thinking(start, end, *(one.to_bytes(size, "little") for one in masks))
+            masks = anything, anything - sum(1 << token for token in eos_tokens), 1 << thinking.end
+            self._thinking = _Thinking(*thinking, *(one.to_bytes(size, "little") for one in masks))
 
-    def maker(self, params: SamplingParams) -> Callable[[Sequence[int]], Guide | None]:
+    def maker(self, params: SamplingParams) -> Callable[[Prompt], Guide | None]:
         """Compile what the parameters ask for. The function returned makes a guide for a prompt."""
-        grammar, thinking = None, self._thinking
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
-        if budget is not None and not thinking:
+        if budget is not None and not self._thinking:
             raise RequestError(
-                f"thinking_token_budget needs --reasoning-parser, and a model whose {THINK_START} "
-                f"and {THINK_END} are single tokens",
+                "thinking_token_budget needs a model that reasons between two single tokens, such "
+                "as <think> and </think>; see --reasoning-parser",
                 "thinking_token_budget",
             )
-        if params.structured_outputs is not None:
-            if not self._has_eos:
-                raise RequestError("structured output needs a model with an eos token", PARAM)
-            grammar = self._grammars.compiled(grammar_source(params.structured_outputs))
+        constraint = params.structured_outputs
+        source = None if constraint is None else grammar_source(constraint)
+        bars = None
+        if params.bad_words or params.allowed_token_ids is not None:
+            bars = Bars(params, self._tokenizer, self._vocab_size)
 
-        def make(prompt: Sequence[int]) -> Guide | None:
-            guide = GrammarGuide(grammar) if grammar else None
-            ending = prompt[-_OPENING_TOKENS:]
-            if not thinking or thinking.end in ending or (guide is None and budget is None):
-                return guide
-            return _ThinkingGuide(guide, thinking, budget, has_started=thinking.start in ending)
+        @functools.cache
+        def grammar(outer: str | None) -> Grammar | None:
+            if source:
+                return self._compiled(source._replace(outer=outer))
+            return self._compiled(GrammarSource("lark", outer)) if outer else None
+
+        def make(prompt: Prompt) -> Guide | None:
+            compiled = grammar(prompt.grammar)
+            guide: Guide | None = GrammarGuide(compiled) if compiled else None
+            start = self._start(prompt, budget is not None)
+            if self._thinking and start is not Start.IN_ANSWER and (guide or budget is not None):
+                guide = _ThinkingGuide(guide, self._thinking, budget, start is Start.IN_REASONING)
+            return BarringGuide(guide, bars) if bars else guide
 
         return make
+
+    def _compiled(self, source: GrammarSource) -> Grammar:
+        if not self._has_eos:
+            raise RequestError("structured output needs a model with an eos token", PARAM)
+        return self._grammars.compiled(source)
+
+    def _start(self, prompt: Prompt, has_budget: bool) -> Start:
+        if prompt.start:
+            return prompt.start
+        ending, thinking = list(prompt.tokens[-_OPENING_TOKENS:]), self._thinking
+        if not thinking or thinking.end in ending or not (self._always_reasons or has_budget):
+            return Start.IN_ANSWER
+        return Start.IN_REASONING if thinking.start in ending else Start.BEFORE_REASONING
 
 
 class _ThinkingGuide:

@@ -14,11 +14,12 @@ from ritorno.core.errors import RequestError
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.startup import load_engine
-from ritorno.frontend.chat_messages import Message
+from ritorno.frontend.chat_template import given_template
 from ritorno.frontend.checkpoints import checked_checkpoint
+from ritorno.frontend.conversation import Conversation, Message, Tool
 from ritorno.frontend.drive import drive
 from ritorno.frontend.outputs import RequestOutput, request_output
-from ritorno.frontend.reply import Reply
+from ritorno.frontend.reply import Reply, new_replies
 from ritorno.frontend.requests import Prompt
 from ritorno.frontend.text_model import TextModel
 
@@ -67,21 +68,33 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of several."""
+        """Answer one conversation, or each of several. An output's `text` is all that the model
+        wrote, and its `message` has the reasoning, the content and the tool calls apart."""
         conversations: Any = messages
         if not messages or not isinstance(messages[0], list | tuple):
             conversations = [messages]
         variables = {"add_generation_prompt": add_generation_prompt, **(chat_template_kwargs or {})}
         most = self._builder.max_model_len
-        prompts = [
-            self._text.chat_prompt(conversation, most, variables, image_options=mm_processor_kwargs)
-            for conversation in conversations
+        given = [
+            Conversation(
+                one,
+                [*map(Tool.parse, tools or ())],
+                variables=variables,
+                continues_last_message=continue_final_message,
+                image_options=mm_processor_kwargs,
+            )
+            for one in conversations
         ]
-        return self._run(prompts, sampling_params, use_tqdm)
+        chat, source = self._text.chat, chat_template and given_template(chat_template)
+        prompts = [chat.prompt(one, most, template=source) for one in given]
+        return self._run(prompts, sampling_params, use_tqdm, given)
 
     def graph_report(self) -> dict[str, Any]:
         """What `GET /graphs` gives: the graphs, and how the steps so far have run."""
@@ -97,7 +110,7 @@ class LLM:
         images = _images_of(fields.get("multi_modal_data") or {})
         if isinstance(content, str):
             most, options = self._builder.max_model_len, fields.get("mm_processor_kwargs")
-            prompt = self._text.prompt(content, most, images=images, image_options=options)
+            prompt = self._text.prompts.of_text(content, most, images=images, image_options=options)
         elif images:
             raise RequestError("a prompt with images must be a text", "prompt")
         elif hasattr(content, "__len__"):
@@ -108,7 +121,11 @@ class LLM:
         return replace(prompt, cache_salt=None if salt is None else str(salt))
 
     def _run(
-        self, prompts: Sequence[Prompt], params: Params, show_progress: bool
+        self,
+        prompts: Sequence[Prompt],
+        params: Params,
+        show_progress: bool,
+        conversations: Sequence[Conversation] = (),
     ) -> list[RequestOutput]:
         if params is None:
             params = self._text.params(
@@ -123,7 +140,7 @@ class LLM:
         for _, run in itertools.groupby(zip(prompts, params, strict=True), lambda one: id(one[1])):
             own_prompts, (shared, *_) = zip(*run, strict=True)
             requests = self._builder.build(own_prompts, shared)
-            choices = self._text.replies(requests, opens_message=own_prompts[0].opens_message)
+            choices = new_replies(requests, self._text.tokenizer, own_prompts[0].opens_message)
             groups += (choices[at : at + shared.n] for at in range(0, len(choices), shared.n))
         replies = [reply for group in groups for reply in group]
         with (
@@ -131,10 +148,14 @@ class LLM:
             progress_bar("Generating", len(replies), show_progress) as tick,
         ):
             drive(self._engine, replies, lambda delta: tick() if delta.finish_reason else None)
-        return [
-            request_output(prompt.text, group, self._text.tokenizer)
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        outputs = []
+        for prompt, group, conversation in itertools.zip_longest(prompts, groups, conversations):
+            read = self._text.chat.message_of
+            messages = [
+                read(conversation, prompt, reply) if conversation else None for reply in group
+            ]
+            outputs.append(request_output(prompt.text, group, messages, self._text.tokenizer))
+        return outputs
 
 
 def _images_of(data: Mapping[str, Any]) -> list[object]:

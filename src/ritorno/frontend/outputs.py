@@ -1,9 +1,10 @@
 """What `LLM` returns, in vLLM's shapes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ritorno.core.messages import FinishReason, TokenLogprobs
+from ritorno.frontend.events import AssistantMessage
 from ritorno.frontend.reply import Reply
 from ritorno.frontend.tokenizer import Tokenizer
 
@@ -31,6 +32,8 @@ class CompletionOutput:
     stop_reason: str | int | None
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    message: AssistantMessage | None = field(default=None, compare=False)
+    """Only from `LLM.chat`."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,10 @@ def position_logprobs(entry: TokenLogprobs, tokenizer: Tokenizer) -> PositionLog
 
 
 def request_output(
-    prompt: str | None, replies: Sequence[Reply], tokenizer: Tokenizer
+    prompt: str | None,
+    replies: Sequence[Reply],
+    messages: Sequence[AssistantMessage | None],
+    tokenizer: Tokenizer,
 ) -> RequestOutput:
     """`replies` are the finished choices of one prompt."""
     first = replies[0]
@@ -78,6 +84,7 @@ def request_output(
                 stop_reason=whole.stop_reason,
                 num_draft_tokens=reply.draft_tokens,
                 num_accepted_tokens=reply.accepted_tokens,
+                message=messages[index],
             )
         )
     prompt_logprobs: list[PositionLogprobs | None] | None = None

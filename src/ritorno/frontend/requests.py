@@ -12,8 +12,10 @@ from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, Guide, ImageItem
 from ritorno.core.request_limits import MAX_SALT_CHARACTERS, require_at_most
 from ritorno.core.sampling_params import SamplingParams
+from ritorno.frontend.conversation import Truncation
+from ritorno.frontend.dialects.reasoning import Start
 
-GuideMaker = Callable[[SamplingParams], Callable[[Sequence[int]], Guide | None]]
+GuideMaker = Callable[[SamplingParams], Callable[["Prompt"], Guide | None]]
 """From a request's parameters, a function that makes a guide for a prompt if one is needed."""
 
 
@@ -25,6 +27,35 @@ class Prompt:
     cache_salt: str | None = None
     opens_message: bool = False
     """Whether the reply is a text of its own, and does not go on with the prompt's."""
+    start: Start | None = None
+    """Known only for a conversation."""
+    grammar: str | None = None
+    """The markup that the reply must have, in Lark."""
+    rewrite_positions: tuple[int, ...] = ()
+    rewrite_tokens: frozenset[int] = frozenset()
+    """As in EngineRequest."""
+
+    def truncated(self, truncation: Truncation | None, room: int) -> "Prompt":
+        """`room` is what the context leaves beside the reply."""
+        if truncation is None:
+            return self
+        name = "truncate_prompt_tokens"
+        if truncation.tokens < 1 and truncation.tokens != -1:
+            raise RequestError(f"{name} must be -1 or at least 1, not {truncation.tokens}", name)
+        kept = max(room, 1) if truncation.tokens == -1 else truncation.tokens
+        if len(self.tokens) <= kept:
+            return self
+        if self.images:
+            raise RequestError("a prompt with images cannot be truncated", name)
+        if truncation.keeps_start:
+            return dataclasses.replace(self, tokens=self.tokens[:kept], text=None)
+        return dataclasses.replace(self, tokens=self.tokens[-kept:])
+
+
+def context_error(problem: str, max_model_len: int, param: str = "prompt") -> RequestError:
+    """Clients such as LiteLLM know this error by its last sentence."""
+    message = f"{problem}. This model's maximum context length is {max_model_len} tokens."
+    return RequestError(message, param, code="context_length_exceeded")
 
 
 class RequestBuilder:
@@ -55,9 +86,11 @@ class RequestBuilder:
         ]
         self.checked_ids(params.logit_bias or (), "logit_bias")
         self.checked_ids(params.logprob_token_ids or (), "logprob_token_ids")
+        self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")
         stop_tokens = frozenset(self.checked_ids(params.stop_token_ids or (), "stop_token_ids"))
         # Nothing may follow a grammar's end.
-        if not params.ignore_eos or params.structured_outputs is not None:
+        has_grammar = any(prompt.grammar for prompt, *_ in checked)
+        if not params.ignore_eos or params.structured_outputs is not None or has_grammar:
             stop_tokens |= self._eos_tokens
         make_guide = self._guide_maker(params) if self._guide_maker else lambda _: None
         # A prompt's first choice scores it for all of them.
@@ -75,7 +108,9 @@ class RequestBuilder:
                     noise_key=_noise_key(seed, choice),
                     cache_salt=prompt.cache_salt,
                     images=prompt.images,
-                    guide=make_guide(tokens),
+                    guide=make_guide(prompt),
+                    rewrite_positions=prompt.rewrite_positions,
+                    rewrite_tokens=prompt.rewrite_tokens,
                 )
                 for choice in range(params.n)
             ]
@@ -99,12 +134,9 @@ class RequestBuilder:
             problem, param = f" and min_tokens is {params.min_tokens:,}", "min_tokens"
         else:
             return room if wanted is None else min(int(wanted), room)
-        raise RequestError(
-            f"prompt has {prompt_tokens:,} tokens{problem}; "
-            f"--max-model-len is {self.max_model_len:,}",
-            param,
-            code="context_length_exceeded",
-        )
+        limit = f"--max-model-len is {self.max_model_len:,}"
+        message = f"prompt has {prompt_tokens:,} tokens{problem}; {limit}"
+        raise context_error(message, self.max_model_len, param)
 
     def checked_ids(self, ids: Iterable[int], name: str) -> list[int]:
         try:

@@ -9,6 +9,7 @@ class StopStrings:
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = frozenset(stops)
+        self._held: dict[str, bool] = {}
         self._sorted = sorted(self._stops)
         self._longest = max(map(len, self._stops), default=0)
         # Each stop spelt backwards, less those that end in another. Of these, only the one that
@@ -17,6 +18,11 @@ class StopStrings:
         for ending in sorted(stop[::-1] for stop in self._stops):
             if not self._endings or not ending.startswith(self._endings[-1]):
                 self._endings.append(ending)
+
+    def any_holds(self, text: str) -> bool:
+        if text not in self._held:
+            self._held[text] = any(text in stop for stop in self._stops)
+        return self._held[text]
 
     def find(self, text: str, searched: int) -> tuple[int, str] | None:
         """The start and text of the longest of the stops that end first after `searched`

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer."""
 
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Sequence
@@ -51,6 +52,22 @@ def _apply_settings(tokenizer: tokenizers.Tokenizer, settings: ModelConfig) -> N
     )
 
 
+def require_unicode(text: str, offset: int = 0) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as problem:
+        at = offset + problem.start
+        raise RequestError(f"the prompt has a lone surrogate at character {at}", "prompt") from None
+
+
+def _may_join(token: tokenizers.AddedToken, added: Sequence[str]) -> bool:
+    """Whether the text before a token may be read together with it."""
+    text = token.content
+    starts = tuple(text[:length] for length in range(1, len(text)))
+    overlaps = any(text in other[1:] or other.endswith(starts) for other in added)
+    return bool(token.lstrip or token.single_word or token.normalized or overlaps)
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         text = checkpoint.read_tokenizer()
@@ -65,6 +82,7 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        self._added = added
         # Some decoders drop a space at the start of a text, so a token is decoded after these.
         self._lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_length = len(self.decode(self._lead_in))
@@ -73,6 +91,36 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         with _LONG_TEXTS if len(text) > _PIECE_CHARACTERS else contextlib.nullcontext():
             return list(self._encoding(text, 0, len(text), add_special_tokens).ids)
+
+    def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
+        """With no special tokens added."""
+        return [self.encode(text, add_special_tokens=False) for text in texts]
+
+    def split_at_added(self, text: str) -> list[str | int]:
+        """Give the ids of a text's added tokens, and the texts between them."""
+        ids, pattern = self._added_ids
+        return [ids.get(part, part) for part in pattern.split(text) if part]
+
+    def boundaries_in(self, text: str) -> list[str]:
+        """The added tokens of a text that always begin a new token, whatever comes before them."""
+        ids = {part for part in self.split_at_added(text) if isinstance(part, int)}
+        others = [entry.content for entry in self._added.values()]
+        return [
+            self._added[token].content
+            for token in sorted(ids)
+            if not _may_join(self._added[token], others)
+        ]
+
+    @functools.cached_property
+    def _added_ids(self) -> tuple[dict[str, int], re.Pattern[str]]:
+        """Added runs of whitespace and plain words are left out: a grammar takes those as text."""
+        ids = {
+            entry.content: token
+            for token, entry in self._added.items()
+            if entry.special or (entry.content.startswith("<") and entry.content.endswith(">"))
+        }
+        longest_first = map(re.escape, sorted(ids, key=len, reverse=True))
+        return ids, re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Return where each of a text's tokens starts in it. One that the tokenizer adds starts
@@ -126,12 +174,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _encoding(self, text: str, start: int, end: int, adds_special: bool) -> tokenizers.Encoding:
-        try:
-            (piece := text[start:end]).encode()
-        except UnicodeEncodeError as problem:
-            raise RequestError(
-                f"the prompt has a lone surrogate at character {start + problem.start}", "prompt"
-            ) from None
+        require_unicode(piece := text[start:end], start)
         return self._tokenizer.encode_batch_fast([piece], add_special_tokens=adds_special)[0]
 
     def _find_bytes(self, token: int) -> bytes:

@@ -18,10 +18,13 @@ _LONG_CHUNK_PARTS = 8  # However long its context, a chunk keeps one part in so 
 _WARY_STEPS = 16  # For so long after other requests have left, a long prefill expects more.
 _LONG_PREFILL_PARTS = 4  # Beside other requests, long prefills get one part in so many of a step.
 
+Arrival = tuple[int, int]
+"""A request's priority and its number. One with a lower priority value counts as older."""
+
 
 @dataclass(eq=False)
 class SequenceGroup:
-    arrival: int
+    arrival: Arrival
     prefill_tokens: int
     """Of its prompts, less the prefix that was cached when it arrived."""
     is_long: bool
@@ -40,8 +43,12 @@ class SequenceGroup:
         return max(budget - budget * context // (break_even_context + context), least)
 
 
-def _by_size(group: SequenceGroup) -> tuple[int, int]:
-    return group.prefill_tokens, group.arrival
+def _by_size(group: SequenceGroup) -> tuple[int, int, int]:
+    return group.arrival[0], group.prefill_tokens, group.arrival[1]
+
+
+def _by_age(group: SequenceGroup) -> Arrival:
+    return group.arrival
 
 
 class FairQueue:
@@ -51,7 +58,7 @@ class FairQueue:
         self._step_tokens = step_tokens
         self._arrivals = itertools.count()
         self._group_of: dict[Sequence, SequenceGroup] = {}
-        self._oldest_first: dict[SequenceGroup, None] = {}
+        self._oldest_first: list[SequenceGroup] = []
         self._smallest_first: list[SequenceGroup] = []
         self._running: dict[SequenceGroup, None] = {}
         self._waiting_sequences = 0
@@ -62,9 +69,10 @@ class FairQueue:
 
     def add(self, sequences: list[Sequence], prefill_tokens: int) -> None:
         is_long = prefill_tokens > _LONG_PREFILL_STEPS * self._step_tokens
-        group = SequenceGroup(next(self._arrivals), prefill_tokens, is_long, deque(sequences))
+        arrival = sequences[0].request.params.priority, next(self._arrivals)
+        group = SequenceGroup(arrival, prefill_tokens, is_long, deque(sequences))
         self._group_of |= dict.fromkeys(sequences, group)
-        self._oldest_first[group] = None
+        insort(self._oldest_first, group, key=_by_age)
         insort(self._smallest_first, group, key=_by_size)
         self._waiting_sequences += len(sequences)
 
@@ -88,7 +96,7 @@ class FairQueue:
         group.waiting.remove(sequence)
         self._waiting_sequences -= 1
         if not group.waiting and not group.running:
-            del self._oldest_first[group]
+            del self._oldest_first[bisect_left(self._oldest_first, group.arrival, key=_by_age)]
             del self._smallest_first[
                 bisect_left(self._smallest_first, _by_size(group), key=_by_size)
             ]
@@ -140,7 +148,7 @@ class FairQueue:
         owed = (one for one in self._oldest_first if one.waiting and len(one.running) < count)
         return next(itertools.islice(owed, free_rows - 1, None), None) is not None
 
-    def victims(self, spared: Container[Sequence]) -> Iterator[tuple[Sequence, int, int]]:
+    def victims(self, spared: Container[Sequence]) -> Iterator[tuple[Sequence, int, Arrival]]:
         """The running sequences in the order in which to preempt them: the newest of the group that
         runs most, and of equal groups the newest. Each comes with how many its group would still be
         running, itself included, and with its group's arrival."""

@@ -37,6 +37,8 @@ class Sequence:
         """Where the rest of its prefill is to leave snapshots, in order."""
         self.rolling_snapshot: bytes | None = None
         """The digest of the last snapshot that its decoding left."""
+        self.rewrite_tokens = request.rewrite_tokens
+        """Those that its reply has yet to pass. Only the first of each keeps a snapshot."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.admitted_at = 0.0

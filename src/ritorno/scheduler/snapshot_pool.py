@@ -28,6 +28,11 @@ class SnapshotPool:
         self._in_use.add(self._slot_of[digest])
         return self._slot_of[digest]
 
+    def keep(self, digest: bytes) -> None:
+        """Count a snapshot as just used, if there is one."""
+        if digest in self._slot_of:
+            self._slot_of.move_to_end(digest)
+
     def reserve(self) -> int | None:
         """A slot for this step to write, which must then be published or given back."""
         if self._empty:

@@ -2,6 +2,7 @@
 
 A prefix hit needs a snapshot at its end. A request leaves one where its prompt parts from a cached
 prefix, one at its prompt's last full block, and a rolling one at each block boundary of its reply.
+Chat templates rewrite parts of earlier turns, so one also stays just before each such part.
 """
 
 from ritorno.core.config import Limits
@@ -37,7 +38,11 @@ class StatePlanner:
         sequence.state_source = (
             self.pool.resume(sequence.digest_at(start, size)) if start else NO_SLOT
         )
-        wanted = {cached_blocks * size, (sequence.length - 1) // size * size}
+        rewrites = {at // size * size for at in sequence.request.rewrite_positions}
+        for position in rewrites:
+            if 0 < position < start:
+                self.pool.keep(sequence.digest_at(position, size))
+        wanted = {cached_blocks * size, (sequence.length - 1) // size * size, *rewrites}
         sequence.snapshot_positions = sorted(at for at in wanted if at > start and self.pool.slots)
 
     def furthest_end(self, sequence: Sequence) -> int:
@@ -76,7 +81,10 @@ class StatePlanner:
         digest = sequence.digest_at(position, self._block_size)
         is_new = self.pool.publish(slot, digest)
         if not chunk.is_prefill:
-            if sequence.rolling_snapshot:
+            passed = sequence.tokens[max(position - self._block_size, 0) : position]
+            is_kept = not sequence.rewrite_tokens.isdisjoint(passed)
+            sequence.rewrite_tokens = sequence.rewrite_tokens.difference(passed)
+            if sequence.rolling_snapshot and not is_kept:
                 self.pool.supersede(sequence.rolling_snapshot)
             sequence.rolling_snapshot = digest if is_new else None
 

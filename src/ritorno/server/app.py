@@ -1,8 +1,8 @@
-"""The routes."""
+"""Builds the ASGI application from the table of routes."""
 
-import time
 from collections.abc import Awaitable, Callable
-from importlib import metadata, resources
+from functools import partial
+from importlib import resources
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,20 +11,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ritorno.core.errors import ConfigError, RequestError, RitornoError
-from ritorno.core.fields import convert, refuse_unknown
-from ritorno.core.graph_config import CaptureSizes
+from ritorno.core.errors import RitornoError
 from ritorno.core.json_input import parse_json
-from ritorno.engine.engine import Engine
+from ritorno.server.answer import Answer
 from ritorno.server.authentication import RefuseOtherOrigins, RequireApiKey
 from ritorno.server.engine_client import EngineClient
 from ritorno.server.errors import error_response, json_response
+from ritorno.server.handlers import Server
 from ritorno.server.intake import Intake
 from ritorno.server.options import Access
-from ritorno.server.profiling import Profiler, profiling_routes
+from ritorno.server.profiling import Profiler
+from ritorno.server.request_ids import EchoRequestId
 from ritorno.server.response import GeneratedResponse
-from ritorno.server.served_model import CHAT, COMPLETIONS, ServedModel
-from ritorno.server.tokens import token_routes
+from ritorno.server.routes import MODEL_ROUTES, SERVER_ROUTES, ModelRoute, errors_at
+from ritorno.server.served_model import ServedModel
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -52,6 +52,7 @@ def create_shell(access: Access, routes: list[Route]) -> Starlette:
             allow_methods=["*"],
             allow_headers=["*"],
         )
+    app.add_middleware(EchoRequestId)
     for kind in (RitornoError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, _handle_error)
     return app
@@ -60,85 +61,29 @@ def create_shell(access: Access, routes: list[Route]) -> Starlette:
 def create_app(
     model: ServedModel, client: EngineClient, access: Access, profiler: Profiler | None = None
 ) -> Starlette:
-    intake = Intake(client.draining)
-    routes = _openai_routes(model, client, intake) + token_routes(model, intake)
-    routes += _operator_routes(client, intake)
-    if profiler:
-        routes += profiling_routes(profiler, client)
+    server = Server(model, client, Intake(client.draining), profiler)
+    routes = [
+        Route(path, partial(_ask_model, server, route), methods=["POST"])
+        for path, route in MODEL_ROUTES.items()
+    ]
+    routes += (
+        Route(route.path, partial(route.handler, server), methods=[route.method])
+        for route in SERVER_ROUTES
+    )
     return create_shell(access, routes)
 
 
-def _openai_routes(model: ServedModel, client: EngineClient, intake: Intake) -> list[Route]:
-    created = int(time.time())
+async def _ask_model(server: Server, route: ModelRoute, request: Request) -> Response:
+    def prepare(data: bytearray) -> Response:
+        if route.prompt_keys:
+            server.client.require_room()  # Before the work of preparing it.
+        given = parse_json(data, may_hold_images=server.model.text.prompts.takes_images)
+        answer = route.answer(given, server.model)
+        if isinstance(answer, Answer):
+            return GeneratedResponse(server.client, answer, route.errors, len(data))
+        return json_response(answer)
 
-    async def generate(request: Request, route: str) -> Response:
-        def prepare(data: bytearray) -> Response:
-            client.require_room()  # Before the work of preparing it.
-            return GeneratedResponse(client, model.answer(route, model.parse(data)), len(data))
-
-        return await intake.prepare(request, prepare)
-
-    async def completions(request: Request) -> Response:
-        return await generate(request, COMPLETIONS)
-
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, CHAT)
-
-    async def models(request: Request) -> Response:
-        card = {
-            "object": "model",
-            "created": created,
-            "owned_by": "ritorno",
-            "root": model.root,
-            "max_model_len": model.builder.max_model_len,
-        }
-        return json_response({"object": "list", "data": [{"id": n} | card for n in model.names]})
-
-    return [
-        Route(COMPLETIONS, completions, methods=["POST"]),
-        Route(CHAT, chat_completions, methods=["POST"]),
-        Route("/v1/models", models),
-    ]
-
-
-def _operator_routes(client: EngineClient, intake: Intake) -> list[Route]:
-    async def health(request: Request) -> Response:
-        return Response(status_code=503 if client.error or client.draining.is_set() else 200)
-
-    async def version(request: Request) -> Response:
-        return json_response({"version": metadata.version("ritorno")})
-
-    async def metrics(request: Request) -> Response:
-        return Response(client.metrics.render(), media_type="text/plain; version=0.0.4")
-
-    async def reset_prefix_cache(request: Request) -> Response:
-        await client.call(Engine.forget_prefixes)
-        return json_response({"success": True})
-
-    async def graphs(request: Request) -> Response:
-        return json_response(await client.call(Engine.graph_report))
-
-    async def recapture(request: Request) -> Response:
-        key = "cudagraph_capture_sizes"
-
-        def read_sizes(data: bytearray) -> tuple[int, ...]:
-            refuse_unknown(body := parse_json(data), [key], "key")
-            return tuple(convert(body.get(key), CaptureSizes, key))
-
-        try:
-            sizes = await intake.prepare(request, read_sizes)
-            return json_response(await client.call(lambda engine: engine.recapture(sizes)))
-        except ConfigError as problem:
-            raise RequestError(str(problem), key) from None
-
-    return [
-        Route("/health", health),
-        Route("/version", version),
-        Route("/metrics", metrics),
-        Route("/reset_prefix_cache", reset_prefix_cache, methods=["POST"]),
-        Route("/graphs", graphs),
-        Route("/graphs/recapture", recapture, methods=["POST"]),
-    ]
+    return await server.intake.prepare(request, prepare)
 
 
 def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
@@ -150,4 +95,8 @@ def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Resp
 
 
 async def _handle_error(request: Request, problem: Exception) -> Response:
-    return error_response(problem)
+    path = request.scope["path"]
+    if isinstance(problem, HTTPException):
+        detail = f"{problem.detail}: there is no route {request.method} {path[:200]}"
+        problem = HTTPException(problem.status_code, detail, problem.headers)
+    return error_response(problem, errors_at(path))

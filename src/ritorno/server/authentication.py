@@ -1,4 +1,4 @@
-"""Decides who may call the server: by a bearer token, or with none, by a browser's origin."""
+"""Decides who may call the server: by an API key, or with none, by a browser's origin."""
 
 import hashlib
 import hmac
@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ritorno.core.errors import RequestError
 from ritorno.server.errors import error_response
+from ritorno.server.routes import errors_at
 
 
 class RequireApiKey:
@@ -27,16 +28,17 @@ class RequireApiKey:
             and scope["path"] not in self._open_paths
             and not self._has_key(scope)
         ):
-            app = error_response(
-                RequestError("the API key is missing or wrong", code="invalid_api_key", status=401)
-            )
+            problem = RequestError("the API key is missing or wrong", None, "invalid_api_key", 401)
+            app = error_response(problem, errors_at(scope["path"]))
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return any(matches) and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in keys]
+        matches = [hmac.compare_digest(one, known) for one in digests for known in self._digests]
+        return any(matches)
 
 
 class RefuseOtherOrigins:
@@ -51,7 +53,8 @@ class RefuseOtherOrigins:
             headers = Headers(scope=scope)
             if "origin" in headers and not self._is_allowed(headers):
                 message = f"the origin {headers['origin'][:200]!r} is not among --allowed-origins"
-                app = error_response(RequestError(message, code="origin_not_allowed", status=403))
+                problem = RequestError(message, code="origin_not_allowed", status=403)
+                app = error_response(problem, errors_at(scope["path"]))
         await app(scope, receive, send)
 
     def _is_allowed(self, headers: Headers) -> bool:

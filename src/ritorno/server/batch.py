@@ -11,14 +11,15 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RitornoError
 from ritorno.core.progress import progress_bar
 from ritorno.engine.engine import Engine
+from ritorno.server.answer import Answer
 from ritorno.server.batch_input import BatchInput
 from ritorno.server.batch_lines import Line, Result, read_lines
 from ritorno.server.batch_output import BatchOutput, error_message
 from ritorno.server.batch_resume import Digests, records_to_keep
 from ritorno.server.errors import describe
+from ritorno.server.routes import MODEL_ROUTES
 from ritorno.server.served_model import ServedModel
 from ritorno.server.startup import load_served_model
-from ritorno.server.wire import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -101,12 +102,16 @@ def answer_lines(engine: Engine, model: ServedModel, lines: Iterator[Line]) -> I
         while len(choices) < 2 * engine.limits.max_num_seqs or len(unfinished) < _LEAST_LINES:
             if not (line := next(lines, None)):
                 break
+            route = MODEL_ROUTES[line.route]
             try:
-                answer = model.answer(line.route, line.body)
+                answer = route.answer(line.body, model)
             except Exception as problem:  # Even a fault of ours must cost only this line.
                 if not isinstance(problem, RitornoError):
                     logger.exception("line %d could not be prepared", line.number)
-                yield Result(line.number, line.custom_id, *describe(problem))
+                yield Result(line.number, line.custom_id, *describe(problem, route.errors))
+                continue
+            if not isinstance(answer, Answer):
+                yield Result(line.number, line.custom_id, 200, answer)
                 continue
             line = line._replace(body={})
             for index, reply in enumerate(answer.replies):
@@ -128,12 +133,11 @@ def answer_lines(engine: Engine, model: ServedModel, lines: Iterator[Line]) -> I
                     unfinished[owner.number] -= 1
             if not unfinished[owner.number]:
                 del unfinished[owner.number]
-                outcome = (
-                    describe(reply.failure.as_error()) if reply.failure else (200, answer.whole())
-                )
+                errors, failure = MODEL_ROUTES[owner.route].errors, reply.failure
+                outcome = describe(failure.as_error(), errors) if failure else (200, answer.whole())
                 yield Result(owner.number, owner.custom_id, *outcome)
 
 
 @contextmanager
 def local_answerer(config: EngineConfig, names: Sequence[str]) -> Iterator[Answerer]:
-    yield partial(answer_lines, *load_served_model(config, names))
+    yield partial(answer_lines, *load_served_model(config, names, engine_number=None))

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ritorno.core.errors import RequestError
 from ritorno.core.json_input import parse_json
 from ritorno.core.request_limits import MAX_BODY_BYTES
+from ritorno.core.unused_fields import log_unused
+from ritorno.server.answer import Json
 from ritorno.server.batch_input import BatchInput
 from ritorno.server.errors import describe
-from ritorno.server.served_model import CHAT, COMPLETIONS
-from ritorno.server.unused_fields import log_unused
-from ritorno.server.wire import Json
+from ritorno.server.routes import MODEL_ROUTES
 
 _KEYS = {"custom_id", "method", "url", "body"}
 
@@ -51,14 +51,17 @@ def read_lines(source: BatchInput, seed: int | None) -> Iterator[Line | Result]:
 
 
 def _line(number: int, given: Json, seed: int | None) -> Line:
-    if given.get("method", "POST") != "POST" or given.get("url") not in (CHAT, COMPLETIONS):
-        raise RequestError(f"a request must be a POST to the url {CHAT} or {COMPLETIONS}", "url")
+    if given.get("method", "POST") != "POST" or str(given.get("url")) not in MODEL_ROUTES:
+        raise RequestError(
+            f"a request must be a POST to the url {' or '.join(MODEL_ROUTES)}", "url"
+        )
     if not isinstance(body := given.get("body"), dict):
         raise RequestError("body must be a JSON object", "body")
     if body.get("stream"):
         raise RequestError("a batch cannot stream", "stream")
     log_unused((key for key in given if key not in _KEYS), "it is outside the line's body")
-    if seed is not None and body.get("seed") is None:
+    samples = "seed" in MODEL_ROUTES[given["url"]].body.model_fields
+    if seed is not None and samples and body.get("seed") is None:
         # Its own, so that its reply does not depend on which engine runs it, or when.
         body["seed"] = random.Random(f"{seed} {given['custom_id']}").getrandbits(63)
     return Line(number, given["custom_id"], given["url"], body)

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 # Beside the model, the flags that can change an answer, and those that can only lift a refusal.
 _ANSWER_FLAGS = (
     *("chat_template", "dtype", "hf_overrides", "load_format", "mm_processor_kwargs"),
-    *("quantization", "reasoning_parser", "revision"),
+    *("quantization", "reasoning_parser", "revision", "default_chat_template_kwargs"),
 )
 _REFUSAL_FLAGS = (
     *("allowed_local_media_path", "allowed_media_domains", "kv_cache_memory_bytes"),
@@ -62,7 +62,8 @@ def records_to_keep(
         elif refusal and refusal.custom_id == entry.custom_id:
             is_same = refusal.digest == digests.of_record(digest, refusal.status)
             if refusal.digest is None and isinstance(entry, Result):
-                is_same = refusal.message == error_message(entry.number, entry.body)
+                # The list of urls at the end of a message has grown.
+                is_same = error_message(entry.number, entry.body).startswith(refusal.message or "?")
             if is_same:
                 kept[refusal] = entry.number
     if answers and not shares_an_id:

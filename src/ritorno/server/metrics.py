@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 from ritorno.core.messages import TokenEvent
 from ritorno.engine.engine import Engine
 from ritorno.frontend.reply import Reply
-from ritorno.graphs.plan import Fallback
 
 _LABELS = ("model_name", "engine")
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
@@ -66,45 +65,37 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._engine.scheduler
+        counts = self._engine.statistics()
         gauges = {
-            "num_requests_running": (len(scheduler.running), "Requests that hold KV blocks."),
-            "num_requests_waiting": (len(scheduler.waiting), "Requests in the queue."),
-            "kv_cache_usage_perc": (scheduler.kv.usage, "Held blocks, 0 to 1."),
+            "num_requests_running": (counts.running, "Requests that hold KV blocks."),
+            "num_requests_waiting": (counts.waiting, "Requests in the queue."),
+            "kv_cache_usage_perc": (counts.cache_usage, "Held blocks, 0 to 1."),
         }
         counters = {
             "prompt_tokens": (self._prompt_tokens, "Tokens of prompts."),
             "generation_tokens": (self._generated_tokens, "Tokens of replies."),
-            "num_preemptions": (scheduler.preemptions, "Requests that gave up their blocks."),
-            "prefix_cache_queries": (scheduler.queried_tokens, "Prompt tokens looked up."),
-            "prefix_cache_hits": (scheduler.hit_tokens, "Prompt tokens found."),
+            "num_preemptions": (counts.preemptions, "Requests that gave up their blocks."),
+            "prefix_cache_queries": (counts.queried_tokens, "Prompt tokens looked up."),
+            "prefix_cache_hits": (counts.hit_tokens, "Prompt tokens found."),
         }
-        if scheduler.drafts:
-            counts = scheduler.drafts.counts
+        if counts.drafts:
+            drafts, draft_tokens, accepted_tokens = counts.drafts
             counters |= {
-                "spec_decode_num_drafts": (counts.drafts, "Drafts verified."),
-                "spec_decode_num_draft_tokens": (counts.draft_tokens, "Their tokens."),
-                "spec_decode_num_accepted_tokens": (counts.accepted_tokens, "Those accepted."),
+                "spec_decode_num_drafts": (drafts, "Drafts verified."),
+                "spec_decode_num_draft_tokens": (draft_tokens, "Their tokens."),
+                "spec_decode_num_accepted_tokens": (accepted_tokens, "Those accepted."),
             }
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, (value, help) in values.items():
                 family = kind(f"vllm:{name}", help, labels=_LABELS)
                 family.add_metric(self._labels, value)
                 yield family
-        yield from self._graph_metrics()
-
-    def _graph_metrics(self) -> Iterator[Metric]:
-        statistics = self._engine.runner.executor.statistics
         replays = CounterMetricFamily("ritorno:graph_replays", "By graph.", labels=("kind", "size"))
-        # Copies, since the engine's thread may add a key meanwhile.
-        for key, count in dict(statistics.replays).items():
-            replays.add_metric([key.kind, str(key.size)], count)
+        for (graph_kind, size), count in counts.replays.items():
+            replays.add_metric([graph_kind, str(size)], count)
         eager = CounterMetricFamily(
             "ritorno:eager_steps", "Steps outside graphs.", labels=["reason"]
         )
-        counts = dict(statistics.eager)
-        for reason in Fallback:
-            eager.add_metric(
-                [reason], sum(count for (_, why), count in counts.items() if why is reason)
-            )
+        for reason, count in counts.eager_steps.items():
+            eager.add_metric([reason], count)
         yield from (replays, eager)

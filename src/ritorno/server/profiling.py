@@ -1,4 +1,4 @@
-"""/start_profile and /stop_profile."""
+"""Records traces of the engine's steps, as --profiler-config says."""
 
 import asyncio
 import logging
@@ -8,16 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from ritorno.core.errors import ConfigError, RequestError
+from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, json_object, refuse_unknown
-from ritorno.engine.engine import Engine
-from ritorno.graphs.timeline import Timeline
 from ritorno.server.engine_client import EngineClient
-from ritorno.server.errors import json_response
 
 logger = logging.getLogger(__name__)
 
@@ -39,30 +33,12 @@ class Profiler:
             raise ConfigError(f"cannot make {folder}: {problem.strerror}") from None
         return cls(folder.resolve(), marks_device=name == "cuda")
 
+    async def start(self, client: EngineClient) -> None:
+        await client.call(lambda engine: engine.start_profile(self.marks_device))
 
-def profiling_routes(profiler: Profiler, client: EngineClient) -> list[Route]:
-    def switch(engine: Engine, timeline: Timeline | None) -> Timeline | None:
-        executor = engine.runner.executor
-        if bool(executor.timeline) == bool(timeline):
-            raise RequestError(f"{'a' if timeline else 'no'} profile is running", status=409)
-        if profiler.marks_device:
-            engine.runner.backend.set_profiling(timeline is not None)
-        ended, executor.timeline = executor.timeline, timeline
-        return ended
-
-    async def start(request: Request) -> Response:
-        await client.call(lambda engine: switch(engine, Timeline()))
-        return Response()
-
-    async def stop(request: Request) -> Response:
-        timeline = await client.call(lambda engine: switch(engine, None))
-        assert timeline
-        path = profiler.folder / f"ritorno-{uuid.uuid4().hex[:12]}.trace.json"
+    async def stop(self, client: EngineClient) -> Path:
+        timeline = await client.call(lambda engine: engine.stop_profile(self.marks_device))
+        path = self.folder / f"ritorno-{uuid.uuid4().hex[:12]}.trace.json"
         await asyncio.to_thread(lambda: path.write_bytes(msgspec.json.encode(timeline.trace())))
         logger.info("wrote the trace %s", path)
-        return json_response({"trace": str(path)})
-
-    return [
-        Route("/start_profile", start, methods=["POST"]),
-        Route("/stop_profile", stop, methods=["POST"]),
-    ]
+        return path

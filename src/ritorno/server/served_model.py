@@ -1,19 +1,15 @@
-"""The model as requests meet it: turns a request's body into an answer that is ready to run."""
+"""The model as requests meet it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ritorno.core.errors import RequestError
-from ritorno.core.json_input import parse_json
-from ritorno.frontend.requests import RequestBuilder
+from ritorno.frontend.conversation import Conversation
+from ritorno.frontend.reply import Reply
+from ritorno.frontend.requests import Prompt, RequestBuilder
 from ritorno.frontend.text_model import TextModel
-from ritorno.server.chat import ChatAnswer
-from ritorno.server.completions import CompletionAnswer
-from ritorno.server.protocol import ChatBody, CompletionBody, parse_body
-from ritorno.server.wire import Answer
-
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+from ritorno.server.answer import Json
+from ritorno.server.response_store import ResponseStore
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,8 @@ class ServedModel:
     root: str
     text: TextModel
     builder: RequestBuilder
+    fingerprint: str
+    responses: ResponseStore
 
     def name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
@@ -29,12 +27,14 @@ class ServedModel:
             raise RequestError(message, "model", "model_not_found", status=404)
         return asked or self.names[0]
 
-    def parse(self, data: bytes | bytearray) -> dict[str, Any]:
-        return parse_json(data, may_hold_images=self.text.takes_images)
+    def reply_to(
+        self, conversation: Conversation, sampling: Json, must_fit: bool = False
+    ) -> list[Reply]:
+        params, chat = self.text.params(**sampling), self.text.chat
+        most = self.builder.max_model_len
+        room = min(params.max_tokens or 1, most // 2)
+        prompt = chat.prompt(conversation, most, room)
+        return chat.replies(conversation, prompt, params, self.builder, must_fit)
 
-    def answer(self, route: str, given: dict[str, Any]) -> Answer:
-        if route == CHAT:
-            chat = parse_body(given, ChatBody)
-            return ChatAnswer(chat, self.name(chat.model), self.text, self.builder)
-        completion = parse_body(given, CompletionBody)
-        return CompletionAnswer(completion, self.name(completion.model), self.text, self.builder)
+    def counted(self, conversation: Conversation) -> Prompt:
+        return self.text.chat.prompt(conversation, self.builder.max_model_len, only_counts=True)

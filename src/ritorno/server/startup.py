@@ -1,6 +1,8 @@
 """Starts the server, with the weights loading while the HTTP stack is imported."""
 
 import gc
+import hashlib
+import logging
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -8,14 +10,18 @@ from typing import TYPE_CHECKING
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.core.request_limits import MAX_STORED_RESPONSE_BYTES
 from ritorno.engine.engine import Engine
 from ritorno.engine.startup import load_engine
 from ritorno.frontend.checkpoints import checked_checkpoint
 from ritorno.server.options import ServerOptions
+from ritorno.server.response_store import ResponseStore
 from ritorno.server.threads import start_thread
 
 if TYPE_CHECKING:
     from ritorno.server.served_model import ServedModel
+
+logger = logging.getLogger(__name__)
 
 # The engine's thread takes the interpreter back after each step, and waits this long if it is busy.
 SWITCH_INTERVAL_SECONDS = 0.0002
@@ -51,11 +57,17 @@ def run_server(config: EngineConfig, options: ServerOptions) -> None:
 
 
 def load_served_model(
-    config: EngineConfig, names: Sequence[str], meanwhile: Callable[[], None] = lambda: None
+    config: EngineConfig,
+    names: Sequence[str],
+    meanwhile: Callable[[], None] = lambda: None,
+    engine_number: int | None = 0,
 ) -> tuple[Engine, "ServedModel"]:
+    """With no `engine_number`, as in a batch, no response is stored."""
     checkpoint = checked_checkpoint(config)
     loading = start_thread(lambda: load_engine(config, checkpoint), "ritorno-loader")
     try:
+        from importlib import metadata
+
         from ritorno.frontend.text_model import TextModel
         from ritorno.server.served_model import ServedModel
 
@@ -63,8 +75,17 @@ def load_served_model(
         text = TextModel(config, checkpoint)
     finally:
         engine = loading.result()
+    logger.info("%s: %s", config.model, text.chat.describe())
+    bits = f"{metadata.version('ritorno')} {engine.arithmetic}"
     return engine, ServedModel(
-        names or [config.model], config.model, text, text.request_builder(engine)
+        names or [config.model],
+        config.model,
+        text,
+        text.request_builder(engine),
+        fingerprint=f"fp_{hashlib.sha256(bits.encode()).hexdigest()[:10]}",
+        responses=ResponseStore(
+            0 if engine_number is None else MAX_STORED_RESPONSE_BYTES, engine_number or 0
+        ),
     )
 
 

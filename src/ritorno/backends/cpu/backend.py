@@ -88,6 +88,7 @@ class CpuBackend:
         types = self._kernels.argument_types()
         self._packers = {kernel: packer(kernel, fields) for kernel, fields in types.items()}
         spread = f" on {len(nodes)} NUMA nodes" if self._spans_nodes else ""
+        self.kernels = name
         self.description = f"cpu ({name}, {self._pool.threads} threads{spread})"
 
     def available_bytes(self) -> int:

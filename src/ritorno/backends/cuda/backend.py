@@ -71,7 +71,7 @@ class CudaBackend:
             scored_tokens=768,
         )
         self.activation_dtype = dtype
-        self.description = f"cuda ({queue.gpu.name})"
+        self.kernels = self.description = f"cuda ({queue.gpu.name})"
         # Lowering takes far longer than launching, so an eager step reuses that of an earlier one.
         self._bound: weakref.WeakKeyDictionary[Launch, list[Work]] = weakref.WeakKeyDictionary()
         self._writes = HeldWrites(queue, self.allocate(UPLOAD_WORDS, 1, DType.INT32))

@@ -95,8 +95,12 @@ class GgufCheckpoint(Checkpoint):
         return self._vocabulary.special_tokens()
 
     @property
-    def chat_template(self) -> str:
-        return str(self._file.metadata.get("tokenizer.chat_template", str, ""))
+    def chat_templates(self) -> dict[str, str]:
+        keys = {
+            "default": "tokenizer.chat_template",
+            "tool_use": "tokenizer.chat_template.tool_use",
+        }
+        return {name: self._file.metadata.get(key, str, "") for name, key in keys.items()}
 
     @cached_property
     def generation_defaults(self) -> ModelConfig:

@@ -8,8 +8,10 @@ from ritorno.core.errors import RequestError
 from ritorno.core.fields import convert
 from ritorno.core.json_input import JsonAllowance
 from ritorno.core.request_limits import MAX_GRAMMAR_CHARACTERS
+from ritorno.frontend.grammars.schemas import enforceable, report_unenforced, styled_schema
 
 PARAM = "structured_outputs"
+ANSWER = "@answer"
 
 _KINDS: Mapping[str, Any] = {
     "json": dict[str, Any] | str,
@@ -18,49 +20,52 @@ _KINDS: Mapping[str, Any] = {
     "choice": list[str],
     "grammar": str,
 }
-# With free whitespace, a model can go on adding it for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SWITCHES = ("disable_additional_properties", "disable_any_whitespace", "strict")
 
 
 class GrammarSource(NamedTuple):
     format: str
     """As llguidance names it: json, regex, lark, or grammar for either Lark or GBNF."""
     text: str
-
-
-def styled_schema(schema: Mapping[str, Any]) -> str:
-    return json.dumps({**schema, "x-guidance": _JSON_STYLE | {"coerce_one_of": True}})
+    outer: str | None = None
+    """A Lark grammar for the whole reply, in which ANSWER stands for this one."""
 
 
 def grammar_source(options: Mapping[str, Any]) -> GrammarSource:
     given = {
         key: value for key, value in options.items() if value is not None and value is not False
     }
+    switches = {key for key in _SWITCHES if convert(given.pop(key, False), bool, key, RequestError)}
     if len(given) != 1 or not given.keys() <= _KINDS.keys():
         kinds, found = ", ".join(_KINDS), ", ".join(map(str, given)) or "none"
         raise RequestError(f"{PARAM} must have just one of {kinds}; it has {found}", PARAM)
     ((kind, value),) = given.items()
     try:
-        return _source_of(kind, value)
+        return _source_of(kind, value, switches)
     except RequestError:
         raise
     except (TypeError, ValueError, RecursionError) as problem:
         raise RequestError(f"the grammar is not valid: {problem}", PARAM) from None
 
 
-def _source_of(kind: str, value: Any) -> GrammarSource:
+def _source_of(kind: str, value: Any, switches: set[str]) -> GrammarSource:
     is_long_text = isinstance(value, str) and len(value) > MAX_GRAMMAR_CHARACTERS
     if is_long_text or len(json.dumps(value, default=list)) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"the {kind} is over {MAX_GRAMMAR_CHARACTERS:,} characters", PARAM)
     value = convert(value, _KINDS[kind], kind, RequestError)
+    is_compact = "disable_any_whitespace" in switches
     if kind == "json_object":
-        return GrammarSource("json", styled_schema({"type": "object"}))
+        return GrammarSource("json", styled_schema({"type": "object"}, is_compact))
     if kind == "json":
         schema = value
         if isinstance(value, str):
             JsonAllowance().spend(value.encode(), "the schema")
             schema = json.loads(value)
-        return GrammarSource("json", styled_schema(convert(schema, dict, kind, RequestError)))
+        schema, unenforced = enforceable(
+            convert(schema, dict, kind, RequestError), "disable_additional_properties" in switches
+        )
+        report_unenforced(unenforced, "strict" in switches, "the response format")
+        return GrammarSource("json", styled_schema(schema, is_compact))
     if kind == "choice":
         if not value:
             raise RequestError("choice cannot be []: it needs at least one text")

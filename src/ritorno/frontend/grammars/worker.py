@@ -5,6 +5,7 @@ it is to start. It ends them all when that socket closes.
 """
 
 import contextlib
+import json
 import os
 import resource
 import signal
@@ -50,7 +51,7 @@ class _Masks:
             step_max_items=_MAX_ITEMS_IN_STEP,
             verbose_errors=False,
         )
-        self.start = LLMatcher(tokenizer, grammar_from(*source), log_level=0, limits=limits)
+        self.start = LLMatcher(tokenizer, _grammar(*source), log_level=0, limits=limits)
         self.replies: dict[int, LLMatcher] = {}
 
     def answer(self, ask: Ask) -> list[bytes]:
@@ -77,6 +78,15 @@ class _Masks:
                 break  # The reply cannot go on past this draft, so no later mask matters.
             masks.append(self.mask(ahead))
         return masks + [b"\xff" * self._mask_bytes] * (len(drafts) - len(masks))
+
+
+def _grammar(form: Any, text: str, outer: str | None) -> str:
+    grammar = grammar_from(form, text)
+    if outer is None:
+        return grammar
+    is_json = grammar.startswith("{")
+    inner = json.loads(grammar)["grammars"][0] if is_json else {"lark_grammar": grammar}
+    return json.dumps({"grammars": [{"lark_grammar": outer}, inner | {"name": "answer"}]})
 
 
 def _restart_timer() -> None:

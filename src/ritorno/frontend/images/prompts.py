@@ -32,6 +32,10 @@ class ImagePrompts:
             closing = _text_of(tokens.fences[1], "eoi_token_id", tokenizer)
         self._opening, self._closing = tokens.margin + opening, closing + tokens.margin
         self._marker = tokenizer.decode([tokens.marker])
+        around = "<|vision_start|>", "<|vision_end|>"  # Qwen's templates write these themselves.
+        self.marker_in_text = self._marker
+        if all(tokenizer.token_id(one) is not None for one in around):
+            self.marker_in_text = self._marker.join(around)
         self._defaults = self._checked(config.mm_processor_kwargs or {}, ConfigError)
 
     def limit_items(self, limits: Limits) -> None:

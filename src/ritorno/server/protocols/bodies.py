@@ -2,20 +2,26 @@
 never dropped."""
 
 from collections.abc import Sized
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 
 from ritorno.core import request_limits as limits
 from ritorno.core.errors import RequestError
-from ritorno.frontend.text_model import TextModel
-from ritorno.server.unused_fields import log_unused
+from ritorno.core.unused_fields import log_unused
+from ritorno.frontend.chat_model import ChatModel
+from ritorno.frontend.conversation import Conversation, Tool, ToolChoice, Truncation, function_name
 
 T = TypeVar("T")
 # Without `fail_fast`, pydantic describes every wrong item, at a kilobyte or more for each.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 _MAX_ENTRIES = {
+    "allowed_token_ids": limits.MAX_ALLOWED_TOKENS,
+    "bad_words": limits.MAX_BAD_WORDS,
+    "input": limits.MAX_MESSAGES,
+    "stop_sequences": limits.MAX_STOP_STRINGS,
     "documents": limits.MAX_DOCUMENTS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
     "logprob_token_ids": limits.MAX_LOGPROB_TOKENS,
@@ -26,26 +32,23 @@ _MAX_ENTRIES = {
 }
 _GUIDED = ("json", "regex", "choice", "grammar")
 
-# Keys that would change the reply and are not built, each with the values that ask for nothing.
-_REFUSED: dict[str, tuple[object, ...]] = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
+Refused = dict[str, tuple[object, ...]]
+"""Keys that would change the reply and are not built, each with the values that ask for nothing."""
+
+_REFUSED: Refused = {
     "chat_template": (),
-    "continue_final_message": (False,),
     "functions": ([],),
     "logits_processors": ([],),
     "prompt_embeds": (),
     "structural_tag": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
-_CHECKED = {*_REFUSED, "best_of"}
 
 
 class _Body(BaseModel):
     path: ClassVar[str] = ""
     """Where it lies in a request."""
+    refused: ClassVar[Refused] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -54,8 +57,15 @@ class _Body(BaseModel):
             return given
         known = {field.alias or name for name, field in cls.model_fields.items()}
         keys = [key for key, value in given.items() if value is not None]
-        log_unused(cls.path + key for key in keys if key not in known and key not in _CHECKED)
+        checked = {*known, *cls.refused, "best_of"}
+        log_unused(cls.path + key for key in keys if key not in checked)
         return {key: given[key] for key in keys if key in known}
+
+
+class RequestBody(_Body):
+    refused = _REFUSED
+
+    model: str | None = None
 
 
 class StreamOptions(_Body):
@@ -72,7 +82,8 @@ class ResponseFormat(_Body):
 
     def constraints(self) -> list[dict[str, Any]]:
         schemas = [self.json_schema.get("schema"), self.own_schema]
-        asked: list[dict[str, Any]] = [{"json": one} for one in schemas if one is not None]
+        strict = {"strict": self.json_schema.get("strict") is True}
+        asked: list[dict[str, Any]] = [{"json": one} | strict for one in schemas if one is not None]
         if self.type == "text" and asked:
             raise RequestError("response_format of type text has a schema", "response_format")
         if self.type == "json_schema" and not asked:
@@ -80,10 +91,9 @@ class ResponseFormat(_Body):
         return asked or [{"json_object": True}] * (self.type == "json_object")
 
 
-class SamplingFields(_Body):
+class SamplingFields(RequestBody):
     """Those with the name and the meaning of a field of SamplingParams."""
 
-    n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -100,13 +110,43 @@ class SamplingFields(_Body):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    thinking_token_budget: int | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    priority: int | None = None
+
+    def sampling_fields(self) -> dict[str, Any]:
+        names = SamplingFields.model_fields.keys() - RequestBody.model_fields.keys()
+        return {name: getattr(self, name) for name in names} | {"stop": self.stop or None}
+
+
+class AgentBody(SamplingFields):
+    """What the Responses and Messages APIs share, with vLLM's additions to them."""
+
+    refused = _REFUSED | {"n": (1,)}
+
+    stream: bool = False
+    tools: Items[Any] | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class TruncationFields(RequestBody):
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    def truncation_rule(self, usual_side: str = "left") -> Truncation | None:
+        if self.truncate_prompt_tokens is None:
+            return None
+        keeps_start = (self.truncation_side or usual_side) == "right"
+        return Truncation(self.truncate_prompt_tokens, keeps_start)
+
+
+class GenerationBody(SamplingFields, TruncationFields):
+    n: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: Items[int] | None = None
-    thinking_token_budget: int | None = None
-
-
-class GenerationBody(SamplingFields):
-    model: str | None = None
     max_completion_tokens: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -136,12 +176,15 @@ class GenerationBody(SamplingFields):
         return (self.n_predict or 0) < 0
 
     def sampling(self, max_model_len: int) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        given = self.sampling_fields()
+        given |= {
+            name: getattr(self, name) for name in ("n", "prompt_logprobs", "logprob_token_ids")
+        }
         given["structured_outputs"] = self._constraint()
         given["max_tokens"] = self.token_limit
         if self.token_limit is None and self.fills_context:
             given["max_tokens"] = max_model_len
-        return given | {"stop": self.stop or None}
+        return given
 
     def _constraint(self) -> dict[str, Any] | None:
         guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED}
@@ -161,51 +204,80 @@ class CompletionBody(GenerationBody):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     logprobs: int | None = None
     add_special_tokens: bool = True
+    suffix: str = ""
 
 
-class _TemplateFields(_Body):
+def thinking_variables(
+    chat: ChatModel, field: str, effort: str | None = None, thinks: bool | None = None
+) -> dict[str, Any]:
+    """For the chat template. As in vLLM, an effort also switches the thinking on or off."""
+    variables: dict[str, Any] = {}
+    if effort is not None:
+        variables["reasoning_effort"], thinks = effort, effort != "none"
+    if thinks is not None:
+        variables |= {"enable_thinking": thinks, "thinking": thinks}
+        if not any(map(chat.template_reads, variables)):
+            log_unused([field], "the chat template does not read it")
+    return variables
+
+
+class _TemplateFields(RequestBody):
     tools: Items[dict[str, Any]] | None = None
     documents: Items[dict[str, Any]] | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     add_special_tokens: bool | None = None
 
-    def variables(self, text: TextModel) -> dict[str, Any]:
-        """For the chat template. As in vLLM, an effort also switches the thinking on or off."""
-        own = {"add_generation_prompt": self.add_generation_prompt, "tools": self.tools or None}
-        by_field: dict[str, dict[str, Any]] = {}
+    def conversation_of(self, messages: list[dict[str, Any]], chat: ChatModel) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            problem = "continue_final_message and add_generation_prompt cannot both be true"
+            raise RequestError(problem, "continue_final_message")
+        variables = thinking_variables(chat, "reasoning_effort", self.reasoning_effort)
+        variables["add_generation_prompt"] = self.add_generation_prompt is not False
         if self.documents:
-            by_field["documents"] = {"documents": self.documents}
-        if (effort := self.reasoning_effort) is not None:
-            thinks = effort != "none"
-            by_field["reasoning_effort"] = {"reasoning_effort": effort, "enable_thinking": thinks}
-        for field, variables in by_field.items():
-            own |= variables
-            if not any(map(text.template_reads, variables)):
-                log_unused([field], "the chat template does not read it")
-        return own | self.chat_template_kwargs
+            variables["documents"] = self.documents
+            if not chat.template_reads("documents"):
+                log_unused(["documents"], "the chat template does not read it")
+        return Conversation(
+            messages,
+            [*map(Tool.parse, self.tools or ())],
+            variables=variables | self.chat_template_kwargs,
+            continues_last_message=self.continue_final_message,
+            add_special_tokens=bool(self.add_special_tokens),
+            image_options=self.mm_processor_kwargs,
+        )
 
 
 class ChatBody(GenerationBody, _TemplateFields):
     messages: Items[dict[str, Any]]
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    tool_choice: ToolChoice | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
+    def conversation(self, chat: ChatModel) -> Conversation:
+        choice = self.tool_choice
+        return replace(
+            self.conversation_of(self.messages, chat),
+            tool_choice=choice if isinstance(choice, str) else "required",
+            named_tool=None if isinstance(choice, str) else function_name(choice, "tool_choice"),
+            parallel_calls=self.parallel_tool_calls,
+            cache_salt=self.cache_salt,
+            truncation=self.truncation_rule(),
+        )
+
 
 class TokenizeBody(_TemplateFields):
-    model: str | None = None
     prompt: str | None = None
     messages: Items[dict[str, Any]] | None = None
     return_token_strs: bool = False
 
 
-class DetokenizeBody(_Body):
-    model: str | None = None
+class DetokenizeBody(RequestBody):
     tokens: Items[StrictInt]
 
 
@@ -214,10 +286,10 @@ Body = TypeVar("Body", bound=_Body)
 
 def parse_body(given: dict[str, Any], kind: type[Body]) -> Body:
     for key, value in given.items():
-        refused = key in _REFUSED or (
-            key.startswith("guided_") and key not in GenerationBody.model_fields
+        refused = key in kind.refused or (
+            key.startswith("guided_") and key not in kind.model_fields
         )
-        if refused and value is not None and value not in _REFUSED.get(key, ()):
+        if refused and value is not None and value not in kind.refused.get(key, ()):
             raise RequestError(f"{key[:100]} is not supported", key[:100])
         if key in _MAX_ENTRIES and isinstance(value, Sized) and not isinstance(value, str):
             limits.require_at_most(key, len(value), _MAX_ENTRIES[key])

@@ -12,23 +12,27 @@ from ritorno.core.request_limits import (
     MAX_REQUEST_TOKENS,
     require_at_most,
 )
-from ritorno.frontend.reply import Delta
-from ritorno.frontend.requests import Prompt, RequestBuilder
+from ritorno.core.sampling_params import SamplingParams
+from ritorno.frontend.reply import Delta, new_replies
+from ritorno.frontend.requests import Prompt
 from ritorno.frontend.text_model import TextModel
 from ritorno.frontend.tokenizer import Tokenizer
-from ritorno.server.protocol import CompletionBody
-from ritorno.server.wire import Answer, Json, encoded, finite, require_bounded_echo
+from ritorno.server.answer import Json, encoded, finite
+from ritorno.server.protocols.bodies import CompletionBody
+from ritorno.server.protocols.choices import ChoicesAnswer, require_bounded_echo
+from ritorno.server.served_model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-class CompletionAnswer(Answer):
+class CompletionAnswer(ChoicesAnswer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, body: CompletionBody, model: str, text: TextModel, builder: RequestBuilder
-    ) -> None:
+    def __init__(self, body: CompletionBody, model: ServedModel) -> None:
+        text, builder = model.text, model.builder
+        if body.suffix and body.echo:
+            raise RequestError("echo cannot go with a suffix", "suffix")
         if body.logprob_token_ids and body.logprobs is None:
             raise RequestError("logprob_token_ids needs logprobs", "logprob_token_ids")
         sampling = body.sampling(builder.max_model_len) | {"logprobs": body.logprobs}
@@ -39,7 +43,7 @@ class CompletionAnswer(Answer):
             sampling["prompt_logprobs"] = body.logprobs
         params = text.params(**sampling)
 
-        prompts = _prompts(body, params.n, text, builder.max_model_len)
+        prompts = _prompts(body, params, text, builder.max_model_len)
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
             listed = 1 + (params.prompt_logprobs or 0)
             require_bounded_echo(sum(len(one.tokens) for one in prompts) * params.n * listed)
@@ -58,7 +62,7 @@ class CompletionAnswer(Answer):
                     max(at, 0) for at in itertools.accumulate(lengths, initial=min(first, 0))
                 ]
             self._echoes += [(echo, offsets)] * params.n
-        super().__init__(body, model, text.replies(requests), text.tokenizer)
+        super().__init__(body, model, new_replies(requests, text.tokenizer))
         self._listed = body.logprobs
         self._offsets = [len(echo) for echo, _ in self._echoes] or [0] * len(requests)
 
@@ -107,23 +111,30 @@ def _characters(tokenizer: Tokenizer, token: int) -> int:
 
 
 def _prompts(
-    body: CompletionBody, choices: int, text: TextModel, max_model_len: int
+    body: CompletionBody, params: SamplingParams, text: TextModel, max_model_len: int
 ) -> list[Prompt]:
     is_single = isinstance(body.prompt, str) or not body.prompt or isinstance(body.prompt[0], int)
     given = cast(list[str | list[int]], [body.prompt] if is_single else body.prompt)
     require_at_most("prompt", len(given), MAX_PROMPTS, "prompts")
-    if len(given) * choices > MAX_QUEUED_REQUESTS:
+    if len(given) * params.n > MAX_QUEUED_REQUESTS:
         raise RequestError(f"prompts times n must be at most {MAX_QUEUED_REQUESTS:,}", "n")
-    prompts, all_tokens = [], 0
+    prompts, all_tokens, truncation = [], 0, body.truncation_rule()
     for one in given:
         if isinstance(one, str):
-            tokens = text.prompt(one, max_model_len, body.add_special_tokens).tokens
-            prompts.append(Prompt(tokens, one, cache_salt=body.cache_salt))
+            one = text.prompts.filling_in(one, body.suffix) if body.suffix else one
+            special, is_cut = body.add_special_tokens, truncation is not None
+            prompt = text.prompts.of_text(one, max_model_len, special, only_counts=is_cut)
+        elif body.suffix:
+            raise RequestError("a prompt with a suffix must be a text", "suffix")
         else:
-            prompts.append(Prompt(one, cache_salt=body.cache_salt))
+            prompt = Prompt(one)
+        all_tokens += len(prompt.tokens)
+        cut = prompt.truncated(truncation, max_model_len - (params.max_tokens or 1))
+        text_left = prompt.text if cut is prompt else None
+        prompts.append(Prompt(cut.tokens, text_left, cache_salt=body.cache_salt))
         if len(prompts[-1].tokens) > max_model_len:
             break  # The builder refuses it, so the rest need not be tokenized.
-        if (all_tokens := all_tokens + len(prompts[-1].tokens)) > MAX_REQUEST_TOKENS:
+        if all_tokens > MAX_REQUEST_TOKENS:
             message = f"the prompts have over {MAX_REQUEST_TOKENS:,} tokens together, the limit"
             raise RequestError(message, "prompt")
     return prompts

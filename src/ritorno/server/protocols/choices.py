@@ -1,35 +1,34 @@
-"""What the two completion routes share in turning replies into JSON."""
+"""What Completions and Chat Completions share: a response with a list of choices."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
-
-import msgspec
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 from ritorno.core.errors import RequestError
+from ritorno.core.messages import TokenLogprobs
 from ritorno.core.request_limits import MAX_ECHOED_VALUES
 from ritorno.frontend.outputs import position_logprobs
-from ritorno.frontend.reply import Delta, Reply
+from ritorno.frontend.reply import Delta, Reply, Usage
 from ritorno.frontend.tokenizer import Tokenizer
-from ritorno.server.protocol import GenerationBody
+from ritorno.server.answer import Answer, Json, data_frame, encoded, finite
+from ritorno.server.errors import DONE_FRAME
+from ritorno.server.protocols.bodies import GenerationBody
+from ritorno.server.served_model import ServedModel
 
-Json = dict[str, Any]
-
-_LOWEST_LOGPROB = -9999.0
-_KEPT = ("echo", "prompt_logprobs", "return_token_ids", "stream", "stream_options")
-
-
-def finite(logprob: float) -> float:
-    """JSON has no infinity."""
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+_KEPT = ("echo", "prompt_logprobs", "return_token_ids", "stream_options")
 
 
-def encoded(value: object) -> msgspec.Raw:
-    """A part of a large response. As bytes it takes a tenth of the memory, and encoding in parts
-    lets other threads run."""
-    return msgspec.Raw(msgspec.json.encode(value))
+def listed_logprobs(
+    entries: Sequence[TokenLogprobs], tokenizer: Tokenizer, name: Callable[[int], str]
+) -> Iterator[Json]:
+    def one(token: int, logprob: float) -> Json:
+        data = list(tokenizer.token_bytes(token))
+        return {"token": name(token), "logprob": finite(logprob), "bytes": data}
+
+    for entry in entries:
+        yield one(entry.token, entry.logprob) | {"top_logprobs": [one(*top) for top in entry.top]}
 
 
 def require_bounded_echo(values: int) -> None:
@@ -42,49 +41,61 @@ def require_bounded_echo(values: int) -> None:
         )
 
 
-class Answer(ABC):
-    """A checked request: its replies, one for each choice, and how they look on the wire."""
-
+class ChoicesAnswer(Answer):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, body: GenerationBody, model: str, replies: Sequence[Reply], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, body: GenerationBody, model: ServedModel, replies: Sequence[Reply]) -> None:
         # A request may queue for long, so only what its response needs is kept of its body.
         self.body = GenerationBody.model_construct(**{name: getattr(body, name) for name in _KEPT})
-        self.replies = replies
-        self.tokenizer = tokenizer
+        self.replies, self.streams = replies, body.stream
+        self.tokenizer = tokenizer = model.text.tokenizer
+        self._sent_tokens = 0
         self.token_name: Callable[[int], str] = tokenizer.token_text
         if body.return_tokens_as_token_ids:
             self.token_name = "token_id:{}".format
         self.repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
-        """If so, a choice's first chunk may be large."""
         self._prompt_fields: dict[int, Json] = {}  # By the prompt's identity.
         self.envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": model.name(body.model),
+            "system_fingerprint": model.fingerprint,
         }
 
     def whole(self) -> Json:
-        """The response, once its replies have finished."""
         wholes = [reply.whole() for reply in self.replies]
         choices = [encoded(self.choice(index, whole, True)) for index, whole in enumerate(wholes)]
         usage = self.usage(sum(len(whole.tokens) for whole in wholes))
         return self.envelope | {"choices": choices, "usage": usage} | self.response_fields()
+
+    def frames(self, index: int, delta: Delta, is_first: bool) -> bytes:
+        self._sent_tokens += len(delta.tokens)
+        chunk = self.envelope | {"choices": [self.choice(index, delta, is_first)]}
+        if index == 0 and is_first:
+            chunk |= self.response_fields()
+        options = self.body.stream_options
+        if options.include_usage and options.continuous_usage_stats:
+            chunk["usage"] = self.usage(self._sent_tokens)
+        return data_frame(chunk)
+
+    def last_frames(self) -> bytes:
+        if not self.body.stream_options.include_usage:
+            return DONE_FRAME
+        last = {"choices": [], "usage": self.usage(self._sent_tokens)}
+        return data_frame(self.envelope | last) + DONE_FRAME
 
     @abstractmethod
     def choice(self, index: int, delta: Delta, is_first: bool) -> Json:
         """A choice of a chunk, or of the whole response if `delta` is the whole reply."""
 
     def prompt_fields(self, reply: Reply) -> Json:
-        """vLLM's extras about the prompt, if they were asked for."""
+        """vLLM's extras about the prompt, which are null unless they were asked for."""
         if (key := id(reply.request.prompt)) in self._prompt_fields:
             return self._prompt_fields[key]
-        fields = self._prompt_fields[key] = {}
+        fields = self._prompt_fields[key] = dict.fromkeys(("prompt_logprobs", "prompt_token_ids"))
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = encoded(reply.request.prompt)
         if self.body.prompt_logprobs is not None:
@@ -113,23 +124,19 @@ class Answer(ABC):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
         }
-        if self.body.return_token_ids:
-            fields["token_ids"] = delta.tokens
+        fields["token_ids"] = delta.tokens if self.body.return_token_ids else None
         return fields
 
     def usage(self, completion_tokens: int) -> Json:
-        prompts = self.replies[:: self.replies[0].request.params.n]
-        prompt_tokens = sum(len(reply.request.prompt) for reply in prompts)
-        usage: Json = {
-            "prompt_tokens": prompt_tokens,
+        usage = Usage.of(self.replies)
+        details = {"reasoning_tokens": min(usage.reasoning_tokens, completion_tokens)}
+        if usage.draft_tokens:
+            details["accepted_prediction_tokens"] = usage.accepted_tokens
+            details["rejected_prediction_tokens"] = usage.draft_tokens - usage.accepted_tokens
+        return {
+            "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in prompts)},
+            "total_tokens": usage.prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": details,
         }
-        if drafted := sum(reply.draft_tokens for reply in self.replies):
-            accepted = sum(reply.accepted_tokens for reply in self.replies)
-            usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": drafted - accepted,
-            }
-        return usage

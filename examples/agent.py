@@ -1,0 +1,40 @@
+"""A tool loop over the Responses API. It needs the openai package, and a server:
+
+ritorno serve HuggingFaceTB/SmolLM2-1.7B-Instruct
+python examples/agent.py [URL]
+"""
+
+import json
+import sys
+
+from openai import OpenAI
+
+STOCK = {"apples": 42, "pears": 7}
+TOOL = {
+    "type": "function",
+    "name": "count_stock",
+    "description": "Gives how many of a fruit are in stock.",
+    "parameters": {
+        "type": "object",
+        "properties": {"fruit": {"type": "string", "enum": [*STOCK]}},
+        "required": ["fruit"],
+    },
+    "strict": True,
+}
+
+url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
+client = OpenAI(base_url=f"{url}/v1", api_key="unused")
+options = {"model": client.models.list().data[0].id, "tools": [TOOL], "temperature": 0}
+
+response = client.responses.create(input="How many apples are in stock?", **options)
+for _ in range(5):
+    results = []
+    for call in (item for item in response.output if item.type == "function_call"):
+        fruit = json.loads(call.arguments)["fruit"]
+        print(f"{call.name}({fruit!r}) = {STOCK[fruit]}")
+        output = json.dumps({fruit: STOCK[fruit]})
+        results.append({"type": "function_call_output", "call_id": call.call_id, "output": output})
+    if not results:
+        break
+    response = client.responses.create(input=results, previous_response_id=response.id, **options)
+print(response.output_text)

@@ -1,0 +1,57 @@
+"""A checked request that is ready to run, whatever its protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ritorno.core.errors import RitornoError
+from ritorno.frontend.reply import Delta, Reply
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0
+
+
+class Answer(ABC):
+    """Its replies, and how they look on the wire. Streams are server-sent events."""
+
+    replies: Sequence[Reply]
+    streams = False
+    repeats_prompt = False
+    """If so, a reply's first frames may be large."""
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The response, once the replies have finished."""
+
+    def frames(self, index: int, delta: Delta, is_first: bool) -> bytes:
+        """What one of a reply's deltas adds to the stream."""
+        return b""
+
+    def last_frames(self) -> bytes:
+        return b""
+
+    def failure_frames(self, problem: RitornoError) -> bytes | None:
+        """What ends a stream that has failed, unless the protocol's usual error event does."""
+        return None
+
+
+def data_frame(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+def event_frame(content: Json) -> bytes:
+    return f"event: {content['type']}\n".encode() + data_frame(content)
+
+
+def finite(logprob: float) -> float:
+    """JSON has no infinity."""
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def encoded(value: object) -> msgspec.Raw:
+    """A part of a large response. As bytes it takes a tenth of the memory, and encoding in parts
+    lets other threads run."""
+    return msgspec.Raw(msgspec.json.encode(value))
