@@ -1,4 +1,4 @@
-"""A tool loop over the Responses API. It needs the openai package, and a server:
+"""A tool call and its result, over the Responses API. It needs the openai package, and a server:
 
 ritorno serve HuggingFaceTB/SmolLM2-1.7B-Instruct
 python examples/agent.py [URL]
@@ -26,15 +26,17 @@ url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
 client = OpenAI(base_url=f"{url}/v1", api_key="unused")
 options = {"model": client.models.list().data[0].id, "tools": [TOOL], "temperature": 0}
 
-response = client.responses.create(input="How many apples are in stock?", **options)
-for _ in range(5):
-    results = []
-    for call in (item for item in response.output if item.type == "function_call"):
-        fruit = json.loads(call.arguments)["fruit"]
-        print(f"{call.name}({fruit!r}) = {STOCK[fruit]}")
-        output = json.dumps({fruit: STOCK[fruit]})
-        results.append({"type": "function_call_output", "call_id": call.call_id, "output": output})
-    if not results:
-        break
-    response = client.responses.create(input=results, previous_response_id=response.id, **options)
-print(response.output_text)
+question = "How many apples are in stock?"
+response = client.responses.create(input=question, tool_choice="required", **options)
+results = []
+for call in (item for item in response.output if item.type == "function_call"):
+    fruit = json.loads(call.arguments)["fruit"]
+    print(f"{call.name}({fruit!r}) = {STOCK[fruit]}")
+    output = json.dumps({fruit: STOCK[fruit]})
+    results.append({"type": "function_call_output", "call_id": call.call_id, "output": output})
+
+# A model this small would often call the tool again, so it is now told to answer.
+answer = client.responses.create(
+    input=results, previous_response_id=response.id, tool_choice="none", **options
+)
+print(answer.output_text)

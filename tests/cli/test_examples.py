@@ -14,11 +14,13 @@ def test_offline(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
-def test_structured_output(capsys, tmp_path, monkeypatch):
+def test_those_that_need_a_server(capsys, tmp_path, monkeypatch):
     with serving(tmp_path / "log", SMOLLM2) as (url, _):
         monkeypatch.setattr("sys.argv", ["", url])
         runpy.run_path(str(EXAMPLES / "structured_output.py"))
-    assert capsys.readouterr().out.startswith("City(name=")
+        assert capsys.readouterr().out.startswith("City(name=")
+        runpy.run_path(str(EXAMPLES / "agent.py"))
+        assert capsys.readouterr().out.startswith("count_stock(")
 
 
 def test_requests(capsys, tmp_path):
