@@ -15,7 +15,8 @@ from ritorno.cli.main import build_app
 from ritorno.core import json_input
 from ritorno.core.config import EngineConfig, EngineFlags
 from ritorno.core.errors import RequestError, RitornoError
-from ritorno.core.foreign_options import FOREIGN_FLAGS
+from ritorno.core.flag_values import ALIASES
+from ritorno.core.vllm_flags import FOREIGN_FLAGS
 from ritorno.frontend.stop_strings import StopStrings
 from ritorno.server.batch import local_answerer, run_batch
 from tests.support.batches import request_lines
@@ -124,7 +125,9 @@ def test_batch_outputs(run, tmp_path, data):
         assert tally.kept + tally.answered + tally.failed == 3
 
 
-FLAGS = st.sampled_from([*(flag.name for flag in dataclasses.fields(EngineFlags)), *FOREIGN_FLAGS])
+FLAGS = st.sampled_from(
+    [*(flag.name for flag in dataclasses.fields(EngineFlags)), *ALIASES] * 5 + [*FOREIGN_FLAGS]
+)
 FLAG_VALUES = json_values(
     "method ngram mtp model num_speculative_tokens prompt_lookup_max image cudagraph_mode FULL "
     "cudagraph_capture_sizes max_cudagraph_capture_size encoder_cudagraph_token_budgets auto 4K"
@@ -164,7 +167,10 @@ def command():
 def test_command_lines(command, groups):
     with contextlib.suppress(RitornoError):
         with pytest.raises(SystemExit) as ending:
-            command(normalize(["serve", *(word for group in groups for word in group)]), "ritorno")
+            command(
+                normalize(["serve", *(word for group in groups for word in group)], command),
+                "ritorno",
+            )
         assert ending.value.code in (0, 2)
 
 

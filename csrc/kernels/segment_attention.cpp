@@ -1,4 +1,4 @@
-// Attention within segments of any lengths, with no mask and no cache: windows, or whole images.
+// Attention within segments of any lengths, with no cache: texts, windows, or whole images.
 //
 // Layout: an input row is [query heads, key heads, value heads]. Stage one rotates the keys and
 // copies them and the values to scratch, [head][segment][keys, values], each as the right-hand side
@@ -36,10 +36,14 @@ struct Arguments {
   int64_t head_size;
   FormatName weight_format;
   double scale;
+  int64_t reach;                  // A row sees only so many rows to each side. 0 is no limit.
+  const float* bucket_biases;     // [bucket][head], added to the scores. Null for none.
+  const float* distance_buckets;  // For each distance from query to key, -farthest to farthest.
+  int64_t farthest;
   Rows<float> output;
   std::byte* scratch;
   RITORNO_FIELDS(rows, offset_count, offsets, input, angles, heads, head_size, weight_format, scale,
-                 output, scratch)
+                 reach, bucket_biases, distance_buckets, farthest, output, scratch)
 
   int64_t segments() const { return std::max<int64_t>(offset_count.count() - 1, 0); }
   int64_t length(int64_t segment) const { return offsets[segment + 1] - offsets[segment]; }
@@ -176,7 +180,9 @@ class Queries {
       : arguments_(arguments),
         packed_(arguments, segment, head),
         tiles_(rows, kTileHeight),
-        sums_{sum_memory_, arguments.value_size()} {
+        sums_{sum_memory_, arguments.value_size()},
+        head_(head),
+        first_query_(first_row - arguments.offsets[segment]) {
     const int64_t size = arguments.head_size;
     for (int64_t row = 0; row < rows; ++row) {
       rotate(arguments.head_of(first_row + row, 0, head), arguments.angles[first_row + row], size,
@@ -188,7 +194,8 @@ class Queries {
                 float(arguments.scale) * kLog2E, [&](int64_t row) { return sums_[first + row]; });
     }
     std::fill_n(sum_memory_, rows * sums_.stride, 0.0f);
-    std::fill_n(peaks_, rows, -kInfinity);
+    // Finite, so that a block in which a row sees no key leaves it with no NaN.
+    std::fill_n(peaks_, rows, std::numeric_limits<float>::lowest());
     std::fill_n(totals_, rows, Floats{});
   }
 
@@ -217,11 +224,27 @@ class Queries {
     }
     for (int row = 0; row < Height; ++row) {
       std::fill(scores_[row] + keys, scores_[row] + padded_keys, -kInfinity);
+      by_distance(scores_[row], keys, first_key - first_query_ - first_row - row);
       weigh(scores_[row], padded_keys, first_row + row, weights_ + row * kChunk, Height);
     }
     for (int64_t column = 0; column < sums_.stride; column += kPanel) {
       packed_.values.template multiply<Height>(weights_, column, first_key, padded_keys,
                                                {sums_[first_row] + column, sums_.stride}, true);
+    }
+  }
+
+  // `distance` is that from the query to the first of the keys.
+  void by_distance(float* scores, int64_t keys, int64_t distance) const {
+    const Arguments& arguments = arguments_;
+    for (int64_t key = 0; arguments.bucket_biases && key < keys; ++key) {
+      const int64_t at = std::clamp(distance + key, -arguments.farthest, arguments.farthest);
+      const auto bucket = int64_t(arguments.distance_buckets[arguments.farthest + at]);
+      scores[key] += arguments.bucket_biases[bucket * arguments.heads + head_] * kLog2E;
+    }
+    if (arguments.reach) {
+      const auto within = [&](int64_t key) { return scores + std::clamp<int64_t>(key, 0, keys); };
+      std::fill(scores, within(-arguments.reach - distance), -kInfinity);
+      std::fill(within(arguments.reach - distance + 1), scores + keys, -kInfinity);
     }
   }
 
@@ -252,6 +275,7 @@ class Queries {
   const PackedHead<Format> packed_;
   const EvenSplit tiles_;
   const Rows<float> sums_;
+  const int64_t head_, first_query_;
   float peaks_[kTileQueries];
   Floats totals_[kTileQueries];
   alignas(64) float scores_[kTileHeight][kBlockKeys];
@@ -278,8 +302,11 @@ void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker
       const int64_t rows = std::min<int64_t>(kTileQueries, length - first);
       auto* queries =
           new (worker.workspace) Queries<Format>(arguments, segment, head, first_row, rows);
-      for (int64_t key = 0; key < length; key += kBlockKeys) {
-        queries->add_keys(key, std::min<int64_t>(kBlockKeys, length - key));
+      const int64_t reach = arguments.reach ? arguments.reach : length;
+      const int64_t first_key = std::max<int64_t>(first - reach, 0) / kKeyGroup * kKeyGroup;
+      const int64_t last_key = std::min(first + rows + reach, length);
+      for (int64_t key = first_key; key < last_key; key += kBlockKeys) {
+        queries->add_keys(key, std::min<int64_t>(kBlockKeys, last_key - key));
       }
       for (int64_t row = 0; row < rows; ++row) {
         queries->write_row(row, arguments.output[first_row + row] + head * arguments.head_size);

@@ -1,20 +1,42 @@
 """An LLM inference server that records each model step once and replays it."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ritorno.core.errors import RitornoError
 from ritorno.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from ritorno.core.engine_args import EngineArgs
     from ritorno.frontend.llm import LLM
+    from ritorno.frontend.llm_engine import LLMEngine
+    from ritorno.frontend.outputs import RequestOutput
+    from ritorno.frontend.pooling import PoolingParams
+    from ritorno.inputs import TokensPrompt
 
-__all__ = ["LLM", "RitornoError", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "EngineArgs",
+    "LLMEngine",
+    "PoolingParams",
+    "RequestOutput",
+    "RitornoError",
+    "SamplingParams",
+    "TokensPrompt",
+]
+
+# Each is imported on first use, so that the command line does not pay for it.
+_MODULES = {
+    "EngineArgs": "core.engine_args",
+    "LLM": "frontend.llm",
+    "LLMEngine": "frontend.llm_engine",
+    "PoolingParams": "frontend.pooling",
+    "RequestOutput": "frontend.outputs",
+    "TokensPrompt": "inputs",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the command line does not pay for it.
-    if name == "LLM":
-        from ritorno.frontend.llm import LLM
-
-        return LLM
-    raise AttributeError(f"module 'ritorno' has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ritorno' has no attribute {name!r}")
+    return getattr(import_module(f"ritorno.{_MODULES[name]}"), name)

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from ritorno import SamplingParams
-from ritorno.cli.arguments import normalize
 from tests.support.command import ritorno
 from tests.support.models import small_llm
 
@@ -22,17 +21,6 @@ SAVED_REPORT = """
  "steps": {"total": 130, "replayed": 128, "eager": {"long_prefill": 2}},
  "histogram": {"decode": {"5": 20, "6": 100}, "mixed": {"31": 8}}}
 """
-
-
-def test_underscores_and_dotted_keys_are_rewritten_but_a_prompt_is_not():
-    arguments = [
-        *("--max_model_len=5", "--prompt", "--a_b"),
-        *("--compilation_config", '{"a": 1}', "--compilation-config.b.c=[1, 2]"),
-        *("--compilation-config.cudagraph_mode", "FULL"),
-    ]
-    *plain, merged = normalize(arguments)
-    assert plain == ["--max-model-len=5", "--prompt", "--a_b"]
-    assert merged == '--compilation-config={"a": 1, "b": {"c": [1, 2]}, "cudagraph_mode": "FULL"}'
 
 
 def test_help_imports_nothing_heavy():
@@ -61,7 +49,7 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(capsys, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("--max-num-seq", 2), "--max-num-seqs"),
+        (("--max-nm-seqs", 2), "did you mean --max-num-seqs"),
         (("--device", "tpu"), "expected one of auto, cpu, cuda"),
         (("--model", "other"), "given twice"),
         (("--speculative-config.method", "eagle"), "the method 'eagle' is not supported"),

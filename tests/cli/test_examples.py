@@ -23,6 +23,13 @@ def test_those_that_need_a_server(capsys, tmp_path, monkeypatch):
         assert capsys.readouterr().out.startswith("count_stock(")
 
 
+def test_retrieval(capsys, tmp_path, monkeypatch):
+    with serving(tmp_path / "log", "--config", EXAMPLES / "retrieval.yaml") as (url, _):
+        monkeypatch.setattr("sys.argv", ["", url])
+        runpy.run_path(str(EXAMPLES / "retrieval.py"))
+    assert capsys.readouterr().out.count("Marmalade") == 2
+
+
 def test_requests(capsys, tmp_path):
     files = "-i", EXAMPLES / "requests.jsonl", "-o", tmp_path / "out"
     assert "2 answered, 0 failed" in ritorno(capsys, "run-batch", *files, "--model", SMOLLM2).err

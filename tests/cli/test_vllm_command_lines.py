@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from ritorno.engine import startup
 from tests.support.checkpoints import edited_copy
 from tests.support.command import ritorno, serving
 
@@ -37,7 +38,17 @@ def test_serving_a_vision_model_in_fp8(capsys, tiny_family, tmp_path, monkeypatc
     )
 
 
-def test_a_long_prompt_on_a_hybrid(capsys, tiny_family, tmp_path):
+def test_a_long_prompt_on_a_hybrid(capsys, tiny_family, tmp_path, monkeypatch):
     model = edited_copy(tiny_family("granitemoehybrid"), tmp_path, max_position_embeddings=32768)
-    outcome = ritorno(capsys, *shlex.split(BENCH_LATENCY), "--model", model)
-    assert (outcome.code, "latency" in outcome.out.lower()) == (0, True)
+    engines, load = [], startup.load_engine
+    monkeypatch.setattr(
+        startup, "load_engine", lambda *given: engines.append(load(*given)) or engines[-1]
+    )
+    saved = "--output-json", tmp_path / "figures.json"
+    assert ritorno(capsys, *shlex.split(BENCH_LATENCY), "--model", model, *saved).code == 0
+    figures, report = json.loads(saved[1].read_text()), engines[0].graph_report()
+    assert figures["latencies"] == [figures["avg_latency"]]
+    assert (report.mode, engines[0].statistics().queried_tokens) == ("FULL", 31500)
+    assert report.histogram["decode"] == {1: 511}
+    assert [row.replays for row in report.graphs if (row.kind, row.size) == ("decode", 1)] == [511]
+    assert report.steps.eager.keys() == {"long_prefill"}

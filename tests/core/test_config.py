@@ -69,7 +69,7 @@ def test_keywords_may_be_numpys_numbers_paths_and_sets():
         ({"block_size": 24}, "--block-size cannot be 24: .* multiple of 16"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
         ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2 is not supported"),
-        ({"quantization": "awq"}, "--quantization cannot be 'awq': expected one of fp8, int8"),
+        ({"quantization": "awk"}, "--quantization cannot be 'awk': expected one of fp8, int8"),
         ({"hf_overrides": "{"}, "--hf-overrides is not valid JSON"),
         ({"compilation_config": "3"}, "must be a JSON object"),
         ({"compilation_config": {"cudagraph_sizes": [1]}}, "did you mean 'cudagraph_"),

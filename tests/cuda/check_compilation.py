@@ -49,6 +49,7 @@ JOBS = [
     ("Mistral-7B", Coding.of(WeightFormat.Q6_K), True),
     ("Granite-4.0-H-Tiny", None, False),
     ("Mistral-7B", None, False),
+    ("Mistral-7B", None, True, 8),  # With adapters.
 ]
 _OTHER_CODINGS = [("Mistral-7B", Coding.of(one), True) for one in FORMS if one.group]
 _UPKEEP = [
@@ -87,8 +88,8 @@ def kind_of(source):
 @cache
 def sources_for(capability, is_complete):
     sources, ops = {}, set()
-    for name, quantization, passes in JOBS + _OTHER_CODINGS * is_complete:
-        for recorder in recorders_of(SHAPES[name], capability, quantization, passes):
+    for name, *options in JOBS + _OTHER_CODINGS * is_complete:
+        for recorder in recorders_of(SHAPES[name], capability, *options):
             ops.update(map(type, recorder.largest))
             for tokens in recorder.prepared_sizes:
                 for call in calls_of(recorder, tokens):

@@ -1,6 +1,7 @@
 """Real models' shapes, lowered for a GPU that is not there."""
 
 import contextlib
+from dataclasses import replace
 
 import torch
 
@@ -8,12 +9,14 @@ from ritorno.backends.buffers import DType
 from ritorno.backends.cuda.backend import CudaBackend
 from ritorno.backends.cuda.calls import Gpu
 from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.pooling import Pooling
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import Coding
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import ImageLimits, Limits
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.pooler import Pooler
 from ritorno.models.registry import family_of
 from ritorno.runner.components.component import BuiltModel, Role
 from ritorno.runner.runner import Runner, memory_costs
@@ -105,6 +108,8 @@ SHAPES = {
         model_type="qwen2_5_vl",
         vision_config={"depth": 1, "hidden_size": 1280, "intermediate_size": 3420},
     ),
+    "all-mpnet-base-v2": {"model_type": "mpnet", "vocab_size": 30527, "num_hidden_layers": 1},
+    "ModernBERT-base": {"model_type": "modernbert", "vocab_size": 50368, "num_hidden_layers": 2},
     "gpt-oss-20B": {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32},
     "DeepSeek-V3": text(7168, 128, 128, 18432, 129280, model_type="deepseek_v3")
     | {"first_k_dense_replace": 1},
@@ -150,7 +155,7 @@ class NoDevice:
         pass
 
 
-def recorders_of(shape, capability=90, quantization=None, passes=True):
+def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=0):
     """The target's comes first. The limits are the defaults, with three drafts for an MTP head."""
     backend = CudaBackend(NoDevice(GPUS[capability]), DType.BFLOAT16)
     family = family_of(ModelConfig(shape))
@@ -160,6 +165,7 @@ def recorders_of(shape, capability=90, quantization=None, passes=True):
         source, quantization = RandomSource(quantization, "proj|embed_tokens"), None
         cache_dtype = DType.INT8  # So that it is compiled too.
     weights = DeviceWeights(backend, source, DType.BFLOAT16, quantization)
+    weights.make_room_for_adapters(adapters, 16)
     drafts, scored_tokens = 3 * bool(family.mtp_head), backend.defaults.scored_tokens
 
     def built(model, role):
@@ -167,6 +173,8 @@ def recorders_of(shape, capability=90, quantization=None, passes=True):
         return BuiltModel(model(config, blueprint), blueprint, cache_dtype, role)
 
     target = built(family.model, Role.TARGET)
+    if target.model.is_bidirectional:
+        target = replace(target, pooler=Pooler(Pooling("embed", ("mean",)), target.model, weights))
     head = family.mtp_head and built(family.mtp_head, Role.MTP_HEAD)
     images = ImageLimits(2048, 2048, 8192, (64, 2048), 32)
     windows = memory_costs(backend, target, head, 32).windows

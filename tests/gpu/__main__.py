@@ -50,7 +50,9 @@ class Stage:
 STAGES = {
     "smoke": Stage(150, ("tests/gpu/test_smoke.py",)),
     "ops": Stage(270, ("tests/backends",)),
-    "families": Stage(300, ("tests/gpu/test_families.py",)),
+    "families": Stage(
+        300, ("tests/gpu/test_families.py", "tests/gpu/test_pooling_and_adapters.py")
+    ),
     "self-check": Stage(150, ("tests/gpu/test_self_check.py",)),
     "sanitizer": Stage(150, ("tests/backends", "-k", _SANITIZED), is_sanitized=True),
     "benchmarks": Stage(460, ("benchmarks/gpu.py",)),

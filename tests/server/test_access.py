@@ -32,7 +32,7 @@ def test_a_second_key_is_not_taken_for_the_model(capsys, monkeypatch, tiny, keys
     monkeypatch.setattr("ritorno.server.startup.run_server", lambda *given: served.append(given))
     for arguments in (keys, [*keys, tiny], [tiny, *keys], [*keys, "--model", tiny]):
         assert ritorno(capsys, "serve", *arguments).code == 0
-        config, options = served.pop()
+        [(config, _)], options = served.pop()
         assert options.access.api_keys == ["secret", "hidden"]
         assert (config.model == str(tiny)) == (tiny in arguments)
 

@@ -4,7 +4,13 @@ import pytest
 
 from ritorno.bench.figures import serving_figures
 from ritorno.bench.load import RequestTiming
+from tests.support.client import fetch_json
 from tests.support.command import ritorno, serving
+
+
+def template_tokens(url):
+    messages = [{"role": "user", "content": " the"}]
+    return fetch_json(f"{url}/tokenize", {"messages": messages})[1]["count"] - 1
 
 
 def bench(capsys, url, tiny, *flags):
@@ -12,7 +18,7 @@ def bench(capsys, url, tiny, *flags):
     return ritorno(capsys, "bench", "serve", "--base-url", url, "--model", tiny, *shape, *flags)
 
 
-@pytest.mark.parametrize("backend", ["openai", "openai-chat"])
+@pytest.mark.parametrize("backend", ["openai", "openai-chat", "openai-responses"])
 def test_bench_serve_sends_the_work_it_was_asked_to(capsys, url, tiny, tmp_path, backend):
     saved = tmp_path / "figures.json"
     flags = "--backend", backend, "--max-concurrency", 2, "--metric-percentiles", "50,99.9"
@@ -22,8 +28,54 @@ def test_bench_serve_sends_the_work_it_was_asked_to(capsys, url, tiny, tmp_path,
     figures = json.loads(saved.read_text())
     assert (figures["completed"], figures["failed"], figures["total_output_tokens"]) == (6, 0, 30)
     assert figures["max_concurrent_requests"] <= 2
-    assert figures["total_input_tokens"] == 120 or backend == "openai-chat"
+    assert figures["total_input_tokens"] == 6 * (20 + template_tokens(url) * (backend != "openai"))
     assert "P99.9 TPOT (ms):" in outcome.out
+
+
+def details(capsys, url, tiny, folder, *flags):
+    served = "--base-url", url, "--model", tiny, "--served-model-name", "tiny"
+    saved = "--save-result", "--save-detailed", "--result-dir", folder / "results"
+    outcome = ritorno(capsys, "bench", "serve", *served, *saved, "--trust-remote-code", *flags)
+    if outcome.code:
+        return outcome.err
+    (file,) = (folder / "results").glob("openai-infqps-*.json")
+    figures = json.loads(file.read_text())
+    file.unlink()
+    return sorted(zip(figures["input_lens"], figures["output_lens"], strict=True))
+
+
+def test_sharegpt_gives_first_turns_and_the_lengths_of_their_replies(capsys, url, tiny, tmp_path):
+    lengths = [(5, 7, 9), (9, 4), (3, 9), (9, 3), (1025, 9), (9,), ()]
+    records = [{"conversations": [{"value": " the" * n} for n in turns]} for turns in lengths]
+    (file := tmp_path / "sharegpt.json").write_text(json.dumps(records), "utf-8-sig")
+    flags = url, tiny, tmp_path, "--dataset-name", "sharegpt", "--dataset-path", file
+    assert details(capsys, *flags, "--num-prompt", 4) == [(5, 7), (5, 7), (9, 4), (9, 4)]
+    fixed = "--no-oversample", "--sharegpt-output-len", 2
+    assert details(capsys, *flags, *fixed) == [(5, 2), (9, 2), (9, 2)]
+    assert "--random-prefix-len does not apply" in details(capsys, *flags, "--random-prefix-len", 1)
+
+
+def test_a_custom_file_is_sent_through_the_chat_template(capsys, url, tiny, tmp_path):
+    text = (
+        '{"prompt": " the the", "output_tokens": 3}\r\n\r\n{"prompt": " the", "output_tokens": 2}'
+    )
+    (file := tmp_path / "custom.jsonl").write_text(text, "utf-16", newline="")
+    flags = (
+        url,
+        tiny,
+        tmp_path,
+        "--dataset-name",
+        "custom",
+        "--dataset-path",
+        file,
+        "--no-oversample",
+    )
+    added = template_tokens(url)
+    assert details(capsys, *flags, "--custom-output-len", -1) == [(1 + added, 2), (2 + added, 3)]
+    plain = "--custom-output-len", 4, "--skip-chat-template"
+    assert details(capsys, *flags, *plain) == [(1, 4), (2, 4)]
+    file.write_text('{"prompt": "a"}\n\n{"text": "b"}')
+    assert f"line 3 of {file}" in details(capsys, *flags)
 
 
 def test_bench_serve_says_why_every_request_failed(capsys, url, tiny):

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.client import fetch, fetch_json, metrics
 from tests.support.command import ritorno, serving
 
@@ -33,11 +35,23 @@ def test_the_metrics_of_vllm_count_what_happened(tiny, tmp_path):
         "inter_token_latency_seconds_count": 12,
         "e2e_request_latency_seconds_count": 2,
         "request_queue_time_seconds_count": 2,
+        "request_prefill_time_seconds_count": 2,
+        "request_decode_time_seconds_count": 2,
+        "request_time_per_output_token_seconds_count": 2,
+        "request_prompt_tokens_sum": 140,
+        "request_generation_tokens_sum": 14,
+        "request_max_num_generation_tokens_sum": 14,
+        "iteration_tokens_total_count": 6,
+        "iteration_tokens_total_sum": 140 - 64 + 14,
         "spec_decode_num_drafts_total": 4,
         "spec_decode_num_draft_tokens_total": 8,
         "spec_decode_num_accepted_tokens_total": 8,
     }
     assert {name: counted[f"vllm:{name}"] for name in expected} == expected
+    parts = (
+        counted[f"vllm:request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode")
+    )
+    assert sum(parts) == pytest.approx(counted["vllm:e2e_request_latency_seconds_sum"])
 
 
 def test_a_profile_is_a_trace_of_the_steps(capsys, tiny, tmp_path):

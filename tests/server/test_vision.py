@@ -11,6 +11,7 @@ from ritorno.core.errors import RequestError
 from ritorno.frontend.conversation import Conversation
 from ritorno.frontend.reply import new_replies
 from ritorno.server import engine_client
+from ritorno.server.metrics import Metrics
 from tests.support.client import fetch_json
 from tests.support.command import ritorno, serving
 from tests.support.models import exact, small_llm
@@ -87,11 +88,14 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
     llm = small_llm(folder)
     prompt = llm._text.chat.prompt(Conversation(asking(picture(16, 16))), 99)
     monkeypatch.setattr(engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.images[0].pixels))
-    idle = SimpleNamespace(add=lambda requests: None, abort=lambda request_id: None)
-    monkeypatch.setattr(engine_client, "EngineThread", lambda *given, **named: idle)
+    idle = SimpleNamespace(
+        **dict.fromkeys(("attach", "add", "abort"), lambda *given, **named: None)
+    )
 
     async def queue():
-        client = engine_client.EngineClient(llm._engine, "tiny", print)
+        client = engine_client.EngineClient(
+            llm._engine, idle, Metrics(llm._engine, "tiny", 0), asyncio.Event(), print
+        )
 
         def start():
             return client.start(

@@ -35,9 +35,9 @@ def wait_for(condition, seconds=60):
 
 
 @contextmanager
-def serving(log, *arguments, program=(sys.executable, "-m", "ritorno")):
+def serving(log, *arguments, program=(sys.executable, "-m", "ritorno"), port=0):
     """Gives the server's URL and process. Its output goes to the file `log`."""
-    command = [*program, "serve", *map(str, arguments), "--port", "0"]
+    command = [*program, "serve", *map(str, arguments), "--port", str(port)]
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
 
         def url():
@@ -55,10 +55,10 @@ def after(statements):
     return sys.executable, "-c", f"{statements}\nfrom ritorno.cli.main import main\nmain()"
 
 
-def patched(statement):
+def patched(statement, first=""):
     """The command line, with `statement` run before each step of the engine."""
     return after(
-        "import time\n"
+        f"{first}\nimport time\n"
         "from ritorno.engine.engine import Engine\n"
         "step = Engine.step\n"
         f"def patched(self):\n    {statement}\n    return step(self)\n"

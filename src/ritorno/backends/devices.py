@@ -16,8 +16,9 @@ _DEFAULT_MEMORY_SHARE = 0.9
 _LEAST_CAPABILITY = (8, 0)  # The first with bfloat16 on tensor cores.
 
 
-def create_backend(config: EngineConfig, dtype: DType) -> Backend:
-    """Only the chosen one is imported: torch takes seconds, and a GPU needs no native core."""
+def create_backend(config: EngineConfig, dtype: DType, beside: Backend | None = None) -> Backend:
+    """Only the chosen one is imported: torch takes seconds, and a GPU needs no native core. On a
+    CPU it shares the threads of the one `beside` it."""
     device = (
         os.environ.get("RITORNO_DEVICE") or "auto" if config.device == "auto" else config.device
     )
@@ -41,7 +42,7 @@ def create_backend(config: EngineConfig, dtype: DType) -> Backend:
         logger.warning(
             "--gpu-memory-utilization has no effect: on a CPU, use --kv-cache-memory-bytes"
         )
-    return CpuBackend(config.threads)
+    return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
 
 
 def _cuda_backend(config: EngineConfig, dtype: DType) -> Backend:

@@ -305,6 +305,42 @@ class PagedAttention(Launch):
     sinks: Buffer | None
 
 
+@dataclass(frozen=True)
+class Distances:
+    """What the distance from a query to a key does, within a segment."""
+
+    reach: int = 0
+    """A query sees only so many keys to each side. 0 is no limit."""
+    biases: Buffer | None = None
+    """For each bucket and head, what is added to the score."""
+    buckets: Buffer | None = None
+    """That of each distance, from the farthest behind to the farthest ahead."""
+
+
+@dataclass(eq=False)
+class PoolRows(Launch):
+    source: Buffer
+    spans: Buffer
+    mode: str
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Of one linear layer, with a row for each slot. backends/adapters.py gives the layout."""
+
+    weights: Buffer
+    parts: Buffer
+    max_rank: int
+    widest_part: int
+
+
+@dataclass(eq=False)
+class LowRank(RowWise):
+    slots: Buffer
+    adapters: AdapterSlots
+    bias: Buffer | None
+
+
 @dataclass(eq=False)
 class SegmentAttention(Launch):
     cuts_pieces = True
@@ -314,6 +350,7 @@ class SegmentAttention(Launch):
     offsets: Buffer
     heads: int
     precision: DType
+    distances: Distances
 
 
 @dataclass(eq=False)

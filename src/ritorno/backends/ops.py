@@ -12,15 +12,24 @@ from ritorno.backends.buffers import (
     RowTable,
     Sequences,
 )
-from ritorno.backends.launches import DeltaWeights, NgramHashing, Rotation, ScanWeights, Visibility
+from ritorno.backends.launches import (
+    DeltaWeights,
+    Distances,
+    NgramHashing,
+    Rotation,
+    ScanWeights,
+    Visibility,
+)
 from ritorno.backends.row_ops import RowOps, expect, expect_groups
 from ritorno.backends.sampling import RESULT_WORDS, SETTINGS_WORDS
 
 MAX_HEAD_SIZE = 576
 MAX_CONV_TAPS = 16
+SPAN_WORDS = 3
 MAX_HEAD_STATE_FLOATS = 2**18
 KEY_GROUP_SIZES = (2, 4, 8, 16)  # Each divides any block size.
 
+_ANY_DISTANCE = Distances()
 _CAUSAL = Visibility()
 _INT32 = DType.INT32
 _FLOAT32 = DType.FLOAT32
@@ -171,6 +180,7 @@ class Ops(RowOps):
         offsets: Buffer,
         heads: int,
         precision: DType,
+        distances: Distances = _ANY_DISTANCE,
     ) -> Buffer:
         """Over rows of [queries, keys, values], each seeing all of its own segment. `offsets` are
         cumulative. The back end may round keys and values to `precision`."""
@@ -183,8 +193,17 @@ class Ops(RowOps):
             expect(angles, projected.rows, head_size, _FLOAT32)
         out = self.temporary(projected, heads * head_size, self._dtype)
         return self.emit(
-            launches.SegmentAttention(out, projected, angles, offsets, heads, precision)
+            launches.SegmentAttention(out, projected, angles, offsets, heads, precision, distances)
         )
+
+    def pool_rows(self, source: Buffer, spans: Buffer, mode: str) -> Buffer:
+        """Reduce each span of rows to one, by a mode of sentence-transformers: mean, max,
+        mean_sqrt_len_tokens or weightedmean. A span is its first row, the row after its last, and
+        its first row's position in the text."""
+        expect(source, source.rows, source.columns, self._dtype)
+        expect(spans, spans.rows, SPAN_WORDS, _INT32)
+        out = self.temporary(spans, source.columns, self._dtype)
+        return self.emit(launches.PoolRows(out, source, spans, mode))
 
     def causal_conv(
         self,

@@ -3,7 +3,7 @@
 from ritorno.backends import launches
 from ritorno.backends.buffers import Buffer, DType, Matrix, unplaced
 from ritorno.backends.launch import Activation, Launch
-from ritorno.backends.launches import RouterSpec
+from ritorno.backends.launches import AdapterSlots, RouterSpec
 
 MAX_EXPERTS = 2**16
 
@@ -15,6 +15,8 @@ class RowOps:
     def __init__(self, activation_dtype: DType) -> None:
         self.launches: list[Launch] = []
         self._dtype = activation_dtype
+        self.adapter_slots: Buffer | None = None
+        """Each token's, in a step that may have LoRA adapters."""
 
     def temporary(self, like: Buffer, columns: int, dtype: DType) -> Buffer:
         """Make a buffer in the arena, with the capacity and live rows of `like`."""
@@ -120,6 +122,15 @@ class RowOps:
         bias = bias and self._per_row(bias, source, weight.stored_rows)
         out = self._like(source, weight.stored_rows)
         return self.emit(launches.Linear(out, source, weight, bias))
+
+    def low_rank(
+        self, source: Buffer, adapters: AdapterSlots, outputs: int, bias: Buffer | None
+    ) -> Buffer:
+        """Compute bias + B A source, where each row has the A and B of its adapter slot."""
+        assert self.adapter_slots
+        expect(self.adapter_slots, source.rows, 1, _FLOAT32)
+        out = self._like(source, outputs)
+        return self.emit(launches.LowRank(out, source, self.adapter_slots, adapters, bias))
 
     def route(
         self,

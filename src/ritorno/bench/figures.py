@@ -57,3 +57,14 @@ def serving_figures(
         for percentile in percentiles:
             figures[f"p{percentile:g}_{metric}_ms"] = float(np.percentile(milliseconds, percentile))
     return figures
+
+
+def detailed_figures(timings: Sequence[RequestTiming]) -> dict[str, list[object]]:
+    """Return one entry for each request, with times in seconds."""
+    return {
+        "input_lens": [one.input_tokens for one in timings],
+        "output_lens": [one.output_tokens for one in timings],
+        "ttfts": [one.chunk_times[0] - one.start if one.chunk_times else 0 for one in timings],
+        "itls": [np.diff(one.chunk_times).tolist() for one in timings],
+        "errors": [one.error or "" for one in timings],
+    }

@@ -18,10 +18,17 @@ _SILENCE_SECONDS = 3600
 class Load:
     url: str
     request_rate: float = math.inf
-    """Requests a second, as a Poisson process."""
+    """Requests a second."""
     max_concurrency: int | None = None
     api_key: str | None = None
     seed: int | None = None
+    burstiness: float = 1
+    """The shape of the gaps' gamma distribution. 1 is a Poisson process, and less is burstier."""
+
+    def gap_seconds(self, rng: random.Random) -> float:
+        if math.isinf(self.request_rate) or math.isinf(self.burstiness):
+            return 1 / self.request_rate
+        return rng.gammavariate(self.burstiness, 1 / (self.request_rate * self.burstiness))
 
 
 @dataclass
@@ -50,6 +57,14 @@ def request_body(
     return {"model": model, **content, "max_tokens": output_len, **stream, **sampling}
 
 
+async def wait_until_ready(load: Load, body: Mapping[str, Any], seconds: float) -> str | None:
+    """Send one request until it succeeds. Return its last error if it never does."""
+    deadline = time.monotonic() + seconds
+    while (error := (await send_requests(load, [body]))[0].error) and time.monotonic() < deadline:
+        await asyncio.sleep(1)
+    return error
+
+
 async def send_requests(
     load: Load, bodies: Sequence[Mapping[str, Any]], on_done: Callable[[], None] = lambda: None
 ) -> list[RequestTiming]:
@@ -72,7 +87,7 @@ async def send_requests(
         for body in bodies:
             await asyncio.sleep(due - time.perf_counter())
             tasks.append(asyncio.create_task(send(body)))
-            due += arrivals.expovariate(load.request_rate)
+            due += load.gap_seconds(arrivals)
         return await asyncio.gather(*tasks)
 
 
@@ -84,6 +99,9 @@ async def _time_request(
         async with session.post(url, json=body, allow_redirects=False) as response:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}: {await response.text()}")
+            if not body.get("stream"):  # An embedding or a score.
+                _note_chunk(timing, await response.json() | {"choices": True})
+                return timing
             async for line in response.content:
                 if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
                     _note_chunk(timing, msgspec.json.decode(line[5:], type=dict[str, Any]))
@@ -98,7 +116,9 @@ async def _time_request(
 def _note_chunk(timing: RequestTiming, chunk: Mapping[str, Any]) -> None:
     if chunk.get("error"):
         raise ValueError(f"the stream ended in an error: {chunk['error']}")
-    if chunk.get("choices"):
+    if usage := (chunk.get("response") or {}).get("usage"):  # The Responses API's last event.
+        timing.input_tokens, timing.output_tokens = usage["input_tokens"], usage["output_tokens"]
+    if chunk.get("choices") or chunk.get("type", "").endswith(".delta"):
         timing.chunk_times.append(time.perf_counter())
     if usage := chunk.get("usage"):
         timing.input_tokens = usage.get("prompt_tokens", 0)

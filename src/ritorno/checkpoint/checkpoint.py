@@ -30,6 +30,14 @@ class Checkpoint(ABC):
     def tensor_files(self) -> list[Path]:
         """List the files that the tensors' values depend on, beside the config."""
 
+    def sentence_modules(self) -> list[tuple[str, str]]:
+        """The class and the folder of each of its sentence-transformers modules, in order."""
+        return []
+
+    def settings_in(self, name: str) -> ModelConfig:
+        """Those of a JSON file beside the config. There are none if there is no such file."""
+        return ModelConfig({}, name)
+
     @abstractmethod
     def read_tokenizer(self) -> str:
         """Return the tokenizer in the JSON of the tokenizers library."""

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.checkpoint.safetensors import SafetensorsSource, weight_files
+from ritorno.checkpoint.safetensors import WHOLE_FILE, SafetensorsSource, weight_files
 from ritorno.checkpoint.schemes.registry import Quantization, quantization_of
 from ritorno.checkpoint.schemes.scheme import QuantizedSource
 from ritorno.checkpoint.tensors import TensorSource
@@ -15,6 +17,12 @@ from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import read_json_object, read_text
 
 MODELOPT_FILE = "hf_quant_config.json"
+MODULES_FILE = "modules.json"
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: Annotated[str, msgspec.Meta(pattern=r"^(\w[\w.-]*)?$")] = ""
 
 
 class FolderCheckpoint(Checkpoint):
@@ -30,20 +38,39 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def quantization(self) -> Quantization | None:
-        return quantization_of(self.config, self._optional(MODELOPT_FILE))
+        return quantization_of(self.config, self.settings_in(MODELOPT_FILE))
 
     def open_tensors(self) -> TensorSource:
         quantization, files = self.quantization, SafetensorsSource(self.folder)
+        for folder, file in self._dense_files().items():
+            files.include(file, f"{folder}/")
         return QuantizedSource(files, quantization.schemes) if quantization else files
 
     def tensor_files(self) -> list[Path]:
-        return [*weight_files(self.folder), *self.folder.glob(MODELOPT_FILE)]
+        return [
+            *weight_files(self.folder),
+            *self.folder.glob(MODELOPT_FILE),
+            *self._dense_files().values(),
+        ]
+
+    def sentence_modules(self) -> list[tuple[str, str]]:
+        if not (path := self.folder / MODULES_FILE).is_file():
+            return []
+        try:
+            modules = msgspec.json.decode(read_text(path, CheckpointError), type=list[_Module])
+        except msgspec.DecodeError as problem:
+            raise CheckpointError(f"{path} is not a list of modules: {problem}") from None
+        return [(module.type.rpartition(".")[2], module.path) for module in modules]
+
+    def _dense_files(self) -> dict[str, Path]:
+        folders = (folder for kind, folder in self.sentence_modules() if kind == "Dense")
+        return {folder: self.folder / folder / WHOLE_FILE for folder in folders}
 
     def read_tokenizer(self) -> str:
         return read_text(self.folder / "tokenizer.json", CheckpointError)
 
     def read_token_names(self) -> dict[int, str]:
-        tokenizer = self._optional("tokenizer.json")
+        tokenizer = self.settings_in("tokenizer.json")
         if not tokenizer.has("model"):
             return {}
         names = tokenizer.section("model").get("vocab", dict[str, int] | list[tuple[str, float]])
@@ -53,11 +80,11 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def tokenizer_settings(self) -> ModelConfig:
-        return self._optional("tokenizer_config.json")
+        return self.settings_in("tokenizer_config.json")
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
-        older = self._optional("special_tokens_map.json")
+        older = self.settings_in("special_tokens_map.json")
         return _special_tokens(older) | _special_tokens(self.tokenizer_settings)
 
     @cached_property
@@ -69,7 +96,7 @@ class FolderCheckpoint(Checkpoint):
         if files["default"].is_file():
             found = {name: path for name, path in files.items() if path.is_file()}
             return {name: read_text(path, CheckpointError) for name, path in found.items()}
-        separate = self._optional("chat_template.json")
+        separate = self.settings_in("chat_template.json")
         holder = separate if separate.has("chat_template") else self.tokenizer_settings
         source = holder.get("chat_template", str | list[dict[str, str]], "")
         if isinstance(source, list):
@@ -78,16 +105,16 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def generation_defaults(self) -> ModelConfig:
-        return self._optional("generation_config.json")
+        return self.settings_in("generation_config.json")
 
     @cached_property
     def image_settings(self) -> ModelConfig:
-        processor = self._optional("processor_config.json")  # Where transformers 5 puts them.
+        processor = self.settings_in("processor_config.json")  # Where transformers 5 puts them.
         if processor.has("image_processor"):
             return processor.section("image_processor")
-        return self._optional("preprocessor_config.json")
+        return self.settings_in("preprocessor_config.json")
 
-    def _optional(self, name: str) -> ModelConfig:
+    def settings_in(self, name: str) -> ModelConfig:
         path = self.folder / name
         return ModelConfig(read_json_object(path, CheckpointError) if path.is_file() else {}, name)
 

@@ -6,7 +6,7 @@ Reading into one reused buffer keeps a single copy resident, and holds no lock o
 
 import math
 import mmap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -63,13 +63,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 class SafetensorsSource(TensorSource):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
+        """By default, the files are the folder's checkpoint."""
         self._folder = folder
         self._tensors: dict[str, _Tensor] = {}
-        for file in weight_files(folder):
+        for file in files or weight_files(folder):
             self._tensors |= _read_header(file)
         self._buffer = np.empty(_READ_BYTES, np.uint8)
         self._mappings: dict[Path, mmap.mmap] = {}
+
+    def include(self, file: Path, prefix: str) -> None:
+        self._tensors |= {prefix + name: tensor for name, tensor in _read_header(file).items()}
+
+    def names(self) -> list[str]:
+        return [*self._tensors]
 
     def has(self, name: str) -> bool:
         return name in self._tensors

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ritorno.backends.adapters import PART_WORDS, slot_values
 from ritorno.backends.buffers import (
     Buffer,
     DType,
@@ -19,12 +20,14 @@ from ritorno.backends.buffers import (
     unplaced,
 )
 from ritorno.backends.interface import Backend, as_float32
+from ritorno.backends.launches import AdapterSlots
 from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.lora import AdapterSite, module_key
 from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded, read_runs
 from ritorno.checkpoint.recipes import format_in
 from ritorno.checkpoint.tensors import Coding, Shape, Tensor, TensorSource
 from ritorno.checkpoint.weight_cache import open_cache
-from ritorno.core.errors import CheckpointError
+from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import readable_bytes
 
 Renames = Sequence[tuple[str, str]]
@@ -78,6 +81,16 @@ class Weights:
     whether its config can run, before any weights are fetched."""
 
     width_multiple = 1
+    adapter_sites: Sequence[AdapterSite] = ()
+
+    def adapter_site(self, tensors: Sequence[Tensor]) -> AdapterSite | None:
+        """Give a linear layer room for adapters, if they are on and it is in a model's layer."""
+        return None
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        """Declare under this the matrices that must not be quantized at all."""
+        yield
 
     def has(self, name: str) -> bool:
         return True
@@ -161,6 +174,37 @@ class DeviceWeights(Weights):
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._vectors: dict[VectorSpec, Buffer] = {}
         self._cached: tuple[Checkpoint, int] | None = None
+        self._sites: dict[tuple[Tensor, ...], AdapterSite] = {}
+        self._adapter_slots = self._adapter_rank = 0
+
+    def make_room_for_adapters(self, slots: int, max_rank: int) -> None:
+        self._adapter_slots, self._adapter_rank = slots, max_rank
+
+    def adapter_site(self, tensors: Sequence[Tensor]) -> AdapterSite | None:
+        if not self._adapter_slots or not all(module_key(one.name) for one in tensors):
+            return None
+        if (saved := self._as_saved(tensors)) not in self._sites:
+            widths, rows = [tensor.rows for tensor in saved], 1 + self._adapter_slots
+            values = slot_values(saved[0].columns, widths, self._adapter_rank)
+            dtype = self._dtype if self._dtype is DType.BFLOAT16 else DType.FLOAT32
+            self.nbytes += rows * values * dtype.itemsize
+            if self.nbytes > self._available_bytes:
+                raise ConfigError("the adapters do not fit; lower --max-loras or --max-lora-rank")
+            weights = self._backend.allocate(rows, values, dtype)
+            parts = self._backend.allocate(rows, PART_WORDS * len(widths), DType.INT32)
+            site = AdapterSite(saved, AdapterSlots(weights, parts, self._adapter_rank, max(widths)))
+            self._backend.write(parts, np.tile(site.packed([None] * len(saved)).parts, (rows, 1)))
+            self._sites[saved] = site
+            self.adapter_sites = [*self.adapter_sites, site]
+        return self._sites[saved]
+
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        usual, self._quantization = self._quantization, None
+        try:
+            yield
+        finally:
+            self._quantization = usual
 
     def has(self, name: str) -> bool:
         return self._source.has(self._saved_name(name))

@@ -1,78 +1,225 @@
-"""Rewrites vLLM's other spellings of a flag: underscores, lists, and dotted keys of JSON."""
+"""Rewrites a command line as vLLM takes it into one that the parser takes.
 
-import itertools
+vLLM has short forms, abbreviations, underscores, lists after one flag, dotted keys of JSON and
+--config files. Its flags that Ritorno does not honour travel in one hidden option, since declaring
+hundreds of them would delay every start.
+"""
+
+import difflib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ritorno.core.errors import ConfigError
-from ritorno.core.fields import json_object
+from ritorno.core.fields import flag_name, json_object
+from ritorno.core.flag_values import LIST_FLAGS
+from ritorno.core.vllm_flags import FOREIGN_FLAGS, SHORT_FORMS, UNBUILT_BENCH_FLAGS
 
-_FLAG = re.compile(r"(--[a-z][\w-]*)((?:\.[\w-]+)*)(?:=(.*))?", re.DOTALL)
-_JSON_FLAG_ENDINGS = ("-config", "-kwargs", "--hf-overrides", "--limit-mm-per-prompt")
-_FREE_TEXT_FLAGS = ("--prompt", "--system", "--api-key")
-_LIST_FLAG = "--served-model-name"  # Takes every value up to the next flag.
-_PYTHON_FLAGS = ("--random-mm-bucket-config",)  # Its keys are tuples.
+FOREIGN_OPTION, MODELS_OPTION = "--foreign-flags", "--models-of-config"
+
+_FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)((?:\.[\w+-]+)*)(?:=(.*))?", re.DOTALL)
+_JSON_ENDINGS = ("-config", "-kwargs", "--hf-overrides", "--limit-mm-per-prompt")
+_NOT_JSON = ("--config", "--generation-config", "--random-mm-bucket-config")
+# They take every word up to the next flag. All but the first leave a last word that is the model.
+_LISTS = ("--served-model-name", "--api-key", *map(flag_name, LIST_FLAGS))
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
-def normalize(arguments: Sequence[str]) -> list[str]:
-    plain: list[str] = []
-    objects: dict[str, dict[str, Any]] = {}
-    remaining = iter(_with_keys_apart(arguments) if "serve" in arguments[:1] else arguments)
-    for argument in remaining:
-        match = _FLAG.fullmatch(argument)
-        if plain[-2:-1] == [_LIST_FLAG] and not argument.startswith("-"):
-            plain.append(_LIST_FLAG)
-        if not match or (plain and plain[-1] in _FREE_TEXT_FLAGS):
-            plain.append(argument)
-            continue
-        flag, keys, value = match[1].replace("_", "-"), match[2], match[3]
-        if not keys and (flag in _PYTHON_FLAGS or not flag.endswith(_JSON_FLAG_ENDINGS)):
-            plain.append(flag if value is None else f"{flag}={value}")
-            continue
-        if value is None and (value := next(remaining, None)) is None:
-            raise ConfigError(f"{argument} needs a value")
-        target = objects.setdefault(flag, {})
-        if keys:
-            _assign(target, keys.replace("-", "_").split(".")[1:], value, flag)
+@dataclass(frozen=True)
+class _Flag:
+    name: str
+    is_switch: bool = False
+    is_list: bool = False
+    is_repeated: bool = False
+    is_foreign: bool = False
+    negation: str | None = None
+
+    @property
+    def is_json(self) -> bool:
+        is_named_so = self.name.endswith(_JSON_ENDINGS) and self.name not in _NOT_JSON
+        return is_named_so and not self.is_foreign
+
+
+@dataclass
+class _Line:
+    """Flags and their values, from one source."""
+
+    known: Mapping[str, _Flag]
+    values: dict[_Flag, Any] = field(default_factory=dict)
+    words: list[str] = field(default_factory=list)
+
+    def find(self, given: str) -> str:
+        name = given.replace("_", "-")
+        if name not in self.known and name[1] != "-":
+            name = f"--{SHORT_FORMS.get(name[1:], name[1:])}"
+        if name in self.known:
+            return name
+        longer = [one for one in self.known if one.startswith(name)]
+        longer = [one for one in longer if not self.known[one].is_foreign] or longer
+        if len(longer) == 1:
+            return longer[0]
+        nearest = longer[:5] or difflib.get_close_matches(name[:100], self.known, 1, cutoff=0)
+        problem = "ambiguous" if longer else "unknown"
+        raise ConfigError(f"{problem} flag {given[:100]}; did you mean {' or '.join(nearest)}?")
+
+    def set(self, name: str, value: Any, keys: Sequence[str] = ()) -> None:
+        flag = self.known[name]
+        if keys and not flag.is_json and not flag.is_foreign:
+            raise ConfigError(f"{name} takes no dotted keys")
+        if flag.is_switch:
+            if (truth := _TRUTHS.get(str(value).lower())) is None:
+                raise ConfigError(f"{name} is a switch, so it can only be true or false")
+            self.values[flag] = truth != (name == flag.negation)
+        elif flag.is_json and keys:
+            _assign(self.values.setdefault(flag, {}), keys, value, name)
+        elif flag.is_json:
+            self.values.setdefault(flag, {}).update(json_object(value, name))
+        elif flag.is_list or flag.is_repeated:
+            self.values.setdefault(flag, []).extend(value if isinstance(value, list) else [value])
         else:
-            target |= json_object(value, flag)
-    return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
+            self.values[flag] = value
+
+    def read_arguments(self, arguments: Sequence[str]) -> None:
+        rest = deque(arguments)
+        has_model = any(one.partition("=")[0] == "--model" for one in arguments)
+        while rest:
+            if (word := rest.popleft()) == "--":
+                self.words += rest
+                return
+            if not (match := _FLAG.fullmatch(re.sub(r"^-O(\d)$", r"-O=\1", word))):
+                self.words.append(word)
+                continue
+            flag, value = self.known[name := self.find(match[1])], match[3]
+            if name in UNBUILT_BENCH_FLAGS:
+                raise ConfigError(f"{name} is not supported: {UNBUILT_BENCH_FLAGS[name]}")
+            if flag.is_switch:
+                value = "true" if value is None or name == "--help" else value
+            elif value is None and name == "--hf-token" and not (rest and rest[0][:1] != "-"):
+                value = "True"
+            elif value is None and not rest:
+                raise ConfigError(f"{name} needs a value")
+            elif value is None:
+                value = rest.popleft()
+            if flag.is_list:
+                value = [value]
+                while rest and not rest[0].startswith("-"):
+                    value.append(rest.popleft())
+                wants_model = not (has_model or self.words or name == _LISTS[0])
+                if wants_model and value[1:] and _names_a_model(value[-1]):
+                    self.words.append(value.pop())
+            self.set(name, value, match[2].replace("-", "_").split(".")[1:])
+
+    def read_settings(self, settings: Mapping[str, Any]) -> None:
+        for key, value in settings.items():
+            name, *keys = key.split(".")
+            self.set(self.find(f"--{name}"), value, [one.replace("-", "_") for one in keys])
 
 
-def _with_keys_apart(arguments: Sequence[str]) -> list[str]:
-    """`--api-key A B` gives two keys, as in vLLM. But the model may follow a key too."""
-    has_model = any(one.partition("=")[0] == "--model" for one in arguments)
-    has_model |= not all(one.startswith("-") for one in arguments[1:2])
-    spread, rest = [], list(arguments)
-    while rest:
-        spread.append(argument := rest.pop(0))
-        if argument.partition("=")[0] not in ("--api-key", "--api_key"):
-            continue
-        if "=" not in argument and rest:
-            spread[-1] += f"={rest.pop(0)}"
-        keys = list(itertools.takewhile(lambda one: not one.startswith("-"), rest))
-        if keys and not has_model and _names_a_model(keys[-1]):
-            keys.pop()
-        spread += [f"--api-key={key}" for key in keys]
-        del rest[: len(keys)]
-    return spread
+def normalize(arguments: Sequence[str], command: Any) -> list[str]:
+    """`command` is the parser's root."""
+    path: list[str] = []
+    while subcommands := getattr(command, "commands", None):
+        if not arguments or arguments[0] not in subcommands:
+            return [*path, *arguments]
+        path.append(arguments[0])
+        command, arguments = subcommands[arguments[0]], arguments[1:]
+    known = _flags_of(command)
+    line = _Line(known)
+    line.read_arguments(arguments)
+    if known["--help"] in line.values:
+        return [*path, "--help"]
+    if file := line.values.pop(_Flag("--config"), None):
+        has_models = any(MODELS_OPTION in one.opts for one in command.params)
+        _add_config_file(line, Path(file), has_models)
+    if len(line.words) > 1:  # The parser would quote them, and one may be a secret.
+        raise ConfigError(f"{len(line.words)} arguments follow no flag; only one, the model, may")
+    return [*path, *_written(line.values), "--", *line.words]
+
+
+def _flags_of(command: Any) -> dict[str, _Flag]:
+    options = [one for one in command.params if one.opts[0].startswith("-")]
+    flags: dict[str, _Flag] = dict.fromkeys(("--help", "-h"), _Flag("--help", is_switch=True))
+    if any(FOREIGN_OPTION in one.opts for one in options):
+        flags["--config"] = _Flag("--config")
+        for key, option in FOREIGN_FLAGS.items():
+            name = flag_name(key)
+            negation = f"--no-{name[2:]}" if option.is_switch else None
+            flag = _Flag(name, option.is_switch, option.is_list, False, True, negation)
+            flags |= dict.fromkeys(filter(None, (name, negation)), flag)
+    elif command.name == "serve":  # Only `bench serve` has that name and loads no model.
+        flags |= {name: _Flag(name, is_foreign=True) for name in UNBUILT_BENCH_FLAGS}
+    for option in options:
+        name, negation = option.opts[0], next(iter(option.secondary_opts), None)
+        if name not in (FOREIGN_OPTION, MODELS_OPTION):
+            is_list = name in _LISTS and option.multiple
+            flag = _Flag(name, option.is_flag, is_list, option.multiple, False, negation)
+            flags |= dict.fromkeys([*option.opts, *option.secondary_opts], flag)
+    return flags
+
+
+def _add_config_file(line: _Line, path: Path, takes_models: bool) -> None:
+    """The command line wins over the file, and a flag's JSON is merged key by key."""
+    from ritorno.cli.config_file import read_config_file
+
+    def read(settings: Mapping[str, Any]) -> dict[_Flag, Any]:
+        try:
+            (own := _Line(line.known)).read_settings(settings)
+        except ConfigError as problem:
+            raise ConfigError(f"in {path}: {problem}") from None
+        if _Flag("--config") in own.values:
+            raise ConfigError(f"{path} cannot name another --config file")
+        return own.values
+
+    settings = read_config_file(path)
+    if models := settings.pop("models", None):
+        if not takes_models:
+            raise ConfigError(f"{path} has models, and only serve takes several")
+        line.values[_Flag(MODELS_OPTION)] = [_by_keyword(read(one)) for one in models]
+    for flag, value in read(settings).items():
+        if flag.is_json:
+            line.values[flag] = value | line.values.get(flag, {})
+        elif flag.name != "--model" or not line.words:
+            line.values.setdefault(flag, value)
+
+
+def _by_keyword(values: Mapping[_Flag, Any]) -> dict[str, Any]:
+    return {flag.name[2:].replace("-", "_"): value for flag, value in values.items()}
+
+
+def _written(values: Mapping[_Flag, Any]) -> list[str]:
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, default=str)
+
+    words: list[str] = []
+    for flag, value in values.items():
+        if flag.is_switch and not flag.is_foreign:
+            words += filter(None, [flag.name if value else flag.negation])
+        elif not flag.is_foreign:
+            words += (
+                f"{flag.name}={text(one)}" for one in (value if flag.is_repeated else [value])
+            )
+    if foreign := {flag: value for flag, value in values.items() if flag.is_foreign}:
+        words.append(f"{FOREIGN_OPTION}={text(_by_keyword(foreign))}")
+    return words
 
 
 def _names_a_model(word: str) -> bool:
     """A key may have a slash in it, but only if it is base64, and is then long."""
     is_base64 = re.fullmatch(r"[A-Za-z0-9+/]{22,}={0,2}", word)
-    return os.path.isdir(word) or ("/" in word and not is_base64)
+    return os.path.exists(word) or ("/" in word and "=" not in word and not is_base64)
 
 
-def _assign(target: dict[str, Any], keys: Sequence[str], text: str, flag: str) -> None:
+def _assign(target: dict[str, Any], keys: Sequence[str], value: Any, flag: str) -> None:
     for key in keys[:-1]:
         target = target.setdefault(key, {})
         if not isinstance(target, dict):
             raise ConfigError(f"{key} of {flag} is given both as a value and as an object")
     try:
-        target[keys[-1]] = json.loads(text.lower() if text in ("True", "False") else text)
-    except (ValueError, RecursionError):
-        target[keys[-1]] = text
+        target[keys[-1]] = json.loads(value.lower() if value in ("True", "False") else value)
+    except (TypeError, ValueError, RecursionError):
+        target[keys[-1]] = value

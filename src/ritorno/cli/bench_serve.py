@@ -1,21 +1,26 @@
 """ritorno bench serve, which loads any OpenAI-compatible server."""
 
 import contextlib
+import inspect
 import math
 import sys
-from collections.abc import Mapping
-from typing import Annotated, Literal
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
-from ritorno.cli.bench import InputLen, NumPrompts, OutputLen
+from ritorno.cli.bench import NumPrompts
+from ritorno.cli.bench_workload import ROUTES, Workload
 from ritorno.cli.remote import ApiKey, profiled
 from ritorno.cli.results import OutputJson, print_acceptance, save_figures
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.core.errors import ConfigError, RitornoError
-from ritorno.core.fields import json_object, refuse_unknown
+from ritorno.core.fields import refuse_unknown
+from ritorno.core.vllm_flags import FOREIGN_FLAGS
 
-_DEFAULT_BUCKETS = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}"
 _LABELS = {
     "completed": "Successful requests",
     "failed": "Failed requests",
@@ -30,10 +35,24 @@ _LABELS = {
 }
 
 
+def _takes_workload(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's first parameter receives a Workload, whose fields become flags."""
+    _, *own = inspect.signature(command).parameters.values()
+
+    def run(**given: Any) -> None:
+        command(Workload(**{one.name: given.pop(one.name) for one in fields(Workload)}), **given)
+
+    parameters = [*own, *inspect.signature(Workload).parameters.values()]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+@_takes_workload
 def serve(
-    backend: Annotated[
-        Literal["openai", "vllm", "openai-chat"], Option(help="Completions, or chat.")
-    ] = "openai",
+    workload: Workload,
+    backend: Annotated[str, Option(help=f"{', '.join(ROUTES)}.")] = "openai",
     base_url: Annotated[str | None, Option(help="Replaces --host and --port.")] = None,
     host: str = "127.0.0.1",
     port: int = 8000,
@@ -42,32 +61,16 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="Another name in requests.")] = None,
     tokenizer: Annotated[str | None, Option(help="Another tokenizer's hub name or folder.")] = None,
     api_key: ApiKey = None,
-    dataset_name: Annotated[
-        Literal["random", "random-mm"], Option(help="Random text, or that and random images.")
-    ] = "random",
-    random_mm_base_items_per_request: Annotated[
-        int | None, Option(min=0, help="Images in a request.  [default: 1]")
-    ] = None,
-    random_mm_num_mm_items_range_ratio: Annotated[
-        float | None, Option(min=0, max=1, help="Their number varies by this share either way.")
-    ] = None,
-    random_mm_limit_mm_per_prompt: Annotated[
-        str | None, Option(help='The most in a request, as {"image": 255}.')
-    ] = None,
-    random_mm_bucket_config: Annotated[
-        str | None, Option(help=f"Shares by height, width and 1.  [default: {_DEFAULT_BUCKETS}]")
-    ] = None,
-    input_len: InputLen = 1024,
-    output_len: OutputLen = 128,
-    random_range_ratio: Annotated[
-        float, Option(min=0, max=1, help="Lengths vary by this share either way.")
-    ] = 0,
-    random_prefix_len: Annotated[
-        int, Option(min=0, help="Extra tokens that all prompts share.")
-    ] = 0,
+    trust_remote_code: Annotated[bool, Option(hidden=True)] = False,
     num_prompts: NumPrompts = 1000,
     num_warmups: Annotated[int, Option(min=0, help="Requests sent first, and not timed.")] = 0,
     request_rate: Annotated[float, Option(min=1e-6, help="Requests a second.")] = math.inf,
+    burstiness: Annotated[
+        float, Option(min=1e-6, help="1 is a Poisson process, and less is burstier.")
+    ] = 1,
+    ready_check_timeout_sec: Annotated[
+        int, Option(min=0, help="First wait so long for one request to succeed.")
+    ] = 0,
     max_concurrency: Annotated[int | None, Option(min=1, help="Most requests at a time.")] = None,
     ignore_eos: Annotated[bool, Option(help="Generate the whole output length.")] = True,
     temperature: float | None = None,
@@ -78,56 +81,47 @@ def serve(
     metric_percentiles: Annotated[str, Option(help="Such as 50,90,99.")] = "99",
     profile: Annotated[bool, Option("--profile", help="Have the server profile the run.")] = False,
     output_json: OutputJson = None,
+    save_result: Annotated[bool, Option(help="Save the figures under vLLM's file name.")] = False,
+    save_detailed: Annotated[bool, Option(help="Save each request's figures too.")] = False,
+    result_dir: Annotated[Path | None, Option(help="The folder of that file.")] = None,
+    result_filename: Annotated[str | None, Option(help="Another name for it.")] = None,
 ) -> None:
     """Send requests to a running server, and time the streamed replies."""
     import asyncio
 
-    from ritorno.bench.figures import METRICS, serving_figures
-    from ritorno.bench.images import RandomImages
-    from ritorno.bench.load import Load, request_body, send_requests
-    from ritorno.bench.prompts import RandomPrompts
-    from ritorno.checkpoint.locate import locate
+    from ritorno.bench.figures import METRICS, detailed_figures, serving_figures
+    from ritorno.bench.load import Load, send_requests, wait_until_ready
+    from ritorno.checkpoint.locate import Hub, locate_tokenizer
     from ritorno.core.progress import progress_bar
-    from ritorno.frontend.tokenizer import Tokenizer
 
     metrics, percentiles = percentile_metrics.split(","), _percentiles(metric_percentiles)
     refuse_unknown(metrics, METRICS, "metric")
-    is_chat = backend == "openai-chat"
-    route = endpoint or ("/v1/chat/completions" if is_chat else "/v1/completions")
+    if backend not in ROUTES:
+        raise ConfigError(f"--backend {backend} is not supported, only {', '.join(ROUTES)}")
+    workload.check(backend)
+    if trust_remote_code:
+        FOREIGN_FLAGS["trust_remote_code"].check("--trust-remote-code", True)
+    date, files = time.strftime("%Y%m%d-%H%M%S"), [output_json] if output_json else []
+    if save_result or result_dir or result_filename:
+        usual_name = f"{backend}-{request_rate}qps-{Path(model).name}-{date}.json"
+        files.append(_result_file(result_dir, result_filename or usual_name))
+    if save_detailed and not files:
+        raise ConfigError("--save-detailed needs --save-result")
     server = (base_url or f"http://{host}:{port}").rstrip("/")
-    url = server + route
-    load = Load(url, request_rate, max_concurrency, api_key, seed)
+    url = server + (endpoint or ROUTES[backend])
+    load = Load(url, request_rate, max_concurrency, api_key, seed, burstiness)
 
-    images = None
-    count, ratio = random_mm_base_items_per_request, random_mm_num_mm_items_range_ratio
-    buckets, limits = random_mm_bucket_config, random_mm_limit_mm_per_prompt
-    if dataset_name == "random-mm":
-        if not is_chat:
-            raise ConfigError("--dataset-name random-mm needs --backend openai-chat")
-        images = RandomImages(
-            buckets or _DEFAULT_BUCKETS,
-            1 if count is None else count,
-            ratio or 0,
-            json_object(limits or {}, "--random-mm-limit-mm-per-prompt"),
-            seed,
-        )
-    elif {count, ratio, buckets, limits} != {None}:
-        raise ConfigError("the --random-mm flags need --dataset-name random-mm")
-
-    prompts = RandomPrompts(Tokenizer(locate(tokenizer or model, need_weights=False)), seed)
-    prefix = prompts.text(random_prefix_len)
     given = {"ignore_eos": ignore_eos, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    given = {key: value for key, value in given.items() if value is not None}
+    texts, count = locate_tokenizer(tokenizer or model, Hub()), num_warmups + num_prompts
     bodies = [
-        request_body(
-            served_model_name or model,
-            prefix + prompts.text(prompts.length(input_len, random_range_ratio)),
-            prompts.length(output_len, random_range_ratio),
-            is_chat,
-            {key: value for key, value in given.items() if value is not None},
-            images.urls() if images else (),
-        )
-        for _ in range(num_warmups + num_prompts)
+        *workload.bodies(backend, texts, count, seed, model=served_model_name or model, **given)
     ]
+    if len(bodies) <= num_warmups:
+        raise ConfigError("--num-warmups takes all the prompts of --dataset-path")
+    seconds = ready_check_timeout_sec
+    if seconds and (error := asyncio.run(wait_until_ready(load, bodies[0], seconds))):
+        raise RitornoError(f"{url} was not ready in {seconds} seconds: {error}")
     with progress_bar("Requests", len(bodies)) as tick:
         asyncio.run(send_requests(load, bodies[:num_warmups], tick))
         with profiled(server, api_key) if profile else contextlib.nullcontext():
@@ -141,7 +135,27 @@ def serve(
     figures = serving_figures(timings, percentiles)
     _print_figures(figures, metrics)
     print_acceptance(figures)
-    save_figures(output_json, figures)
+    settings = {
+        "date": date,
+        "backend": backend,
+        "model_id": model,
+        "num_prompts": len(timings),
+        "request_rate": request_rate if math.isfinite(request_rate) else "inf",
+        "max_concurrency": max_concurrency,
+    }
+    for file in files:
+        save_figures(
+            file, settings | figures | (detailed_figures(timings) if save_detailed else {})
+        )
+
+
+def _result_file(folder: Path | None, name: str) -> Path:
+    file = (folder or Path()) / name
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as problem:
+        raise ConfigError(f"cannot make {file.parent}: {problem.strerror}") from None
+    return file
 
 
 def _percentiles(text: str) -> list[float]:

@@ -8,14 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
+from ritorno.cli.arguments import FOREIGN_OPTION
 from ritorno.core.config import DEFAULT_MODEL, EngineConfig, EngineFlags
 from ritorno.core.errors import ConfigError
-from ritorno.core.fields import refuse_unknown
-from ritorno.core.foreign_options import FOREIGN_FLAGS
+from ritorno.core.fields import flag_name, json_object, refuse_unknown
+from ritorno.core.flag_values import ALIASES, LIST_FLAGS
 
 Command = Callable[..., None]
 
-_LOG_LEVELS = ("debug", "info", "warning", "error")
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
@@ -32,6 +33,7 @@ def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
             if len(names) > 1:
                 raise ConfigError("the model is given twice, as an argument and with --model")
             model = names.pop() if names else DEFAULT_MODEL
+            given |= json_object(given.pop("foreign_flags") or {}, FOREIGN_OPTION)
             command(EngineConfig.from_flags(model, **given), **arguments)
 
         taken = {parameter.name for parameter in own}
@@ -45,7 +47,7 @@ def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
 
 
 def _shared_parameters(log_level: str) -> list[inspect.Parameter]:
-    model_help = f"A hub name or a folder.  [default: {DEFAULT_MODEL}]"
+    model_help = f"A hub name, a folder or a GGUF file.  [default: {DEFAULT_MODEL}]"
     level_help = f"{', '.join(_LOG_LEVELS)}.  [default: {log_level}]"
     parameters = [
         _parameter("model", str, typer.Argument(help=model_help)),
@@ -55,16 +57,18 @@ def _shared_parameters(log_level: str) -> list[inspect.Parameter]:
         help, metavar = flag.metadata["help"], flag.metadata["metavar"]
         if flag.default is not None:
             help += f"  [default: {str(flag.default).lower()}]"
-        kind = str if metavar else bool
+        kind: Any = list[str] if flag.name in LIST_FLAGS else str if metavar else bool
         parameters.append(_parameter(flag.name, kind, typer.Option(help=help, metavar=metavar)))
     parameters.append(_parameter("log_level", str, typer.Option(help=level_help, metavar="LEVEL")))
-    for name, option in FOREIGN_FLAGS.items():
-        kind = bool if option.is_switch else str
-        parameters.append(_parameter(name, kind, typer.Option(hidden=True)))
+    for name, alias in ALIASES.items():
+        help = f"Sets {f'{alias.key} of ' * bool(alias.key)}{flag_name(alias.flag)}."
+        kind = list[str] if name in LIST_FLAGS else bool if alias.kind is bool else str
+        parameters.append(_parameter(name, kind, typer.Option(help=help, metavar="VALUE")))
+    parameters.append(_parameter("foreign_flags", str, typer.Option(hidden=True)))
     return parameters
 
 
-def _parameter(name: str, kind: type, info: Any) -> inspect.Parameter:
+def _parameter(name: str, kind: Any, info: Any) -> inspect.Parameter:
     annotation: Any = Annotated[kind | None, info]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
@@ -75,5 +79,3 @@ def _configure_logging(level: str) -> None:
     refuse_unknown([level.lower()], _LOG_LEVELS, "--log-level")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("ritorno").setLevel(level.upper())
-    if level.lower() == "debug":
-        logging.getLogger("uvicorn").setLevel(logging.INFO)

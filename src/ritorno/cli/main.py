@@ -59,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # numpy multiplies nothing here, and its BLAS threads would spin beside ours at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        build_app()(normalize(sys.argv[1:] if arguments is None else arguments), "ritorno")
+        command = typer.main.get_command(build_app())
+        command(normalize(sys.argv[1:] if arguments is None else arguments, command), "ritorno")
     except RitornoError as problem:
         print("error:", " ".join(str(problem).splitlines()), file=sys.stderr)
         sys.exit(1)

@@ -4,22 +4,21 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
-from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ritorno.cluster.affinity import Wishes, wishes_of
 from ritorno.cluster.fleet import Fleet
-from ritorno.cluster.merging import merged_metrics, merged_reports
+from ritorno.cluster.merging import merged_metrics, merged_reports, merged_sums
 from ritorno.core.errors import EngineError, RitornoError
 from ritorno.server.app import create_shell
 from ritorno.server.errors import Problem, error_response
 from ritorno.server.intake import Intake
-from ritorno.server.options import Access
+from ritorno.server.options import ServerOptions
 from ritorno.server.response import wait_for_disconnect
-from ritorno.server.routes import SERVER_ROUTES, errors_at
+from ritorno.server.routes import PROBE_PATHS, SERVER_ROUTES, errors_at
 
 Merge = Callable[[Sequence[bytes]], bytes]
 
@@ -28,10 +27,15 @@ def _first(bodies: Sequence[bytes]) -> bytes:
     return bodies[0]
 
 
-_MERGES: dict[str, Merge] = {"first": _first, "metrics": merged_metrics, "reports": merged_reports}
+_MERGES: dict[str, Merge] = {
+    "first": _first,
+    "metrics": merged_metrics,
+    "reports": merged_reports,
+    "sums": merged_sums,
+}
 
 
-def create_front(fleet: Fleet, access: Access) -> Starlette:
+def create_front(fleet: Fleet, options: ServerOptions) -> ASGIApp:
     intake = Intake(fleet.draining)
 
     async def health(request: Request) -> Response:
@@ -49,7 +53,8 @@ def create_front(fleet: Fleet, access: Access) -> Starlette:
         if route.merge
     ]
     for_one = Route("/{path:path}", ask_one, methods=["GET", "POST", "DELETE"])
-    return create_shell(access, [Route("/health", health), *for_all, for_one])
+    probes = [Route(path, health, methods=["GET", "POST"]) for path in PROBE_PATHS]
+    return create_shell(options, [*probes, *for_all, for_one])
 
 
 def _asking_all(

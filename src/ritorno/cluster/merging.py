@@ -51,6 +51,10 @@ def merged_reports(bodies: Sequence[bytes]) -> bytes:
     return msgspec.json.encode(whole | {"graphs": [rows[key] for key in sorted(rows)]})
 
 
+def merged_sums(bodies: Sequence[bytes]) -> bytes:
+    return msgspec.json.encode(_total([*map(msgspec.json.decode, bodies)]))
+
+
 def _total(values: list[Any]) -> Any:
     """Of numbers, or key by key of mappings."""
     if not isinstance(values[0], dict):

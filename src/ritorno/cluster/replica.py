@@ -10,10 +10,10 @@ from starlette.types import Message
 
 from ritorno.cluster.connection import Placement
 from ritorno.core.errors import EngineError, RitornoError
+from ritorno.engine.profiling import Profiler
 from ritorno.server.app import create_app
-from ritorno.server.engine_client import EngineClient
-from ritorno.server.options import Access, ServerOptions
-from ritorno.server.profiling import Profiler
+from ritorno.server.options import ServerOptions
+from ritorno.server.server import Server
 from ritorno.server.startup import SWITCH_INTERVAL_SECONDS, load_served_model
 
 
@@ -25,21 +25,21 @@ class Replica:
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("ritorno").setLevel(log_level)
         self._placement, self._options, self._number = placement, options, number
-        self._loading: asyncio.Task[EngineClient] | None = None
+        self._loading: asyncio.Task[Server] | None = None
         self._failed = asyncio.Event()
 
     async def watch(self) -> AsyncIterator[int | str]:
         """Loads the model. Gives max_num_seqs once it serves, and a message once it cannot."""
         self._loading = self._loading or asyncio.create_task(self._load())
         try:
-            client = await asyncio.shield(self._loading)
+            server = await asyncio.shield(self._loading)
         except RitornoError as problem:
             self._failed.set()
             yield str(problem)
             return
-        yield client.limits.max_num_seqs
+        yield server.hosted[0].client.limits.max_num_seqs
         await self._failed.wait()
-        yield str(client.error)
+        yield str(server.error)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this."""
@@ -52,7 +52,7 @@ class Replica:
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
         scope = {"type": "http", "method": method, "path": path, "headers": [], "query_string": b""}
-        task = asyncio.create_task(self._app(scope, incoming.get, outgoing.put))
+        task = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             while True:
@@ -66,13 +66,15 @@ class Replica:
         finally:
             task.cancel()
 
-    async def _load(self) -> EngineClient:
+    async def _load(self) -> Server:
         options, config = self._options, self._placement.config_on_this_node()
         profiler = Profiler.parse(options.profiler_config) if options.profiler_config else None
-        engine, model = await asyncio.to_thread(
+        loaded = await asyncio.to_thread(
             load_served_model, config, options.model_names, engine_number=self._number
         )
-        client = EngineClient(engine, model.names[0], self._failed.set, self._number)
-        self._app = create_app(model, client, Access(), profiler)
+        server = Server(
+            [loaded], self._failed.set, profiler, self._number, options.logs.has_throughput_lines
+        )
+        self._app = create_app(server, options)
         gc.freeze()
-        return client
+        return server

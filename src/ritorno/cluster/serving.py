@@ -15,7 +15,7 @@ from ritorno.cluster.replica import Replica
 from ritorno.core.config import EngineConfig
 from ritorno.core.request_limits import MAX_QUEUED_REQUESTS
 from ritorno.server.http import Service, serve_http
-from ritorno.server.options import Access, ServerOptions
+from ritorno.server.options import ServerOptions
 from ritorno.server.startup import bind
 
 _DEFAULT_MOST_SEQUENCES = 256
@@ -36,14 +36,14 @@ def run_cluster_server(
         prefix = f"ritorno-{socket.gethostname()}-{listener.getsockname()[1]}"
         names = [f"{prefix}-{number}" for number in range(engines)]
         try:
-            handles = _deploy(placement, replace(options, access=Access()), names)
+            handles = _deploy(placement, options.behind_front(), names)
 
             async def start(on_failure: Callable[[], object]) -> tuple[ASGIApp, Service]:
                 fleet = Fleet(handles)
                 await fleet.wait_until_all_serve()
-                return create_front(fleet, options.access), fleet
+                return create_front(fleet, options), fleet
 
-            serve_http(start, listener, options.shutdown_timeout)
+            serve_http(start, listener, options)
         finally:
             for name in names if address not in (None, "local") else ():
                 serve.delete(name)

@@ -1,19 +1,26 @@
 """The flags of every command that loads a model, which are also the keywords of `LLM`."""
 
-import contextlib
 import logging
-import re
+import os
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-import msgspec.inspect
 from msgspec import Meta
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, flag_name, json_object, refuse_unknown
-from ritorno.core.foreign_options import FOREIGN_FLAGS, check_environment
+from ritorno.core.flag_values import (
+    ALIASES,
+    CHECKPOINT_SCHEMES,
+    fold_aliases,
+    is_set,
+    parse_text,
+    respelled,
+)
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.speculation import Speculation
+from ritorno.core.vllm_flags import FOREIGN_FLAGS, check_environment
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +30,6 @@ DEFAULT_MAX_IMAGES = 32
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 StepCount = Annotated[int, Meta(ge=1, le=2**20)]
 JsonObject = dict[str, Any]
-
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_FP8_CACHES = "fp8", "fp8_e4m3", "fp8_e5m2"
 
 
 def _flag(default: Any, help: str, metavar: str | None = "N") -> Any:
@@ -60,13 +64,25 @@ class EngineFlags:
     )
     seed: int | None = _flag(None, "Seeds the requests that bring no seed of their own.")
     max_model_len: Count | None = _flag(
-        None, "Most tokens in a prompt and its reply. By default, the model's."
+        None, "Most tokens in a prompt and its reply. By default, or with auto, what fits."
     )
     max_num_seqs: StepCount | None = _flag(
         None, "Most requests in one step. By default 64, on a GPU 256, or as many states as fit."
     )
     max_num_batched_tokens: StepCount | None = _flag(
         None, "Most tokens in one step. By default 512, and on a GPU 8192."
+    )
+    long_prefill_token_threshold: Annotated[int, Meta(ge=0)] = _flag(
+        0, "Most tokens of one prompt in one step. 0 sets no limit."
+    )
+    max_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = _flag(
+        MAX_TOP_LOGPROBS, "Most alternatives that a request may ask log probabilities of."
+    )
+    generation_config: str = _flag(
+        "auto", "Sampling defaults: auto (the checkpoint's), vllm (none), or a folder.", "SOURCE"
+    )
+    override_generation_config: JsonObject | None = _flag(
+        None, 'Replaces sampling defaults, as in {"temperature": 0.5}.', "JSON"
     )
     block_size: Annotated[int, Meta(ge=16, le=2**20, multiple_of=16)] = _flag(
         32, "Tokens in a KV block, a multiple of 16."
@@ -107,6 +123,9 @@ class EngineFlags:
         None, "A folder that file:// images may be read from.", "FOLDER"
     )
     chat_template: str | None = _flag(None, "A Jinja chat template, or its file.", "TEXT")
+    chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
+        "auto", "Give the template each message's content as a string, or as parts.", "FORMAT"
+    )
     default_chat_template_kwargs: JsonObject | None = _flag(
         None, 'Defaults for the template, as in {"enable_thinking": false}.', "JSON"
     )
@@ -116,7 +135,30 @@ class EngineFlags:
     reasoning_parser: str | None = _flag(
         None, "How it marks its reasoning, or none. By default the chat template shows it.", "NAME"
     )
+    runner: Literal["auto", "generate", "pooling"] = _flag(
+        "auto", "pooling makes a language model give embeddings.", "NAME"
+    )
+    convert: Literal["auto", "none", "embed"] = _flag(
+        "auto", "embed makes a classifier or a language model give embeddings.", "NAME"
+    )
+    pooler_config: JsonObject | None = _flag(
+        None, 'Replaces the pooling, as in {"pooling_type": "CLS"}.', "JSON"
+    )
+    enable_lora: bool = _flag(False, "Make room for LoRA adapters.", None)
+    lora_modules: list[str | JsonObject] | None = _flag(
+        None, "The adapters to serve, each as NAME=PATH.", "ADAPTERS"
+    )
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] = _flag(8, "Most adapters in one step.")
+    max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] = _flag(
+        16, "The highest rank of an adapter."
+    )
     revision: str | None = _flag(None, "A branch, tag or commit on the hub.", "TEXT")
+    tokenizer: str | None = _flag(None, "Another tokenizer's hub name or folder.", "NAME")
+    tokenizer_revision: str | None = _flag(None, "Its branch, tag or commit.", "TEXT")
+    download_dir: str | None = _flag(None, "Replaces the hub's cache folder.", "FOLDER")
+    hf_token: str | None = field(
+        default=None, repr=False, metadata={"help": "Replaces HF_TOKEN.", "metavar": "TOKEN"}
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
         "auto", "dummy makes random weights, for benchmarks.", "FORMAT"
     )
@@ -129,6 +171,13 @@ class EngineConfig(EngineFlags):
     graphs: GraphConfig = field(default_factory=GraphConfig)
     max_images: int = DEFAULT_MAX_IMAGES
     speculation: Speculation | None = None
+    adapters: dict[str, str] = field(default_factory=dict)
+    """Their paths, by name."""
+    stated_scheme: str | None = None
+    """Set if --quantization only names how the checkpoint is quantized already."""
+    allows_long_context: bool = False
+    cpu_cache_bytes: int | None = None
+    given_flags: JsonObject = field(default_factory=dict, compare=False, repr=False)
     memory_share: float = 1
     """Of the default KV cache, the part that is this engine's where several share a machine."""
 
@@ -136,23 +185,24 @@ class EngineConfig(EngineFlags):
     def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
         """Check a user's flags. A flag that is None takes its default."""
         ours = {flag.name: flag for flag in fields(EngineFlags)}
-        refuse_unknown(flags, [*ours, *FOREIGN_FLAGS], "flag")
-        values: dict[str, Any] = {}
-        for name, value in flags.items():
-            if value is None:
-                continue
+        refuse_unknown(flags, [*ours, *ALIASES, *FOREIGN_FLAGS], "flag")
+        given = {name: value for name, value in flags.items() if value is not None}
+        values: dict[str, Any] = {"given_flags": given}
+        for name, value in fold_aliases(given).items():
             if name in FOREIGN_FLAGS:
                 FOREIGN_FLAGS[name].check(flag_name(name), value)
-                continue
-            if name == "dtype":
-                value = _DTYPE_ALIASES.get(str(value), str(value).removeprefix("torch."))
-            elif name == "kv_cache_dtype" and value in _FP8_CACHES:
-                logger.info("--kv-cache-dtype %s gives the 8-bit cache, which is int8", value)
-                value = "int8"
-            elif isinstance(value, str):
-                value = _parse_text(value, ours[name].type, flag_name(name))
-            values[name] = convert(value, ours[name].type, flag_name(name))
+            elif name == "quantization" and str(value) in CHECKPOINT_SCHEMES:
+                values["stated_scheme"] = value
+            elif (value := respelled(name, value)) is not None:
+                if isinstance(value, str):
+                    value = parse_text(value, ours[name].type, flag_name(name))
+                values[name] = convert(value, ours[name].type, flag_name(name))
         check_environment()
+        values["allows_long_context"] = is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
+        if space := os.environ.get(variable := "VLLM_CPU_KVCACHE_SPACE"):
+            gibibytes = parse_text(space, float, variable)
+            gibibytes = convert(gibibytes, Annotated[float, Meta(ge=0, le=2**20)], variable)
+            values["cpu_cache_bytes"] = int(gibibytes * 2**30) or None
         if {"num_gpu_blocks_override", "kv_cache_memory_bytes"} <= values.keys():
             raise ConfigError("give --num-gpu-blocks-override or --kv-cache-memory-bytes, not both")
         graphs = GraphConfig.parse(
@@ -168,7 +218,26 @@ class EngineConfig(EngineFlags):
         max_images = _max_images(values.get("limit_mm_per_prompt", {}))
         if "speculative_config" in values:
             values["speculation"] = Speculation.parse(values["speculative_config"], str(model))
+        values["adapters"] = _adapters(values.get("lora_modules", []))
+        if not values.get("enable_lora"):
+            for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
+                raise ConfigError(f"{flag_name(name)} needs --enable-lora")
         return cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+
+
+def _adapters(modules: list[str | JsonObject]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for given in modules:
+        if isinstance(given, str) and not given.lstrip().startswith("{"):
+            name, _, path = given.partition("=")
+        else:
+            keys = json_object(given, "--lora-modules")
+            refuse_unknown(keys, ["name", "path", "base_model_name"], "key of --lora-modules")
+            name, path = (convert(keys.get(key), str, key) for key in ("name", "path"))
+        if not name or not path or name in paths:
+            raise ConfigError(f"--lora-modules has {given!r}; give NAME=PATH, with each name once")
+        paths[name] = path
+    return paths
 
 
 def _max_images(limits: JsonObject) -> int:
@@ -178,33 +247,6 @@ def _max_images(limits: JsonObject) -> int:
             raise ConfigError(f"{kind} is not supported, so its --limit-mm-per-prompt must be 0")
     given = limits.get("image", DEFAULT_MAX_IMAGES)
     return int(convert(given, Annotated[int, Meta(ge=0)], "image in --limit-mm-per-prompt"))
-
-
-def _parse_text(text: str, kind: Any, name: str) -> object:
-    """Read a value from the command line as its flag's type asks."""
-    info = msgspec.inspect.type_info(kind)
-    match info.types[0] if isinstance(info, msgspec.inspect.UnionType) else info:
-        case msgspec.inspect.DictType():
-            return json_object(text, name)
-        case msgspec.inspect.IntType():
-            return _parse_count(text, name)
-        case msgspec.inspect.FloatType():
-            with contextlib.suppress(ValueError):
-                return float(text)
-    return text
-
-
-def _parse_count(text: str, name: str) -> int:
-    """A whole number. As in vLLM, k, m and g are powers of 1,000, and K, M and G of 1,024."""
-    if re.fullmatch(r"-?[0-9]{1,30}", text):
-        return int(text)
-    match = re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]+)?)([kmgKMG])", text)
-    if not match:
-        raise ConfigError(f"{name} must be a whole number, such as 4096 or 4K, not {text[:100]!r}")
-    number, unit = match.groups()
-    return int(
-        float(number) * (1024 if unit.isupper() else 1000) ** ("kmg".index(unit.lower()) + 1)
-    )
 
 
 @dataclass(frozen=True)
@@ -245,6 +287,13 @@ class Limits:
     """The most tokens that a step scores for `prompt_logprobs`, beyond one for each request."""
     window_rows: int | None = None
     """Where memory is short, how many requests' windows the narrower groups hold."""
+    adapter_slots: int = 0
+    chunk_tokens: int | None = None
+    """The most tokens of one prompt in a step."""
+    vector_size: int | None = None
+    """Set for a model that pools, and so never decodes."""
+    takes_whole_texts: bool = False
+    """Set for an encoder, whose prompts cannot be cut into chunks."""
 
     @property
     def sampled_rows(self) -> int:

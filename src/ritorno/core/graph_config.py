@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, refuse_unknown
-from ritorno.core.foreign_options import FOREIGN_GRAPH_KEYS
+from ritorno.core.vllm_flags import FOREIGN_GRAPH_KEYS
 
 MAX_CAPTURE_SIZES = 1024
 CaptureSizes = Annotated[

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from ritorno.core.errors import RequestError
 from ritorno.core.sampling_params import SamplingParams
@@ -69,6 +69,16 @@ class ImageItem:
         return self.start + self.tokens
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Adapter:
+    name: str
+    path: str
+    load_id: bytes
+    """New for each load, so that no cached prefix outlives the weights that made it."""
+    rows: Sequence[Any] = field(repr=False)
+    """What goes into a slot of each linear layer that takes adapters."""
+
+
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
     """One choice of one prompt, checked, and with every default filled in."""
@@ -88,6 +98,11 @@ class EngineRequest:
     """Where the conversation's next prompt is likely to part from this one."""
     rewrite_tokens: frozenset[int] = frozenset()
     """The tokens at which it is likely to part from the reply."""
+    adapter: Adapter | None = None
+    second_text: int | None = None
+    """Where the second text of a pair begins, if its tokens have a type of their own."""
+    unpooled_tokens: int = 0
+    """The first so many are left out of a mean."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +135,8 @@ class TokenEvent:
     admitted_at: float = 0
     """When it first left the queue, by `time.monotonic`."""
     failure: Failure | None = None
+    vector: Any = None
+    """From a model that pools, an array of floats in place of a token."""
 
 
 @dataclass(frozen=True, slots=True)

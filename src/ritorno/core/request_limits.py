@@ -18,6 +18,7 @@ MAX_JSON_OBJECTS = 1 << 19  # Strings, keys, arrays and objects, which cost more
 
 # Fields.
 MAX_PROMPTS = 1024
+MAX_POOLED_TEXTS = 2048
 MAX_CHOICES = 128
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 2048

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypedDict
 
 from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import (
@@ -28,6 +28,18 @@ _ID_LISTS = {
     "logit_bias": MAX_LOGIT_BIASES,
     "logprob_token_ids": MAX_LOGPROB_TOKENS,
 }
+
+
+class StructuredOutputsParams(TypedDict, total=False):
+    """One of the first five keys gives the constraint."""
+
+    json: str | Mapping[str, Any] | None
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+    disable_additional_properties: bool
+    disable_any_whitespace: bool
 
 
 @dataclass(kw_only=True)
@@ -59,6 +71,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     priority: int = 0
+    detokenize: bool = True
 
     def __post_init__(self) -> None:
         _check("n", self.n, Integral, 1, MAX_CHOICES)
@@ -86,6 +99,8 @@ class SamplingParams:
                     "min_tokens",
                 )
         self._check_lists()
+        if self.stop and not self.detokenize:
+            raise RequestError("stop strings need detokenize", "stop")
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -5,7 +5,7 @@ A step is plain data that never changes, so it could as well be sent to another 
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ritorno.core.messages import EngineRequest, ImageItem, TokenLogprobs
 
@@ -16,6 +16,7 @@ class Admission(NamedTuple):
     request: EngineRequest
     """Without its guide, which stays with the engine."""
     tokens: tuple[int, ...]
+    adapter_slot: int = 0
 
 
 NO_SLOT = -1
@@ -99,3 +100,5 @@ class StepResult:
     """The entries that had a NaN or an infinity among their logits."""
     unmasked_drafts: Collection[int] = ()
     """The rows whose drafts cannot be accepted, since their masks did not come in time."""
+    vectors: Any = None
+    """From a model that pools, an array with a row for each entry. It then has no tokens."""

@@ -37,6 +37,8 @@ def usual_limits(config: EngineConfig, costs: Costs, defaults: Defaults) -> Limi
         draft_tokens=config.speculation.tokens if config.speculation else 0,
         windows=costs.windows,
         scored_tokens=defaults.scored_tokens,
+        adapter_slots=config.max_loras * config.enable_lora,
+        chunk_tokens=config.long_prefill_token_threshold or None,
     )
 
 
@@ -48,7 +50,7 @@ def resolve_limits(
         raise ConfigError(
             f"--max-model-len is {config.max_model_len:,}, and the model has {max_positions:,} "
             "positions; to go further, set max_position_embeddings or rope_scaling with "
-            "--hf-overrides"
+            "--hf-overrides, or VLLM_ALLOW_LONG_MAX_MODEL_LEN to 1 for rotary positions"
         )
     # The request tables grow with the context and the rows, and those with the caches. Sharing the
     # memory out again without what the tables take can only make them smaller.

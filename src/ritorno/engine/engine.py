@@ -34,6 +34,7 @@ class Engine:
         self.scheduler = scheduler
         self.limits = runner.limits
         self.vocab_size = runner.target.model.vocab_size
+        self.adapter_sites = runner.target.built.blueprint.weights.adapter_sites
         self.needs_clearing = False
         """Set by a caller that may be interrupted at any moment, for as long as it has requests."""
         self._steps_in_flight = steps_in_flight

@@ -8,7 +8,7 @@ from ritorno.backends.buffers import DType, WeightFormat
 from ritorno.backends.interface import Backend
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.draft_weights import DraftWeights
-from ritorno.checkpoint.locate import locate
+from ritorno.checkpoint.locate import Hub, locate
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import TensorSource
 from ritorno.checkpoint.weight_cache import DEFAULT_LIMIT_BYTES, HostMatrices
@@ -17,7 +17,8 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.speculation import Method, Speculation
 from ritorno.layers.blueprint import Blueprint
-from ritorno.models.registry import dtype_of, family_of
+from ritorno.layers.pooler import Pooler
+from ritorno.models.registry import dtype_of, family_of, pooling_of
 from ritorno.runner.components.component import BuiltModel, Role
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,11 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
 
     def check(checkpoint: Checkpoint) -> None:
         _require_supported(config, checkpoint, Role.TARGET)
+        if config.stated_scheme and not checkpoint.quantization:
+            raise ConfigError(
+                f"--quantization {config.stated_scheme} names a checkpoint's own scheme, and this "
+                "one has none; to round its weights as they load, use fp8, int8 or q4_mix"
+            )
         if speculation and speculation.method is Method.MTP:
             _require_supported(config, checkpoint, Role.MTP_HEAD)
         elif speculation and speculation.model:
@@ -36,7 +42,8 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
                 _locate_drafter(config, speculation, need_weights=False)
 
     need_weights = config.load_format != "dummy"
-    return locate(config.model, config.revision, need_weights, config.hf_overrides, check)
+    hub = Hub.of(config, config.revision)
+    return locate(config.model, hub, need_weights, config.hf_overrides, check)
 
 
 def build_models(
@@ -44,6 +51,8 @@ def build_models(
 ) -> tuple[BuiltModel, BuiltModel | None, list[DeviceWeights]]:
     """Return the target, its drafter if any, and their weights, which are yet to be loaded."""
     weights, speculation = _device_weights(backend, config, checkpoint), config.speculation
+    if config.enable_lora:
+        weights.make_room_for_adapters(config.max_loras, config.max_lora_rank)
     target = build_model(config, checkpoint, weights, Role.TARGET)
     if speculation and speculation.method is Method.MTP:
         return target, build_model(config, checkpoint, weights, Role.MTP_HEAD), [weights]
@@ -81,15 +90,21 @@ def build_model(
             f"the method mtp needs an MTP head, and {model_type} checkpoints have none"
         )
     blueprint = Blueprint(weights, max_model_len=config.max_model_len, vocab_size=vocab_size)
-    if role is not Role.DRAFT_MODEL and family.images and config.max_images:
+    pooling = pooling_of(config, checkpoint) if role is Role.TARGET else None
+    if pooling and config.speculation:
+        raise ConfigError("--speculative-config is for a model that generates, and this one pools")
+    blueprint.needs_logits = not pooling
+    if role is not Role.DRAFT_MODEL and family.images and config.max_images and not pooling:
         blueprint.image_settings = checkpoint.image_settings
     if role in (Role.TARGET, Role.SELF_DRAFTER) and config.speculation:
         blueprint.draft_tokens = config.speculation.tokens
     model = build(family.config.parse(checkpoint.config), blueprint)
     dtype = dtype_of(checkpoint.config, config.dtype)
-    return BuiltModel(
-        model, blueprint, dtype if config.kv_cache_dtype == "auto" else DType.INT8, role
-    )
+    if model.is_bidirectional and not pooling:
+        raise CheckpointError("an encoder cannot draft")
+    cache_dtype = dtype if config.kv_cache_dtype == "auto" else DType.INT8
+    pooler = Pooler(pooling, model, weights) if pooling else None
+    return BuiltModel(model, blueprint, cache_dtype, role, pooler)
 
 
 def _require_supported(config: EngineConfig, checkpoint: Checkpoint, role: Role) -> None:
@@ -103,7 +118,7 @@ def _locate_drafter(
     assert speculation.model is not None
     return locate(
         speculation.model,
-        speculation.revision,
+        Hub.of(config, speculation.revision),
         need_weights,
         check=lambda checkpoint: _require_supported(config, checkpoint, Role.DRAFT_MODEL),
     )
@@ -137,6 +152,8 @@ def _device_weights(
         logger.warning("--pack-weights has no effect: it is for bfloat16 weights on a CPU")
     packs = backend.packs_by_default if config.pack_weights is None else config.pack_weights
     renames = family_of(checkpoint.config).renames
+    if pooling_of(config, checkpoint):  # With no head, a model is saved without its prefix.
+        renames = [*renames, ("model.", "")]
     keeps_dtypes = config.dtype == "auto" and backend.activation_dtype is DType.FLOAT32
     weights = DeviceWeights(backend, source, dtype, quantization, packs, renames, keeps_dtypes)
     if (limit := config.weight_cache_bytes) and not isinstance(backend, HostMatrices):

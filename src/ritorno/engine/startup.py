@@ -1,14 +1,16 @@
-"""Builds an engine from flags and a checkpoint."""
+"""Builds engines from flags and checkpoints."""
 
 import logging
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 from ritorno.backends.devices import create_backend
 from ritorno.backends.interface import Backend, Defaults
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.core.config import EngineConfig
-from ritorno.core.errors import ConfigError, GraphError
+from ritorno.checkpoint.weights import DeviceWeights
+from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.errors import CheckpointError, ConfigError, GraphError
 from ritorno.core.speculation import DrafterFacts
 from ritorno.core.units import readable_bytes
 from ritorno.engine.capacity import resolve_limits, usual_limits
@@ -32,29 +34,143 @@ from ritorno.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
+_ENCODER_SHARE = 0.05  # Of the spare memory, beside a model with caches. An encoder needs little.
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """A model whose weights are checked, and are yet to be read."""
+
+    config: EngineConfig
+    backend: Backend
+    target: BuiltModel
+    drafter: BuiltModel | None
+    weights: list[DeviceWeights]
+    costs: Costs
+    defaults: Defaults
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weights.nbytes for weights in self.weights)
+
+    def step_bytes(self, item_tokens: int) -> int:
+        """They do not depend on the size of the KV cache, so a runner with one block shows them."""
+        config, target = self.config, self.target
+        limits = _for_pooling(usual_limits(config, self.costs, self.defaults), target)
+        if encoder := target.model.encoder:
+            images = image_limits(config, limits, encoder.shape, item_tokens)
+            limits = replace(limits, images=images)
+        return Runner(self.backend, target, self.drafter, limits, config.graphs.passes).step_bytes()
+
+    def least_bytes(self) -> int:
+        """For its weights, its largest step, and the caches that its flags ask for."""
+        config, encoder = self.config, self.target.model.encoder
+        limits = usual_limits(config, self.costs, self.defaults)
+        length = config.max_model_len or limits.max_num_batched_tokens
+        blocks = config.num_gpu_blocks_override or limits.blocks_for(length)
+        limits = replace(limits, max_model_len=length, num_blocks=blocks)
+        caches = max(self.costs.total_bytes(limits), config.kv_cache_memory_bytes or 0)
+        item_tokens = (encoder.shape.tile_tokens or 1) if encoder else 0
+        return self.weight_bytes + self.step_bytes(item_tokens) + caches
+
 
 def load_engine(config: EngineConfig, checkpoint: Checkpoint) -> Engine:
     """A bad checkpoint or context length is refused before the slow reading of the weights."""
-    backend = create_backend(config, dtype_of(checkpoint.config, config.dtype))
-    memory_bytes = backend.available_bytes()
-    target, drafter, all_weights = build_models(backend, config, checkpoint)
-    weight_bytes = sum(weights.nbytes for weights in all_weights)
-    encoder, defaults = target.model.encoder, backend.defaults
-    if encoder:
+    return load_engines([(config, checkpoint)])[0]
+
+
+def load_engines(models: Sequence[tuple[EngineConfig, Checkpoint]]) -> list[Engine]:
+    """They share the compute threads, so only one may step at a time. Each gets the memory that it
+    needs, and those with caches share what is left."""
+    declared: list[_Declared] = []
+    memory_bytes = 0
+    for config, checkpoint in models:
+        beside = declared[0].backend if declared else None
+        backend = create_backend(config, dtype_of(checkpoint.config, config.dtype), beside)
+        memory_bytes = memory_bytes or backend.available_bytes()
+        try:
+            declared.append(_declare(config, checkpoint, backend))
+        except CheckpointError as problem:
+            raise CheckpointError(f"{config.model}: {problem}") if models[1:] else problem from None
+    if len(declared) == 1:
+        return [_load(declared[0], memory_bytes)]
+    needs = [model.least_bytes() for model in declared]
+    if (spare := memory_bytes - sum(needs)) < 0:
+        each = zip(declared, map(readable_bytes, needs), strict=True)
+        raise ConfigError(
+            f"the models do not fit in {readable_bytes(memory_bytes)} of memory: "
+            + "; ".join(f"{model.config.model} needs {size}" for model, size in each)
+        )
+    shares = [_ENCODER_SHARE if one.target.model.is_bidirectional else 1 for one in declared]
+    return [
+        _load(model, need + int(spare * share / sum(shares)))
+        for model, need, share in zip(declared, needs, shares, strict=True)
+    ]
+
+
+def _declare(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> _Declared:
+    target, drafter, weights = build_models(backend, config, checkpoint)
+    defaults = backend.defaults
+    if encoder := target.model.encoder:
         defaults = defaults_for_images(config, encoder.shape, defaults)
     else:
         warn_of_image_options(config)
-
+    if config.cpu_cache_bytes:
+        if defaults.cache_share is None or config.kv_cache_memory_bytes:
+            logger.warning("VLLM_CPU_KVCACHE_SPACE has no effect: it is only a CPU's default")
+        else:
+            config = replace(config, kv_cache_memory_bytes=config.cpu_cache_bytes)
+    if target.pooler:
+        defaults = replace(defaults, scored_tokens=0)
+    if target.model.is_bidirectional:
+        config = _for_encoder(config, target, defaults)
     costs = memory_costs(backend, target, drafter, config.block_size)
+    return _Declared(config, backend, target, drafter, weights, costs, defaults)
+
+
+def _max_positions(config: EngineConfig, target: BuiltModel) -> int:
+    wanted, model = config.max_model_len or 0, target.model
+    if config.allows_long_context and not model.has_position_table and wanted > model.max_positions:
+        logger.warning("the model was trained for only %d positions", model.max_positions)
+        return wanted
+    stated = target.pooler and not config.max_model_len and target.pooler.pooling.max_length
+    return min(stated or model.max_positions, model.max_positions)
+
+
+def _for_encoder(config: EngineConfig, target: BuiltModel, defaults: Defaults) -> EngineConfig:
+    """A step must hold the longest text whole, and there is nothing to cache."""
+    length = config.max_model_len or _max_positions(config, target)
+    tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, length)
+    if tokens < length:
+        raise ConfigError(
+            f"--max-num-batched-tokens is {tokens:,}, and an encoder's step must hold a whole text "
+            f"of {length:,}; raise it or lower --max-model-len"
+        )
+    return replace(config, max_num_batched_tokens=tokens, enable_prefix_caching=False)
+
+
+def _for_pooling(limits: Limits, target: BuiltModel) -> Limits:
+    if not target.pooler:
+        return limits
+    is_encoder = target.model.is_bidirectional
+    return replace(limits, vector_size=target.pooler.width, takes_whole_texts=is_encoder)
+
+
+def _load(declared: _Declared, memory_bytes: int) -> Engine:
+    config, backend, defaults = declared.config, declared.backend, declared.defaults
+    target, drafter, costs = declared.target, declared.drafter, declared.costs
+    all_weights, weight_bytes = declared.weights, declared.weight_bytes
+    encoder = target.model.encoder
     available_bytes = cache_bytes = max(memory_bytes - weight_bytes, 0)
-    plan = cache(partial(_plan_step_bytes, backend, config, defaults, target, drafter, costs))
+    plan = cache(declared.step_bytes)
     if defaults.cache_share is None:
         reserved = 0
         if encoder:
             usual = usual_item_tokens(config, encoder.shape)
             reserved = fitting_item_tokens(encoder.shape, usual, plan, available_bytes // 2)
         cache_bytes = max(available_bytes - plan(reserved), 0)
-    limits = resolve_limits(config, target.model.max_positions, costs, cache_bytes, defaults)
+    limits = resolve_limits(config, _max_positions(config, target), costs, cache_bytes, defaults)
+    limits = _for_pooling(limits, target)
     spare_bytes = available_bytes - costs.total_bytes(limits)
     if encoder:
         most = most_item_tokens(limits, encoder.shape)
@@ -95,22 +211,6 @@ def load_engine(config: EngineConfig, checkpoint: Checkpoint) -> Engine:
     )
     arithmetic = f"{backend.kernels} {all_weights[0].formats()} {config.kv_cache_dtype}"
     return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic)
-
-
-def _plan_step_bytes(
-    backend: Backend,
-    config: EngineConfig,
-    defaults: Defaults,
-    target: BuiltModel,
-    drafter: BuiltModel | None,
-    costs: Costs,
-    item_tokens: int,
-) -> int:
-    """They do not depend on the size of the KV cache, so a runner with one block shows them."""
-    limits = usual_limits(config, costs, defaults)
-    if encoder := target.model.encoder:
-        limits = replace(limits, images=image_limits(config, limits, encoder.shape, item_tokens))
-    return Runner(backend, target, drafter, limits, config.graphs.passes).step_bytes()
 
 
 def _draft_planner(config: EngineConfig, runner: Runner) -> DraftPlanner | None:

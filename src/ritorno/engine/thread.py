@@ -1,10 +1,12 @@
-"""Runs an engine on a thread of its own, which sleeps while there is no work."""
+"""Runs engines on one thread of their own, which sleeps while there is no work."""
 
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ritorno.core.messages import EngineRequest, TokenEvent
@@ -15,36 +17,46 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass
+class _Member:
+    engine: Engine
+    on_events: Callable[[list[TokenEvent]], object]
+    on_failure: Callable[[Exception], object]
+    seconds: float = 0
+    """The time of its steps. Of the engines that have work, the one with least goes next."""
+
+
 class EngineThread:
     """Its methods may be called from any thread. They take effect between two steps."""
 
-    def __init__(
+    def __init__(self) -> None:
+        self._members: list[_Member] = []
+        self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="ritorno-engine", daemon=True)
+        self._thread.start()
+
+    def attach(
         self,
         engine: Engine,
         on_events: Callable[[list[TokenEvent]], object],
         on_failure: Callable[[Exception], object],
     ) -> None:
-        self._engine = engine
-        self._on_events = on_events
-        self._on_failure = on_failure
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="ritorno-engine", daemon=True)
-        self._thread.start()
+        self._inbox.put(lambda: self._members.append(_Member(engine, on_events, on_failure)))
 
-    def add(self, requests: Sequence[EngineRequest]) -> None:
-        self._inbox.put(lambda: self._engine.add(*requests))
+    def add(self, engine: Engine, requests: Sequence[EngineRequest]) -> None:
+        self._inbox.put(lambda: engine.add(*requests))
 
-    def abort(self, request_id: int) -> None:
-        self._inbox.put(lambda: self._engine.abort(request_id))
+    def abort(self, engine: Engine, request_id: int) -> None:
+        self._inbox.put(lambda: engine.abort(request_id))
 
-    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+    def call(self, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
 
         def run() -> None:
             if not future.set_running_or_notify_cancel():
                 return
             try:
-                future.set_result(function(self._engine))
+                future.set_result(function())
             except Exception as problem:
                 future.set_exception(problem)
 
@@ -57,20 +69,27 @@ class EngineThread:
 
     def _run(self) -> None:
         try:
-            while self._read_inbox():
-                if events := self._engine.step():
-                    self._on_events(events)
+            while member := self._next_turn():
+                started = time.perf_counter()
+                events = member.engine.step()
+                for other in self._members:  # An idle engine saves up no turns.
+                    other.seconds = max(other.seconds, member.seconds)
+                member.seconds += time.perf_counter() - started
+                if events:
+                    member.on_events(events)
         except Exception as problem:
             logger.exception("the engine failed")
-            self._on_failure(problem)
+            for member in self._members:
+                member.on_failure(problem)
             while command := self._inbox.get():  # Nobody is left waiting on a call.
                 command()
 
-    def _read_inbox(self) -> bool:
-        """Waits until the engine has work. False once it is told to stop."""
-        while not self._engine.is_busy or not self._inbox.empty():
-            command = self._inbox.get()
-            if command is None:
-                return False
+    def _next_turn(self) -> _Member | None:
+        """Waits until an engine has work. None once it is told to stop."""
+        while True:
+            busy = [member for member in self._members if member.engine.is_busy]
+            if busy and self._inbox.empty():
+                return min(busy, key=lambda member: member.seconds)
+            if (command := self._inbox.get()) is None:
+                return None
             command()
-        return True

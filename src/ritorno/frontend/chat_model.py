@@ -35,12 +35,14 @@ _CONTINUATION_MARK = "qzcontinueqz"
 class _Form:
     """One of the checkpoint's templates, and how a conversation is put to it."""
 
-    def __init__(self, template: ChatTemplate, prompts: Prompts, own: str) -> None:
+    def __init__(self, template: ChatTemplate, prompts: Prompts, config: EngineConfig) -> None:
         self.template = template
-        self.traits = TemplateTraits(template, prefers_parts=prompts.has_image_tokens)
+        self.traits = TemplateTraits(
+            template, prompts.has_image_tokens, config.chat_template_content_format
+        )
         # Earlier calls must suit the template, whatever a flag says about new ones.
         dialect = choose_dialect(template.source, None, None).calls
-        if not dialect.signs and own:
+        if not dialect.signs and (own := config.tool_call_parser):
             dialect = choose_dialect("", own, None).calls
         self.input = TemplateInput(self.traits, dialect, prompts.image_marker)
 
@@ -49,11 +51,11 @@ class ChatModel:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._prompts, self._tokenizer = prompts, prompts.tokenizer
         self._default_variables = config.default_chat_template_kwargs or {}
-        self._call_parser = config.tool_call_parser or ""
+        self._config = config
         self.template = ChatTemplate(checkpoint, config.chat_template)
-        self._plain = self._for_tools = _Form(self.template, prompts, self._call_parser)
+        self._plain = self._for_tools = _Form(self.template, prompts, config)
         if not config.chat_template and (source := checkpoint.chat_templates.get("tool_use")):
-            self._for_tools = _Form(self.template.with_source(source), prompts, self._call_parser)
+            self._for_tools = _Form(self.template.with_source(source), prompts, config)
         self.dialect = choose_dialect(
             self._for_tools.template.source, config.tool_call_parser, config.reasoning_parser
         )
@@ -70,7 +72,7 @@ class ChatModel:
         reasoning = self.dialect.reasoning.name if self.dialect.reasoning else "none"
         shown = ", described in the system prompt"
         if self._for_tools.traits.shows_tools:
-            is_known = self.dialect.calls.signs or self._call_parser
+            is_known = self.dialect.calls.signs or self._config.tool_call_parser
             shown = "" if is_known else ", a guess, since the template's own form is not known"
         return f"tool calls: {self.dialect.calls.name}{shown}; reasoning: {reasoning}"
 
@@ -96,7 +98,7 @@ class ChatModel:
         images = [part.source for turn in turns for part in turn.parts if isinstance(part, Image)]
         form = self._for_tools if conversation.tools else self._plain
         if template:
-            form = _Form(self.template.with_source(template), self._prompts, self._call_parser)
+            form = _Form(self.template.with_source(template), self._prompts, self._config)
         text = self._render(form, conversation, turns, max_characters(max_model_len))
         prompt = self._prompts.of_text(
             text,

@@ -53,6 +53,12 @@ class Truncation:
     tokens: int
     keeps_start: bool = False
 
+    def kept(self, room: int) -> int:
+        if self.tokens < 1 and self.tokens != -1:
+            name = "truncate_prompt_tokens"
+            raise RequestError(f"{name} must be -1 or at least 1, not {self.tokens}", name)
+        return max(room, 1) if self.tokens == -1 else self.tokens
+
 
 @dataclass(frozen=True)
 class Conversation:

@@ -1,51 +1,37 @@
 """The Python interface: load a model, then generate or chat."""
 
 import itertools
-import json
-import os
-import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any
 
-from ritorno.core.config import DEFAULT_MODEL, EngineConfig
 from ritorno.core.errors import RequestError
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
-from ritorno.engine.startup import load_engine
+from ritorno.frontend.adapters import LoRARequest
 from ritorno.frontend.chat_template import given_template
-from ritorno.frontend.checkpoints import checked_checkpoint
-from ritorno.frontend.conversation import Conversation, Message, Tool
+from ritorno.frontend.conversation import Conversation, Message, Tool, Truncation
 from ritorno.frontend.drive import drive
-from ritorno.frontend.outputs import RequestOutput, request_output
+from ritorno.frontend.local_model import GivenPrompt, LocalModel
+from ritorno.frontend.outputs import (
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    request_output,
+)
+from ritorno.frontend.pooling import PoolingModel, PoolingParams, paired
 from ritorno.frontend.reply import Reply, new_replies
 from ritorno.frontend.requests import Prompt
-from ritorno.frontend.text_model import TextModel
 
-GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Lora = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
-_PROMPT_KEYS = {
-    "prompt",
-    "prompt_token_ids",
-    "cache_salt",
-    "multi_modal_data",
-    "mm_processor_kwargs",
-}
-_DEFAULT_MAX_TOKENS = 16
+_POOLED_AT_ONCE = 256
 
 
-class LLM:
+class LLM(LocalModel):
     """A model in this process. `flags` are the command line's, with underscores."""
-
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
-        config = EngineConfig.from_flags(os.fspath(model), **flags)
-        checkpoint = checked_checkpoint(config)
-        self._text = TextModel(config, checkpoint)
-        self._engine = load_engine(config, checkpoint)
-        self._builder = self._text.request_builder(self._engine)
-        self._one_call_at_a_time = threading.Lock()
 
     def generate(
         self,
@@ -53,14 +39,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        lora_request: Lora = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, token ids, or a mapping with "prompt" or
         "prompt_token_ids" and perhaps "cache_salt", "multi_modal_data" and "mm_processor_kwargs".
         `use_tqdm` shows a progress bar."""
-        batch: Any = prompts
-        if isinstance(batch, str | Mapping) or (len(batch) and isinstance(batch[0], Integral)):
-            batch = [batch]
-        return self._run([self._encode(prompt) for prompt in batch], sampling_params, use_tqdm)
+        encoded = [*map(self._encode, _batch_of(prompts))]
+        return self._run(encoded, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -68,6 +53,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = False,
+        lora_request: Lora = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -94,60 +80,116 @@ class LLM:
         ]
         chat, source = self._text.chat, chat_template and given_template(chat_template)
         prompts = [chat.prompt(one, most, template=source) for one in given]
-        return self._run(prompts, sampling_params, use_tqdm, given)
+        return self._run(prompts, sampling_params, lora_request, use_tqdm, given)
 
-    def graph_report(self) -> dict[str, Any]:
-        """What `GET /graphs` gives: the graphs, and how the steps so far have run."""
-        with self._one_call_at_a_time:
-            report: dict[str, Any] = json.loads(json.dumps(asdict(self._engine.graph_report())))
-        return report
+    def embed(
+        self,
+        prompts: GivenPrompt | Sequence[GivenPrompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        prompt_name: str | None = None,
+        use_tqdm: bool = False,
+        lora_request: LoRARequest | str | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Give each text's vector. `prompt_name` picks one of the checkpoint's own prompts."""
+        pooling, most = self._pooling(), self._builder.max_model_len
+        asked = pooling_params or PoolingParams()
+        self._builder.check_dimensions(
+            dimensions := asked.dimensions if dimensions is None else dimensions
+        )
+        texts = [*map(_content_of, _batch_of(prompts))]
+        cut = _truncation(truncate_prompt_tokens)
+        encoded = [
+            prompt  # A few at a time, since the limit on one request's tokens is the server's.
+            for at in range(0, len(texts), _POOLED_AT_ONCE)
+            for prompt in pooling.embedding_prompts(
+                texts[at : at + _POOLED_AT_ONCE], most, cut, prompt_name
+            )
+        ]
+        replies = self._pool(encoded, lora_request, use_tqdm)
+        vectors = (
+            pooling.vectors(replies, dimensions, asked.use_activation).tolist() if replies else []
+        )
+        return [
+            PoolingRequestOutput(
+                str(reply.request.id), EmbeddingOutput(vector), reply.request.prompt
+            )
+            for reply, vector in zip(replies, vectors, strict=True)
+        ]
 
-    def _encode(self, given: GivenPrompt) -> Prompt:
-        fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"prompt": given}
-        if unknown := fields.keys() - _PROMPT_KEYS:
-            raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
-        content = fields.get("prompt_token_ids", fields.get("prompt", ""))
-        images = _images_of(fields.get("multi_modal_data") or {})
-        if isinstance(content, str):
-            most, options = self._builder.max_model_len, fields.get("mm_processor_kwargs")
-            prompt = self._text.prompts.of_text(content, most, images=images, image_options=options)
-        elif images:
-            raise RequestError("a prompt with images must be a text", "prompt")
-        elif hasattr(content, "__len__"):
-            prompt = Prompt(content)
-        else:
-            raise RequestError(f"a prompt cannot be {content!r}", "prompt")
-        salt = fields.get("cache_salt")
-        return replace(prompt, cache_salt=None if salt is None else str(salt))
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        instruction: str | None = None,
+        chat_template: str | None = None,
+        use_tqdm: bool = False,
+        lora_request: LoRARequest | str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Score one query with each document, or each query with its own."""
+        pooling, pairs = self._pooling(), paired(queries, documents)
+        most, cut = self._builder.max_model_len, _truncation(truncate_prompt_tokens)
+        if chat_template:
+            pooling = pooling.with_template(given_template(chat_template))
+        outputs = []
+        for at in range(0, len(pairs), _POOLED_AT_ONCE):
+            some = pairs[at : at + _POOLED_AT_ONCE]
+            prompts = pooling.scoring_prompts(some, most, cut, instruction)
+            replies = self._pool(prompts, lora_request, use_tqdm)
+            for number, score in enumerate(pooling.scores(some, replies)):
+                tokens = replies[number].request.prompt if pooling.task == "score" else []
+                outputs.append(PoolingRequestOutput(str(at + number), ScoringOutput(score), tokens))
+        return outputs
+
+    def _pooling(self) -> PoolingModel:
+        if not self._text.pooling:
+            raise RequestError('the model generates; for its embeddings, give runner="pooling"')
+        return self._text.pooling
+
+    def _pool(
+        self, prompts: Sequence[Prompt], lora: LoRARequest | str | None, show_progress: bool
+    ) -> list[Reply]:
+        replies = self._pooling().replies(prompts, self._builder_for(lora)) if prompts else []
+        self._drive(replies, show_progress)
+        for failure in filter(None, (reply.failure for reply in replies)):
+            raise failure.as_error()
+        return replies
+
+    def _drive(self, replies: Sequence[Reply], show_progress: bool) -> None:
+        with self._one_call_at_a_time, progress_bar("Running", len(replies), show_progress) as tick:
+            drive(self._engine, replies, lambda delta: tick() if delta.finish_reason else None)
 
     def _run(
         self,
         prompts: Sequence[Prompt],
         params: Params,
+        lora: Lora,
         show_progress: bool,
         conversations: Sequence[Conversation] = (),
     ) -> list[RequestOutput]:
         if params is None:
-            params = self._text.params(
-                max_tokens=self._text.default_max_tokens or _DEFAULT_MAX_TOKENS
-            )
+            params = self.get_default_sampling_params()
         if isinstance(params, SamplingParams):
             params = [params] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(params)} SamplingParams")
         groups: list[list[Reply]] = []
         # Parameters that a run of prompts shares are checked and prepared once.
-        for _, run in itertools.groupby(zip(prompts, params, strict=True), lambda one: id(one[1])):
-            own_prompts, (shared, *_) = zip(*run, strict=True)
-            requests = self._builder.build(own_prompts, shared)
+        loras = [lora] * len(prompts) if isinstance(lora, LoRARequest | str | None) else lora
+        if len(loras) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts and {len(loras)} LoRARequests")
+        each = zip(prompts, params, loras, strict=True)
+        for _, run in itertools.groupby(each, lambda one: (id(one[1]), one[2])):
+            own_prompts, (shared, *_), (own_lora, *_) = zip(*run, strict=True)
+            requests = self._builder_for(own_lora).build(own_prompts, shared)
             choices = new_replies(requests, self._text.tokenizer, own_prompts[0].opens_message)
             groups += (choices[at : at + shared.n] for at in range(0, len(choices), shared.n))
-        replies = [reply for group in groups for reply in group]
-        with (
-            self._one_call_at_a_time,
-            progress_bar("Generating", len(replies), show_progress) as tick,
-        ):
-            drive(self._engine, replies, lambda delta: tick() if delta.finish_reason else None)
+        self._drive([reply for group in groups for reply in group], show_progress)
         outputs = []
         for prompt, group, conversation in itertools.zip_longest(prompts, groups, conversations):
             read = self._text.chat.message_of
@@ -158,8 +200,23 @@ class LLM:
         return outputs
 
 
-def _images_of(data: Mapping[str, Any]) -> list[object]:
-    for kind in data.keys() - {"image"}:
-        raise RequestError(f"{kind} is not supported in multi_modal_data, only image", "prompt")
-    images = data.get("image", [])
-    return list(images) if isinstance(images, list | tuple) else [images]
+def _batch_of(prompts: Any) -> Sequence[GivenPrompt]:
+    is_one = isinstance(prompts, str | Mapping) or (
+        len(prompts) and isinstance(prompts[0], Integral)
+    )
+    return [prompts] if is_one else [*prompts]
+
+
+def _content_of(given: GivenPrompt) -> str | Sequence[int]:
+    content: Any = given
+    if isinstance(given, Mapping):
+        if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
+            raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
+        content = given.get("prompt_token_ids", given.get("prompt", ""))
+    if not hasattr(content, "__len__"):
+        raise RequestError(f"a prompt cannot be {content!r}", "prompt")
+    return content if isinstance(content, str) else [*content]
+
+
+def _truncation(tokens: int | None) -> Truncation | None:
+    return None if tokens is None else Truncation(tokens, keeps_start=True)

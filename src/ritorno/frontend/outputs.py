@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from ritorno.core.messages import FinishReason, TokenLogprobs
 from ritorno.frontend.events import AssistantMessage
 from ritorno.frontend.reply import Reply
 from ritorno.frontend.tokenizer import Tokenizer
+
+Output = TypeVar("Output")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def request_output(
             CompletionOutput(
                 index=index,
                 text=whole.text,
-                token_ids=whole.tokens,
+                token_ids=[*whole.tokens],
                 cumulative_logprob=total if wants_logprobs else None,
                 logprobs=logprobs if wants_logprobs else None,
                 finish_reason=whole.finish_reason,
@@ -94,3 +97,21 @@ def request_output(
     return RequestOutput(
         str(request.id), prompt, request.prompt, prompt_logprobs, outputs, first.cached_tokens
     )
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[Output]):
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    finished: bool = True

@@ -1,6 +1,7 @@
 """Turns a text, and any images, into a prompt's tokens."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
@@ -65,17 +66,8 @@ class Prompts:
     ) -> Prompt:
         """A prompt that is far too long is refused before it is all tokenized. If the caller
         `only_counts` its tokens, or will cut them, it may be longer than the context."""
-        if len(text) > (characters := max_characters(max_model_len)):
-            problem = f"prompt has {len(text):,} characters; the limit is {characters:,} when"
-            raise context_error(f"{problem} --max-model-len is {max_model_len:,}", max_model_len)
-        most = max(max_model_len, MAX_COUNTED_TOKENS * only_counts)
-
-        def check(rest: str, other_tokens: int = 0) -> None:
-            if self.tokenizer.surely_exceeds(rest, most - other_tokens):
-                context = f"--max-model-len is {max_model_len:,}"
-                limit = context if most == max_model_len else "that is the most that are counted"
-                raise context_error(f"prompt has over {most:,} tokens; {limit}", max_model_len)
-
+        self._refuse_characters(text, max_model_len)
+        check = partial(self._refuse_tokens, max_model_len, only_counts)
         if cache and not images and not add_special_tokens:
             require_unicode(text)
             return Prompt(cache.encode(text, cache_salt, check), text, cache_salt=cache_salt)
@@ -89,6 +81,24 @@ class Prompts:
             text, images, image_options or {}, add_special_tokens, max_model_len
         )
         return Prompt(tokens, text, items, cache_salt)
+
+    def refuse_far_too_long(self, text: str, max_model_len: int, only_counts: bool) -> None:
+        self._refuse_characters(text, max_model_len)
+        self._refuse_tokens(max_model_len, only_counts, text)
+
+    def _refuse_characters(self, text: str, max_model_len: int) -> None:
+        if len(text) > (characters := max_characters(max_model_len)):
+            problem = f"prompt has {len(text):,} characters; the limit is {characters:,} when"
+            raise context_error(f"{problem} --max-model-len is {max_model_len:,}", max_model_len)
+
+    def _refuse_tokens(
+        self, max_model_len: int, only_counts: bool, text: str, other_tokens: int = 0
+    ) -> None:
+        most = max(max_model_len, MAX_COUNTED_TOKENS * only_counts)
+        if self.tokenizer.surely_exceeds(text, most - other_tokens):
+            context = f"--max-model-len is {max_model_len:,}"
+            limit = context if most == max_model_len else "that is the most that are counted"
+            raise context_error(f"prompt has over {most:,} tokens; {limit}", max_model_len)
 
     def filling_in(self, prefix: str, suffix: str) -> str:
         """The text of a prompt whose reply goes between the two."""

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ritorno.core.messages import EngineRequest, Failure, FinishReason, TokenEvent, TokenLogprobs
 from ritorno.frontend.events import Event, joined
@@ -66,6 +67,8 @@ class Reply:
         self.cached_tokens = self.draft_tokens = self.accepted_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.tokens: list[int] = []
+        self.vector: Any = None
+        """What a model that pools gives in place of tokens."""
         self.finish_reason: FinishReason | None = None
         self.failure: Failure | None = None
         self._first_choice = first_choice
@@ -88,6 +91,7 @@ class Reply:
         if not self.tokens:
             self.cached_tokens = event.cached_tokens
             self.prompt_logprobs = (self._first_choice or event).prompt_logprobs
+        self.vector = event.vector
         self.draft_tokens, self.accepted_tokens = event.draft_tokens, event.accepted_tokens
         tokens = [] if event.token is None else [event.token]
         logprobs = [event.logprobs] if event.logprobs else []
@@ -132,7 +136,7 @@ class Reply:
 
     def _decode(self, event: TokenEvent) -> str:
         params, token = self.request.params, event.token
-        hidden = self.hides(token)
+        hidden = self.hides(token) or not params.detokenize
         if token is not None and hidden and params.stop:
             name = self._tokenizer.token_text(token)
             if self._stops.any_holds(name) and not (self._reader and self._reader.is_reasoning):

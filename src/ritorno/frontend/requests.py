@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters against the engine's limits, so that the engine need not."""
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -9,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
-from ritorno.core.messages import EngineRequest, Guide, ImageItem
-from ritorno.core.request_limits import MAX_SALT_CHARACTERS, require_at_most
+from ritorno.core.messages import Adapter, EngineRequest, Guide, ImageItem
+from ritorno.core.request_limits import MAX_SALT_CHARACTERS, MAX_TOP_LOGPROBS, require_at_most
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.frontend.conversation import Truncation
 from ritorno.frontend.dialects.reasoning import Start
@@ -33,20 +34,18 @@ class Prompt:
     """The markup that the reply must have, in Lark."""
     rewrite_positions: tuple[int, ...] = ()
     rewrite_tokens: frozenset[int] = frozenset()
-    """As in EngineRequest."""
+    second_text: int | None = None
+    unpooled_tokens: int = 0
+    """These four are as in EngineRequest."""
 
     def truncated(self, truncation: Truncation | None, room: int) -> "Prompt":
         """`room` is what the context leaves beside the reply."""
         if truncation is None:
             return self
-        name = "truncate_prompt_tokens"
-        if truncation.tokens < 1 and truncation.tokens != -1:
-            raise RequestError(f"{name} must be -1 or at least 1, not {truncation.tokens}", name)
-        kept = max(room, 1) if truncation.tokens == -1 else truncation.tokens
-        if len(self.tokens) <= kept:
+        if len(self.tokens) <= (kept := truncation.kept(room)):
             return self
         if self.images:
-            raise RequestError("a prompt with images cannot be truncated", name)
+            raise RequestError("a prompt with images cannot be truncated", "truncate_prompt_tokens")
         if truncation.keeps_start:
             return dataclasses.replace(self, tokens=self.tokens[:kept], text=None)
         return dataclasses.replace(self, tokens=self.tokens[-kept:])
@@ -66,20 +65,68 @@ class RequestBuilder:
         eos_tokens: Collection[int],
         seed: int | None,
         guide_maker: GuideMaker | None = None,
+        max_logprobs: int = MAX_TOP_LOGPROBS,
     ) -> None:
-        self._guide_maker = guide_maker
+        self._guide_maker, self._max_logprobs = guide_maker, max_logprobs
         self.max_model_len = limits.max_model_len
         self._vocab_size = vocab_size
         self._eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
+        self._vector_size = limits.vector_size
+        self._adapter: Adapter | None = None
+
+    def with_adapter(self, adapter: Adapter | None) -> "RequestBuilder":
+        """It shares this one's request ids and seeds."""
+        builder = copy.copy(self)
+        builder._adapter = adapter
+        return builder
+
+    def build_pooling(self, prompts: Sequence[Prompt], priority: int = 0) -> list[EngineRequest]:
+        """A request for each prompt's vector."""
+        params, requests = SamplingParams(priority=priority), []
+        for number, prompt in enumerate(prompts):
+            if not (count := len(prompt.tokens)):
+                raise RequestError(f"text {number} is empty", "input")
+            if count > self.max_model_len:
+                raise context_error(
+                    f"text {number} has {count:,} tokens; --max-model-len is "
+                    f"{self.max_model_len:,}; truncate_prompt_tokens -1 cuts it",
+                    self.max_model_len,
+                    "input",
+                )
+            requests.append(
+                EngineRequest(
+                    next(self._ids),
+                    self._tokens(prompt),
+                    params,
+                    max_tokens=1,
+                    stop_tokens=frozenset(),
+                    noise_key=0,
+                    adapter=self._adapter,
+                    second_text=prompt.second_text,
+                    unpooled_tokens=prompt.unpooled_tokens,
+                )
+            )
+        return requests
+
+    def check_dimensions(self, dimensions: int | None) -> None:
+        if dimensions is not None and not 1 <= dimensions <= (self._vector_size or 0):
+            message = f"dimensions must be from 1 to {self._vector_size}, not {dimensions}"
+            raise RequestError(message, "dimensions")
 
     def build(
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams, must_fit: bool = False
     ) -> list[EngineRequest]:
         """A request for each choice of each prompt. A `max_tokens` that overruns the context is
         refused if `must_fit`, and otherwise cut to it."""
+        if self._vector_size is not None:
+            raise RequestError("the model gives embeddings or scores, and cannot generate", "model")
         params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name) or 0) > self._max_logprobs:
+                message = f"{name} is {count}; --max-logprobs is {self._max_logprobs}"
+                raise RequestError(message, name)
         checked = [
             (prompt, self._max_tokens(len(prompt.tokens), params, must_fit), self._tokens(prompt))
             for prompt in ([prompts] if isinstance(prompts, Prompt) else prompts)
@@ -109,6 +156,7 @@ class RequestBuilder:
                     cache_salt=prompt.cache_salt,
                     images=prompt.images,
                     guide=make_guide(prompt),
+                    adapter=self._adapter,
                     rewrite_positions=prompt.rewrite_positions,
                     rewrite_tokens=prompt.rewrite_tokens,
                 )

@@ -23,8 +23,11 @@ def _tool(name: str) -> dict[str, Any]:
 class TemplateTraits:
     """Each trait is found when it is first needed."""
 
-    def __init__(self, template: ChatTemplate, prefers_parts: bool) -> None:
+    def __init__(
+        self, template: ChatTemplate, prefers_parts: bool, content_format: str = "auto"
+    ) -> None:
         self._template, self._prefers_parts = template, prefers_parts
+        self._content_format = content_format
 
     @cached_property
     def takes_parts(self) -> bool:
@@ -35,6 +38,8 @@ class TemplateTraits:
             text = self._rendered([{"role": "user", "content": content}])
             return _MARK in text and f"'{_MARK}'" not in text
 
+        if self._content_format != "auto":
+            return self._content_format == "openai"
         if shows([{"type": "text", "text": _MARK}]):
             return self._prefers_parts or not shows(_MARK)
         return self._prefers_parts and not shows(_MARK)

@@ -1,18 +1,24 @@
 """The user's side of a checkpoint: its tokenizer, chat template, images and sampling defaults."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.locate import Hub, locate_tokenizer
 from ritorno.core.config import EngineConfig
-from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.core.errors import CheckpointError, ConfigError, RequestError
+from ritorno.core.fields import read_json_object, refuse_unknown
 from ritorno.core.request_limits import MAX_STOP_TOKENS
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
 from ritorno.frontend.chat_model import ChatModel
 from ritorno.frontend.guides import Guides
+from ritorno.frontend.pooling import PoolingModel
 from ritorno.frontend.prompts import Prompts
 from ritorno.frontend.requests import RequestBuilder
 from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.models.registry import pooling_of
 
 # The keys of generation_config.json that are defaults, with their names in SamplingParams.
 _DEFAULTED = {
@@ -30,18 +36,24 @@ _DEFAULTED = {
 
 class TextModel:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
+        texts = checkpoint
+        if config.tokenizer or config.tokenizer_revision:
+            hub = Hub.of(config, config.tokenizer_revision)
+            texts = locate_tokenizer(config.tokenizer or config.model, hub)
+        self.tokenizer = Tokenizer(texts)
         self.prompts = Prompts(config, checkpoint, self.tokenizer)
-        self.chat = ChatModel(config, checkpoint, self.prompts)
+        self.chat = ChatModel(config, texts, self.prompts)
+        pooling = pooling_of(config, checkpoint)
+        self.pooling = PoolingModel(pooling, self.prompts, self.chat.template) if pooling else None
         self._seed, self._always_reasons = config.seed, config.reasoning_parser is not None
         generation = checkpoint.generation_defaults
-        self._defaults = {
-            name: generation.values[key] for key, name in _DEFAULTED.items() if generation.has(key)
-        }
+        self._defaults, self._max_logprobs = _defaults(config, checkpoint), config.max_logprobs
         try:
             self.params()
         except RequestError as problem:
-            raise CheckpointError(f"in generation_config.json, {problem}") from None
+            raise CheckpointError(
+                f"in generation_config.json or its overrides, {problem}"
+            ) from None
 
         eos = generation.token_ids("eos_token_id")
         model = checkpoint.config
@@ -61,7 +73,12 @@ class TextModel:
             self.tokenizer, engine.vocab_size, eos_tokens, self.chat.thinking, self._always_reasons
         )
         return RequestBuilder(
-            engine.limits, engine.vocab_size, eos_tokens, self._seed, guides.maker
+            engine.limits,
+            engine.vocab_size,
+            eos_tokens,
+            self._seed,
+            guides.maker,
+            self._max_logprobs,
         )
 
     def tokenizer_info(self) -> dict[str, Any]:
@@ -80,3 +97,16 @@ class TextModel:
         if "max_tokens" not in chosen and "min_tokens" in chosen and self.default_max_tokens:
             values["max_tokens"] = max(self.default_max_tokens, chosen["min_tokens"])
         return SamplingParams(**values)
+
+
+def _defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    values: Mapping[str, Any] = {}
+    if config.generation_config == "auto":
+        values = checkpoint.generation_defaults.values
+    elif config.generation_config != "vllm":
+        file = Path(config.generation_config).expanduser() / "generation_config.json"
+        values = read_json_object(file, ConfigError)
+    overrides = config.override_generation_config or {}
+    refuse_unknown(overrides, _DEFAULTED, "key of --override-generation-config")
+    values = {**values, **overrides}
+    return {name: values[key] for key, name in _DEFAULTED.items() if values.get(key) is not None}

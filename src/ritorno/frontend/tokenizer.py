@@ -96,6 +96,26 @@ class Tokenizer:
         """With no special tokens added."""
         return [self.encode(text, add_special_tokens=False) for text in texts]
 
+    def encode_together(
+        self, texts: Sequence[str], adds_special: bool, most: int | None, keeps_start: bool
+    ) -> tuple[list[int], list[int]]:
+        """The ids and the token types of a text or a pair. To keep within `most`, the longer text
+        gives way first, and the special tokens stay."""
+        with _LONG_TEXTS if sum(map(len, texts)) > _PIECE_CHARACTERS else contextlib.nullcontext():
+            parts = [self._encoding(text, 0, len(text), False) for text in texts]
+        if most is not None:
+            added = self._tokenizer.num_special_tokens_to_add(len(parts) > 1) * adds_special
+            if (room := most - added) < len(parts):
+                name = "truncate_prompt_tokens"
+                raise RequestError(f"{name} leaves no room beside {added} special tokens", name)
+            for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+                part.truncate(room // left, direction="right" if keeps_start else "left")
+                room -= len(part)
+        whole = self._tokenizer.post_process(
+            parts[0], parts[1] if parts[1:] else None, adds_special
+        )
+        return whole.ids, whole.type_ids
+
     def split_at_added(self, text: str) -> list[str | int]:
         """Give the ids of a text's added tokens, and the texts between them."""
         ids, pattern = self._added_ids

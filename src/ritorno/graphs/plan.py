@@ -52,11 +52,13 @@ class StepLimits:
     draft_tokens: int = 0
     encoder_budgets: tuple[int, ...] = ()
     has_drafter: bool = False
+    decodes: bool = True
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
         drafter = (Kind.DRAFT,) * self.has_drafter
-        return TARGET_KINDS + drafter + (Kind.ENCODER,) * bool(self.encoder_budgets)
+        target = TARGET_KINDS if self.decodes else (Kind.MIXED,)
+        return target + drafter + (Kind.ENCODER,) * bool(self.encoder_budgets)
 
     def smallest(self, kind: Kind) -> int:
         return self.encoder_budgets[0] if kind is Kind.ENCODER else 1
@@ -116,10 +118,12 @@ def make_plan(config: GraphConfig, limits: StepLimits, support: Support) -> Capt
     if limits.encoder_budgets and config.encoder_graphs is False:
         without_graphs[Kind.ENCODER] = Fallback.DISABLED
 
+    # A model that pools has little but large steps.
+    ceiling = DEFAULT_MAX_SIZE if limits.decodes else limits.max_tokens
     sizes = {
         kind: limits.encoder_budgets
         if kind is Kind.ENCODER
-        else capture_sizes(config, limits.largest(kind))
+        else capture_sizes(config, limits.largest(kind), ceiling)
         for kind in limits.kinds
         if kind not in without_graphs
     }
@@ -141,9 +145,11 @@ def allowed_mode(wanted: GraphMode, limits: StepLimits, support: Support) -> Gra
     return wanted
 
 
-def capture_sizes(config: GraphConfig, largest_step: int) -> tuple[int, ...]:
+def capture_sizes(
+    config: GraphConfig, largest_step: int, usual_ceiling: int = DEFAULT_MAX_SIZE
+) -> tuple[int, ...]:
     """The candidates below the cap, then the cap itself, so that the largest step replays too."""
-    ceiling = config.max_capture_size or max(config.capture_sizes or [DEFAULT_MAX_SIZE])
+    ceiling = config.max_capture_size or max(config.capture_sizes or [usual_ceiling])
     cap = min(ceiling, largest_step)
     candidates = sorted(set(config.capture_sizes)) if config.capture_sizes else _default_sizes()
     return (*itertools.takewhile(lambda size: size < cap, candidates), cap)

@@ -18,6 +18,8 @@ class Blueprint:
     """As the user gave it."""
     vocab_size: int | None = None
     """For a drafter: the target's, to which its embedding is padded or cut."""
+    needs_logits: bool = True
+    """False for a model that only pools, whose checkpoint may have no LM head."""
     caches: list[KvSpec] = field(default_factory=list)
     """A shared cache is not listed, since it takes no memory."""
     pooled: list[PooledSpec] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the runner needs of a model, with the two ends that every family has."""
+"""What the runner needs of a model, with the two ends that every language model has."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -6,19 +6,39 @@ from dataclasses import replace
 from ritorno.backends.buffers import Buffer
 from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec
+from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
+from ritorno.layers.linear import Layer
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.vision import VisionEncoder
 
 
-class LanguageModel(ABC):
+class Model(ABC):
+    hidden_size: int
+    vocab_size: int
+    saved_vocab_size: int
+    max_positions: int
+    has_position_table = False
+    """With one, no context can be longer than `max_positions`."""
+    position_axes = 1
+    is_bidirectional = False
+    token_types = 0
     encoder: VisionEncoder | None = None
     image_stand_in: int | None = None
     """The token that an image's positions count as, if it is not the prompt's own."""
 
+    @abstractmethod
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        """Compute every token's final hidden state. A pass drops the rows that nobody reads."""
+
+    def classifier(self, weights: Weights) -> list[Layer]:
+        """The layers from a pooled state to one logit, unless they are the usual single matrix."""
+        return []
+
+
+class LanguageModel(Model):
     def __init__(
         self, config: DecoderConfig, blueprint: Blueprint, embedding: str, rope: Rope | None
     ) -> None:
@@ -31,13 +51,11 @@ class LanguageModel(ABC):
         # A fine-tune may say that they are tied, and still have trained a head of its own.
         if config.tie_word_embeddings and not weights.differ(table, head):
             head = table
+        self.head_tensor = head
+        head = head if blueprint.needs_logits else table
         with weights.at_least_8_bits():
             self._embedding = weights.matrix(MatrixSpec((table,), is_table=True, is_embedding=True))
             self._lm_head = weights.matrix(MatrixSpec((head,), is_table=True))
-
-    @abstractmethod
-    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        """Compute every token's final hidden state. A pass drops the rows that nobody reads."""
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
         return ops.linear(hidden, self._lm_head)

@@ -1,12 +1,15 @@
 """Linear layers: weights from the checkpoint, and the op that uses them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ritorno.backends.buffers import Buffer, DType, Matrix
 from ritorno.backends.ops import Ops
+from ritorno.checkpoint.lora import AdapterSite
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
+
+Layer = Callable[[Ops, Buffer], Buffer]
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,15 @@ class Linear:
     rest: "Linear | None" = None
     """It gives the later outputs, if their weights are in another format."""
     gated: bool = False
+    site: AdapterSite | None = None
 
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:
-        own = ops.linear(source, self.weight, self.bias)
+        bias, slots = self.bias, ops.adapter_slots
+        if self.site and slots and slots.rows == source.rows:
+            # As a bias for each row, an adapter's share leaves the product and its fusions alone.
+            bias = ops.low_rank(source, self.site.slots, self.weight.stored_rows, bias)
+            self.site.is_applied = True
+        own = ops.linear(source, self.weight, bias)
         return ops.concatenate(own, self.rest(ops, source)) if self.rest else own
 
 
@@ -42,9 +51,13 @@ def linear_of(
     count, *others = weights.alike(matrices)
     matrix = weights.matrix(MatrixSpec(tuple(matrices[:count]), gated and not others))
     rest = linear_of(weights, matrices[count:], biases[count:]) if others else None
-    return Linear(matrix, weights.vector(*biases[:count]) if biases else None, rest, gated)
+    bias = weights.vector(*biases[:count]) if biases else None
+    return Linear(matrix, bias, rest, gated, weights.adapter_site(matrices[:count]))
 
 
-def exact_linear(weights: Weights, *matrices: Tensor, dtype: DType | None = None) -> Linear:
+def exact_linear(
+    weights: Weights, *matrices: Tensor, dtype: DType | None = None, takes_adapters: bool = False
+) -> Linear:
     """Make one that is never quantized, since it is small and decides much."""
-    return Linear(weights.matrix(MatrixSpec(matrices, is_exact=True, dtype=dtype)))
+    matrix = weights.matrix(MatrixSpec(matrices, is_exact=True, dtype=dtype))
+    return Linear(matrix, site=weights.adapter_site(matrices) if takes_adapters else None)

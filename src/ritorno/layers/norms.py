@@ -27,9 +27,15 @@ class RmsNorm:
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, name: str, size: int, epsilon: float) -> None:
+    def __init__(
+        self, weights: Weights, name: str, size: int, epsilon: float, bias: bool = True
+    ) -> None:
         self._weight = weights.vector(Tensor(f"{name}.weight", (size,)))
-        self._bias = weights.vector(Tensor(f"{name}.bias", (size,)))
+        self._bias = (
+            weights.vector(Tensor(f"{name}.bias", (size,)))
+            if bias
+            else weights.constant([0] * size)
+        )
         self._epsilon = epsilon
 
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:

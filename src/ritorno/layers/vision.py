@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Annotated, Protocol
@@ -15,11 +15,11 @@ from ritorno.checkpoint.model_config import Config, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.core.errors import CheckpointError
+from ritorno.layers.linear import Layer as Layer
 from ritorno.layers.linear import Linear
 from ritorno.layers.mlp import Mlp
 
 PatchSide = Annotated[int, Meta(ge=1, le=64)]
-Layer = Callable[[Ops, Buffer], Buffer]
 Colour = tuple[float, float, float]
 
 HALF = (0.5, 0.5, 0.5)

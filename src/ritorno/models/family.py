@@ -8,7 +8,7 @@ from ritorno.checkpoint.model_config import Config, ModelConfig
 from ritorno.checkpoint.weights import Renames
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.image_specs import ImageSpec
-from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.language_model import LanguageModel, Model
 
 C = TypeVar("C", bound=Config)
 
@@ -16,7 +16,7 @@ C = TypeVar("C", bound=Config)
 @dataclass(frozen=True)
 class Family(Generic[C]):
     config: type[C]
-    model: Callable[[C, Blueprint], LanguageModel]
+    model: Callable[[C, Blueprint], Model]
     mtp_head: Callable[[C, Blueprint], LanguageModel] | None = None
     """At each position it reads that token and the hidden state before it, so it starts at 1."""
     images: Callable[[C, ModelConfig], ImageSpec | None] | None = None

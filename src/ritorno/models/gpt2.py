@@ -81,6 +81,7 @@ class Gpt2(LanguageModel):
     def __init__(self, config: Gpt2Config, blueprint: Blueprint) -> None:
         super().__init__(config, blueprint, "transformer.wte", rope=None)
         weights, hidden = blueprint.weights, self.hidden_size
+        self.has_position_table = True
         positions = Tensor("transformer.wpe.weight", (self.max_positions, hidden))
         self._positions = exact_linear(weights, positions).weight
         self._layers = [

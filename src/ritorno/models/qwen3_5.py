@@ -150,7 +150,8 @@ class GatedDeltaNet:
         shape = DeltaShape(config.linear_num_key_heads, heads, *sizes, blueprint.draft_tokens)
         self._widths = channels, inner = sum(shape.input_widths), shape.input_widths[-1]
         qkvz, ba = config.delta_inputs(name, shape)
-        self._qkvz, self._ba = linear_of(weights, qkvz), exact_linear(weights, *ba)
+        self._qkvz = linear_of(weights, qkvz)
+        self._ba = exact_linear(weights, *ba, takes_adapters=True)
         self._conv = CausalConv(
             blueprint, f"{name}.conv1d", channels, config.linear_conv_kernel_dim
         )

@@ -4,11 +4,21 @@ import pkgutil
 from typing import Any
 
 from ritorno.backends.buffers import DType
+from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.checkpoint.pooling import Pooling, read_pooling
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError
 from ritorno.models.family import Family
 
-_GENERATORS = ("CausalLM", "ForConditionalGeneration", "LMHeadModel")
+_HEADS = (
+    "CausalLM",
+    "ForConditionalGeneration",
+    "ForMaskedLM",
+    "ForPreTraining",
+    "ForSequenceClassification",
+    "Model",
+)
 
 # Each is a module of this package and a name in it. Only the one that is used is imported.
 FAMILIES = {
@@ -58,19 +68,33 @@ FAMILIES = {
     "qwen4_text": "qwen4:DENSE",
     "zamba2": "zamba2:FAMILY",
 }
+ENCODERS = {
+    "bert": "bert:BERT",
+    "modernbert": "modernbert:FAMILY",
+    "mpnet": "bert:MPNET",
+    "roberta": "bert:ROBERTA",
+    "xlm-roberta": "bert:ROBERTA",
+}
 
 
 def family_of(config: ModelConfig) -> Family[Any]:
     model_type = config.get("model_type", str)
     architectures = config.get("architectures", list[str], [])
-    if model_type not in FAMILIES or not all(name.endswith(_GENERATORS) for name in architectures):
+    place = FAMILIES.get(model_type) or ENCODERS.get(model_type)
+    if not place or not all(name.endswith(_HEADS) for name in architectures):
         raise CheckpointError(
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type}) "
-            f"is not supported, only causal language models of the types {', '.join(FAMILIES)}"
+            f"is not supported, only causal language models of the types {', '.join(FAMILIES)}, "
+            f"and encoders of the types {', '.join(ENCODERS)}"
         )
-    family: Family[Any] = pkgutil.resolve_name(f"{__package__}.{FAMILIES[model_type]}")
+    family: Family[Any] = pkgutil.resolve_name(f"{__package__}.{place}")
     return family
 
 
 def dtype_of(config: ModelConfig, requested: str) -> DType:
     return config.dtype(requested, family_of(config).unstated_dtype)
+
+
+def pooling_of(config: EngineConfig, checkpoint: Checkpoint) -> Pooling | None:
+    """None for a model that is to generate."""
+    return read_pooling(config, checkpoint, checkpoint.config.get("model_type", str) in ENCODERS)

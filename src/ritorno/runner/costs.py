@@ -56,4 +56,6 @@ class Costs:
                 f"{limits.max_num_seqs} recurrent states and {limits.state_snapshots} snapshots "
                 f"of {self.state_bytes / 1e6:.1f} MB"
             )
+        if limits.adapter_slots:
+            parts.append(f"{limits.adapter_slots} adapter slots")
         return ", ".join([*parts, f"context of {limits.max_model_len}"])

@@ -46,7 +46,7 @@ def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, 
     chunks = random_chunks(key.kind, tokens, limits, network.model.vocab_size, slots)
     runner.load(chunks, network)
     targets = network.context_rows(chunks)
-    longest = max(buffer.columns + len(rows) for buffer, rows in targets)
+    longest = max(buffer.columns + len(rows) for buffer, rows in targets) if targets else 0
     noise = np.random.default_rng(tokens).standard_normal(longest, np.float32)
     for buffer, rows in targets:
         values: HostArray = noise.view(np.uint32) >> 16 if buffer.dtype is DType.BFLOAT16 else noise

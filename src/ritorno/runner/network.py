@@ -12,12 +12,14 @@ from ritorno.core.step import Chunk
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint
 from ritorno.layers.step_inputs import StepInputs
+from ritorno.runner.components.adapters import Adapters
 from ritorno.runner.components.component import BuiltModel, Component, Role, Rows, Shared
 from ritorno.runner.components.heads import Head
 from ritorno.runner.components.images import GridPositions, ImageEmbeddings, LaterImageTokens
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.components.mtp import HiddenStateReader, HiddenStateWriter
 from ritorno.runner.components.pooled_caches import PooledCaches
+from ritorno.runner.components.pooling import WholeTexts
 from ritorno.runner.components.states import RecurrentStates
 from ritorno.runner.step_buffer import Padding, Section, StepBuffer
 from ritorno.runner.step_layout import StepLayout
@@ -29,6 +31,8 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         KvCaches: built.blueprint.caches,
         PooledCaches: built.blueprint.pooled,
         RecurrentStates: built.blueprint.states,
+        Adapters: built.role is Role.TARGET and built.blueprint.weights.adapter_sites,
+        WholeTexts: built.model.is_bidirectional,
         ImageEmbeddings: built.model.encoder,
         LaterImageTokens: built.model.encoder and built.model.encoder.shape.is_seen_whole,
         GridPositions: built.model.position_axes > 1,

@@ -6,7 +6,9 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
-from ritorno.backends.interface import Backend, HostArray
+import numpy as np
+
+from ritorno.backends.interface import Backend, HostArray, as_float32
 from ritorno.backends.sampling import decode_logprobs, decode_tokens, not_finite_rows
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.step import Chunk, Step, StepResult
@@ -16,6 +18,7 @@ from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
 from ritorno.runner.components.component import BuiltModel, Role, Shared
 from ritorno.runner.components.heads import SamplingHead
+from ritorno.runner.components.pooling import PoolingHead
 from ritorno.runner.costs import Costs
 from ritorno.runner.draft_passes import draft_passes
 from ritorno.runner.images import ImageRunner
@@ -69,9 +72,11 @@ class Runner:
         if target.model.encoder and limits.images:
             self.images = ImageRunner(backend, target.model.encoder, limits.images, passes)
             shared.image_cache = self.images.cache
-        self._head = SamplingHead(shared, target)
+        self._head = (PoolingHead if target.pooler else SamplingHead)(shared, target)
         self.target = Network(shared, target, components_of(target, drafter), self._head, passes)
-        self.recorders = recorders = dict.fromkeys(TARGET_KINDS, self.target.recorder)
+        self.recorders = recorders = dict.fromkeys(
+            [Kind.MIXED] if target.pooler else TARGET_KINDS, self.target.recorder
+        )
         self.drafter: Network | None = None
         if drafter:
             head = SamplingHead(shared, drafter)
@@ -93,6 +98,7 @@ class Runner:
             limits.draft_tokens,
             encoder_budgets=limits.images.budgets if limits.images else (),
             has_drafter=bool(self.drafter),
+            decodes=limits.vector_size is None,
         )
         self.executor = GraphExecutor(
             self.recorders,
@@ -113,6 +119,9 @@ class Runner:
         self._tables.update(chunks)
         if self.images:
             mismatches += self.images.encode(step.encodings, self.executor)
+        if isinstance(self._head, PoolingHead):
+            mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
+            return functools.partial(self._pooled, self.target.read_results(chunks), mismatches)
         drafted = []
         if self.drafter:
             # Its samples land in the token history, where the next pass and the target find them.
@@ -132,11 +141,10 @@ class Runner:
                 entry: decode_logprobs(entries[entry], min(count, vocab_size), named)
                 for entry, count, named in listed
             }
-            state_lost = any(mismatch and mismatch.wrote_outside for mismatch in mismatches)
             return StepResult(
                 decode_tokens(entries),
                 logprobs,
-                state_lost,
+                _is_state_lost(mismatches),
                 sampled_drafts(),
                 not_finite_rows(entries),
                 unmasked_drafts,
@@ -148,12 +156,22 @@ class Runner:
         self._tables.update(chunks)
         network.load(chunks)
 
+    def _pooled(
+        self, read: Callable[[], HostArray], mismatches: Sequence[Mismatch | None]
+    ) -> StepResult:
+        vectors = as_float32(read(), self.backend.activation_dtype)
+        not_finite = np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()
+        return StepResult(
+            [], {}, _is_state_lost(mismatches), not_finite=not_finite, vectors=vectors
+        )
+
     def _load_masks(
         self, chunks: Sequence[Chunk], masks: Mapping[int, Sequence[bytes]]
     ) -> set[int]:
         """Return the rows that lack the masks after their drafts, which cannot be accepted."""
         guided = {chunk.row: chunk.drafts + 1 for chunk in chunks if chunk.row in masks}
         unmasked = {row for row, count in guided.items() if len(masks[row]) < count}
+        assert isinstance(self._head, SamplingHead)
         self._head.load_masks(
             {
                 row: [masks[row][0]] * count if row in unmasked else masks[row][:count]
@@ -190,6 +208,10 @@ class Runner:
             self.load(
                 warm_up_chunks(key, self.limits, self._tables.spare_row), self.network(key.kind)
             )
+
+
+def _is_state_lost(mismatches: Sequence[Mismatch | None]) -> bool:
+    return any(mismatch and mismatch.wrote_outside for mismatch in mismatches)
 
 
 def _drafts_by_row(

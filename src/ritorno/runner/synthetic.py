@@ -62,7 +62,7 @@ def random_chunks(
         new_blocks = tuple(NewBlocks(window, 0, blocks) for window in limits.windows)
         logit_count = count if scores_prompt or drafts else 1
         logits = range(end - min(logit_count, limits.logit_rows(tokens) - sequences + 1), end)
-        admission = Admission(request, tuple(history))
+        admission = Admission(request, tuple(history), index % (limits.adapter_slots + 1))
         chunk = Chunk(row, start, end, kind is Kind.MIXED, logits, new_blocks, admission)
         if state_slots:
             accepted = rng.randint(0, limits.draft_tokens) if kind is Kind.DECODE else 0

@@ -79,11 +79,12 @@ class RequestTables:
             if params.wants_logprobs or params.prompt_logprobs is not None:
                 self.rows_with_logprobs.add(row)
             write(self.history, np.array(admission.tokens, np.int32), row)
-            write(self.settings, encode_settings(request, self._vocab_size), row)
+            if self._limits.vector_size is None:
+                write(self.settings, encode_settings(request, self._vocab_size), row)
         if chunk.draft_tokens:
             drafts = np.array(chunk.draft_tokens, np.int32)
             write(self.history, drafts, row, chunk.end - chunk.drafts)
-        for window, first, blocks in chunk.new_blocks:
+        for window, first, blocks in () if self._limits.takes_whole_texts else chunk.new_blocks:
             self._block_counts[row] = end = first + len(blocks)
             entries = self._host_tables[window][row, first:end]
             entries[:] = blocks

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, Failure, FinishReason, Guide, TokenEvent
 from ritorno.core.step import Admission, Chunk, Encoding, StateMove, Step, StepResult
+from ritorno.scheduler.adapter_slots import AdapterSlots
 from ritorno.scheduler.allocators import HeldBlocks
 from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.fairness import FairQueue, SequenceGroup
@@ -69,6 +70,7 @@ class Scheduler:
         self.waiting = FairQueue(limits.max_num_batched_tokens)
         self.states = None if limits.state_snapshots is None else StatePlanner(limits)
         self.images = ImageCache(limits.images) if limits.images else None
+        self._adapters = AdapterSlots(limits.adapter_slots)
         self.awaited_guides: dict[Guide, Sequence] = {}
         """The guides whose next mask has yet to come."""
         self._free_rows = list(reversed(range(limits.max_num_seqs)))
@@ -111,6 +113,7 @@ class Scheduler:
             self.states.begin_step()
         if self.images:
             self.images.begin_step()
+        self._adapters.begin_step()
         self.kv.slide_windows(self.running)
         decoding = self.waiting.decode_turns([one for one in self.running if one.can_decode()])
         block_size = self._limits.block_size
@@ -221,7 +224,9 @@ class Scheduler:
         return share - left
 
     def _chunk_end(self, sequence: Sequence, share: int) -> int:
-        start = sequence.computed
+        if self._limits.takes_whole_texts:
+            return sequence.length
+        start, share = sequence.computed, min(share, self._limits.chunk_tokens or share)
         end = self.states.furthest_end(sequence) if self.states else sequence.length
         last_scored = sequence.next_logit + self._scored_tokens_left
         end = min(end, start + share, last_scored + 1, self.kv.furthest_end(sequence))
@@ -262,6 +267,9 @@ class Scheduler:
             event = sequence.event(None, None, reason)
         elif entry in result.not_finite:
             return self._fail(sequence, _NOT_FINITE)
+        elif result.vectors is not None:
+            event = sequence.event(None, None, reason := "stop")
+            event.vector = result.vectors[entry]
         else:
             reason = sequence.append(token := result.tokens[entry])
             event = sequence.event(token, result.logprobs.get(entry), reason)
@@ -285,6 +293,10 @@ class Scheduler:
         """Start the group's next sequence, if it can start in this step."""
         sequence, block_size = group.waiting[0], self._limits.block_size
         if sequence.uncollected or sequence.awaits_mask or _waits_for_scores(sequence, group):
+            return None
+        if self._limits.takes_whole_texts and sequence.length > self._tokens_left:
+            return None
+        if not self._adapters.can_start(sequence.request.adapter):
             return None
         if self.waiting.is_owed_rows(len(self._free_rows), by=group):
             return None
@@ -318,7 +330,10 @@ class Scheduler:
             self.hit_tokens += start
         self.running.append(sequence)
         self.waiting.start_next(group)
-        return Admission(replace(sequence.request, guide=None), tuple(sequence.tokens))
+        request, slot = sequence.request, self._adapters.take(sequence.request.adapter)
+        return Admission(
+            replace(request, guide=None) if request.guide else request, tuple(sequence.tokens), slot
+        )
 
     def _make_way(
         self, step: ScheduledStep, group: SequenceGroup, hits: list[HeldBlocks], has_seniority: bool
@@ -401,6 +416,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         assert sequence.row is not None
         self.kv.release(sequence)
+        self._adapters.release(sequence.request.adapter)
         self.running.remove(sequence)
         self.waiting.put_back(sequence)
         self._free_rows.append(sequence.row)

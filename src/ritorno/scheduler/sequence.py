@@ -112,4 +112,5 @@ class Sequence:
     def salt_digest(self) -> bytes:
         # Another algorithm than the chain's, so that no salt can pose as a prefix.
         salt = (self.request.cache_salt or "").encode(errors="surrogatepass")
-        return hashlib.blake2s(salt).digest()
+        adapter = self.request.adapter
+        return hashlib.blake2s(salt, key=adapter.load_id if adapter else b"").digest()

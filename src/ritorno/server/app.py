@@ -1,7 +1,7 @@
 """Builds the ASGI application from the table of routes."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from importlib import resources
 
 from starlette.applications import Starlette
@@ -10,38 +10,44 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from ritorno.core.errors import RitornoError
 from ritorno.core.json_input import parse_json
+from ritorno.server.access_log import AccessLog
 from ritorno.server.answer import Answer
 from ritorno.server.authentication import RefuseOtherOrigins, RequireApiKey
-from ritorno.server.engine_client import EngineClient
 from ritorno.server.errors import error_response, json_response
-from ritorno.server.handlers import Server
-from ritorno.server.intake import Intake
-from ritorno.server.options import Access
-from ritorno.server.profiling import Profiler
+from ritorno.server.openapi import describe_routes
+from ritorno.server.options import ServerOptions
+from ritorno.server.protocols.bodies import GenerationBody
 from ritorno.server.request_ids import EchoRequestId
 from ritorno.server.response import GeneratedResponse
-from ritorno.server.routes import MODEL_ROUTES, SERVER_ROUTES, ModelRoute, errors_at
-from ritorno.server.served_model import ServedModel
+from ritorno.server.root_path import StripRootPath
+from ritorno.server.routes import MODEL_ROUTES, PROBE_PATHS, SERVER_ROUTES, ModelRoute, errors_at
+from ritorno.server.server import Server
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page/style.css": ("style.css", "text/css"),
     "/page/chat.js": ("chat.js", "text/javascript"),
     "/page/graphs.js": ("graphs.js", "text/javascript"),
+    "/page/messages.js": ("messages.js", "text/javascript"),
     "/page/server.js": ("server.js", "text/javascript"),
 }
 _PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 
 
-def create_shell(access: Access, routes: list[Route]) -> Starlette:
-    """Adds to the routes who may call them, the errors' shape and the web page."""
-    page = [Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()]
-    app = Starlette(routes=[*page, *routes])
+def create_shell(options: ServerOptions, routes: list[Route]) -> ASGIApp:
+    """Add to the routes who may call them, the errors' shape, the log and the web page."""
+    access = options.access
+    own = [Route(path, _page_file(*file)) for path, file in _PAGE_FILES.items()]
+    if options.has_openapi:
+        description = cache(partial(describe_routes, options.root_path, bool(access.api_keys)))
+        own.append(Route("/openapi.json", lambda request: json_response(description())))
+    app = Starlette(routes=[*own, *routes])
     if access.api_keys:
-        open_paths = {"/health", *_PAGE_FILES}
+        open_paths = {*PROBE_PATHS, *_PAGE_FILES, *["/metrics"] * access.has_public_metrics}
         app.add_middleware(RequireApiKey, api_keys=access.api_keys, open_paths=open_paths)
     else:
         app.add_middleware(RefuseOtherOrigins, allowed_origins=access.allowed_origins)
@@ -49,38 +55,45 @@ def create_shell(access: Access, routes: list[Route]) -> Starlette:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=access.allowed_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
+            allow_methods=access.allowed_methods,
+            allow_headers=access.allowed_headers,
+            allow_credentials=access.allows_credentials,
         )
-    app.add_middleware(EchoRequestId)
+    app.add_middleware(EchoRequestId, makes_ids=options.makes_request_ids)
     for kind in (RitornoError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, _handle_error)
-    return app
+    logged = AccessLog(app, options.logs, access.api_keys)
+    return StripRootPath(logged, options.root_path) if options.root_path else logged
 
 
-def create_app(
-    model: ServedModel, client: EngineClient, access: Access, profiler: Profiler | None = None
-) -> Starlette:
-    server = Server(model, client, Intake(client.draining), profiler)
+def create_app(server: Server, options: ServerOptions) -> ASGIApp:
     routes = [
-        Route(path, partial(_ask_model, server, route), methods=["POST"])
+        Route(path, partial(_ask_model, server, options, route), methods=["POST"])
         for path, route in MODEL_ROUTES.items()
     ]
     routes += (
         Route(route.path, partial(route.handler, server), methods=[route.method])
         for route in SERVER_ROUTES
     )
-    return create_shell(access, routes)
+    return create_shell(options, routes)
 
 
-async def _ask_model(server: Server, route: ModelRoute, request: Request) -> Response:
+async def _ask_model(
+    server: Server, options: ServerOptions, route: ModelRoute, request: Request
+) -> Response:
     def prepare(data: bytearray) -> Response:
+        given = parse_json(data, may_hold_images=server.takes_images)
+        if issubclass(route.body, GenerationBody):
+            if options.names_tokens_by_id and given.get("return_tokens_as_token_ids") is None:
+                given["return_tokens_as_token_ids"] = True
+            if options.forces_usage:
+                given["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+        model, client = server.pick(given.get("model"), route.tasks)
         if route.prompt_keys:
-            server.client.require_room()  # Before the work of preparing it.
-        given = parse_json(data, may_hold_images=server.model.text.prompts.takes_images)
-        answer = route.answer(given, server.model)
+            client.require_room()  # Before the work of preparing it.
+        answer = route.answer(given, model)
         if isinstance(answer, Answer):
-            return GeneratedResponse(server.client, answer, route.errors, len(data))
+            return GeneratedResponse(client, answer, route.errors, len(data))
         return json_response(answer)
 
     return await server.intake.prepare(request, prepare)

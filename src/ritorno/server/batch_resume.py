@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 _ANSWER_FLAGS = (
     *("chat_template", "dtype", "hf_overrides", "load_format", "mm_processor_kwargs"),
     *("quantization", "reasoning_parser", "revision", "default_chat_template_kwargs"),
+    *("convert", "lora_modules", "pooler_config", "runner", "kv_cache_dtype"),
+    *("tokenizer", "tokenizer_revision", "generation_config", "override_generation_config"),
+    "chat_template_content_format",
 )
 _REFUSAL_FLAGS = (
     *("allowed_local_media_path", "allowed_media_domains", "kv_cache_memory_bytes"),

@@ -17,7 +17,7 @@ from ritorno.core.request_limits import (
 from ritorno.engine.engine import Engine
 from ritorno.engine.thread import EngineThread
 from ritorno.frontend.reply import Delta, Reply
-from ritorno.server.metrics import Metrics
+from ritorno.server.metrics import Metrics, Times
 
 T = TypeVar("T")
 
@@ -35,13 +35,16 @@ class Generation:
         prompts = replies[:: replies[0].request.params.n]
         self.text_bytes = _TOKEN_BYTES * sum(len(reply.request.prompt) for reply in prompts)
         self.text_bytes += min(body_bytes, MAX_BODY_TEXT_BYTES)  # Its stop strings and grammar.
-        self.arrived = time.monotonic()
-        self.token_times: list[float | None] = [None] * len(replies)
-        """When each choice got its last token."""
+        arrived = time.monotonic()
+        self.times = [Times(arrived) for _ in replies]
         self._unfinished = len(replies)
         self._ready: deque[tuple[int, Delta]] = deque()
         self._changed = asyncio.Event()
         self._error: RitornoError | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
 
     async def take(self) -> list[tuple[int, Delta]]:
         """Wait for deltas, each with its choice's index. Empty once there will be no more."""
@@ -68,23 +71,31 @@ class EngineClient:
     """Must be made, and used, on the event loop."""
 
     def __init__(
-        self, engine: Engine, model_name: str, on_failure: Callable[[], object], number: int = 0
+        self,
+        engine: Engine,
+        thread: EngineThread,
+        metrics: Metrics,
+        draining: asyncio.Event,
+        on_failure: Callable[[], object],
     ) -> None:
-        self.metrics = Metrics(engine, model_name, number)
-        self.limits = engine.limits
-        self.draining = asyncio.Event()
+        """Once `draining` is set, it takes no more requests."""
+        self.metrics, self.limits, self.draining = metrics, engine.limits, draining
         self.error: EngineError | None = None
-        self._on_failure = on_failure
+        self._engine, self._thread, self._on_failure = engine, thread, on_failure
         self._capacity = MAX_QUEUED_REQUESTS + engine.limits.max_num_seqs
         self._choices: dict[int, tuple[Generation, int]] = {}  # By request id.
         self._generations: set[Generation] = set()
         self._pixel_bytes = self._text_bytes = 0
         loop = asyncio.get_running_loop()
-        self._thread = EngineThread(
+        thread.attach(
             engine,
             on_events=lambda events: loop.call_soon_threadsafe(self._deliver, events),
             on_failure=lambda problem: loop.call_soon_threadsafe(self._fail, problem),
         )
+
+    @property
+    def load(self) -> int:
+        return len(self._generations)
 
     def require_room(self, requests: int = 1) -> None:
         if self.error:
@@ -95,8 +106,7 @@ class EngineClient:
             raise RequestError(f"the queue of {MAX_QUEUED_REQUESTS:,} requests is full", status=503)
 
     async def drain(self, seconds: float) -> None:
-        """Take no more requests, and give the running ones so long to finish."""
-        self.draining.set()
+        """Give the running requests so long to finish."""
         deadline = time.monotonic() + seconds
         while self._choices and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -113,11 +123,12 @@ class EngineClient:
             if held > limit:
                 raise RequestError(f"the queue of {limit:,} bytes of {what} is full", status=503)
         self._generations.add(generation)
+        self.metrics.count_start()
         self._pixel_bytes += generation.pixel_bytes
         self._text_bytes += generation.text_bytes
         for index, reply in enumerate(replies):
             self._choices[reply.request.id] = generation, index
-        self._thread.add([reply.request for reply in replies])
+        self._thread.add(self._engine, [reply.request for reply in replies])
         return generation
 
     def abort(self, generation: Generation, error: RitornoError | None = None) -> None:
@@ -128,7 +139,7 @@ class EngineClient:
         self._text_bytes -= generation.text_bytes
         for reply in generation.replies:
             if self._choices.pop(reply.request.id, None):
-                self._thread.abort(reply.request.id)
+                self._thread.abort(self._engine, reply.request.id)
                 self.metrics.count_end("abort")
         generation.end(error)
 
@@ -136,26 +147,26 @@ class EngineClient:
         """Run `function` on the engine's thread, between two steps."""
         if self.error:
             raise self.error
-        return await asyncio.wrap_future(self._thread.call(function))
-
-    def close(self) -> None:
-        self._thread.stop()
+        return await asyncio.wrap_future(self._thread.call(lambda: function(self._engine)))
 
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:
             if event.request_id not in self._choices:
                 continue  # Aborted while its step ran.
             generation, index = self._choices[event.request_id]
-            reply, times = generation.replies[index], generation.token_times
+            reply = generation.replies[index]
             delta = reply.add(event)
-            times[index] = self.metrics.count_event(reply, event, generation.arrived, times[index])
+            self.metrics.count_event(reply, event, generation.times[index])
             generation.put(index, delta)
             if delta.finish_reason:
                 del self._choices[event.request_id]
+                if generation.is_finished:
+                    self.metrics.count_request(generation.replies)
                 if not event.finish_reason:
-                    self._thread.abort(event.request_id)
+                    self._thread.abort(self._engine, event.request_id)
             if reply.failure:
                 self.abort(generation, reply.failure.as_error())
+        self.metrics.count_step()
 
     def _fail(self, problem: Exception) -> None:
         self.error = EngineError(f"the engine failed: {problem}")

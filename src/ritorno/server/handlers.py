@@ -1,79 +1,129 @@
 """The routes that are about the server, and not requests to a model."""
 
-import time
-from dataclasses import dataclass, field
+import asyncio
+from collections.abc import Iterator
 from importlib import metadata
+from typing import Annotated
 
+from msgspec import Meta
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
-from ritorno.core.errors import ConfigError, RequestError
+from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.core.fields import convert, refuse_unknown
+from ritorno.core.flag_values import is_set
 from ritorno.core.graph_config import CaptureSizes
 from ritorno.core.json_input import parse_json
+from ritorno.core.messages import Adapter
+from ritorno.core.unused_fields import log_unused
 from ritorno.engine.engine import Engine
+from ritorno.engine.profiling import Profiler
 from ritorno.server.answer import Json
-from ritorno.server.engine_client import EngineClient
 from ritorno.server.errors import json_response
-from ritorno.server.intake import Intake
-from ritorno.server.profiling import Profiler
-from ritorno.server.served_model import ServedModel
+from ritorno.server.metrics import render_metrics
+from ritorno.server.served_model import ServedModel, not_served
+from ritorno.server.server import Hosted, Server
+
+_Name = Annotated[str, Meta(min_length=1, max_length=4096)]
+_UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
 
-@dataclass(frozen=True)
-class Server:
-    model: ServedModel
-    client: EngineClient
-    intake: Intake
-    profiler: Profiler | None
-    created: int = field(default_factory=lambda: int(time.time()))
+def _asked(server: Server, request: Request) -> Hosted:
+    """The model that `?model=` names, or else the first."""
+    return server.pick(request.query_params.get("model"))
 
 
-def _card(server: Server, name: str) -> Json:
-    return {
-        "id": name,
-        "object": "model",
-        "created": server.created,
-        "owned_by": "ritorno",
-        "root": server.model.root,
-        "max_model_len": server.model.builder.max_model_len,
-    }
+def _cards(server: Server) -> Iterator[Json]:
+    for model, _ in server.hosted:
+        shared = {"object": "model", "created": server.created, "owned_by": "ritorno"}
+        shared |= {"max_model_len": model.builder.max_model_len, "task": model.task}
+        shared["takes_images"] = model.text.prompts.takes_images
+        for name in model.names:
+            yield {"id": name, **shared, "root": model.root, "parent": None}
+        for adapter in model.adapters:
+            yield {"id": adapter.name, **shared, "root": adapter.path, "parent": model.names[0]}
 
 
 async def list_models(server: Server, request: Request) -> Response:
-    """List the names that a request's `model` may give."""
-    cards = [_card(server, name) for name in server.model.names]
-    return json_response({"object": "list", "data": cards})
+    """List the models and adapters that a request's `model` may name."""
+    return json_response({"object": "list", "data": [*_cards(server)]})
 
 
 async def get_model(server: Server, request: Request) -> Response:
     """Describe one model."""
-    return json_response(_card(server, server.model.name(request.path_params["name"])))
+    name = request.path_params["name"]
+    if card := next((card for card in _cards(server) if card["id"] == name), None):
+        return json_response(card)
+    raise not_served(name, [model.names[0] for model, _ in server.hosted])
+
+
+def _adapter_fields(data: bytearray, *others: str) -> tuple[str, Json]:
+    if not is_set(_UPDATING):
+        raise RequestError(f"adapters can be changed only if {_UPDATING} is 1", status=403)
+    body = parse_json(data)
+    log_unused(body.keys() - {"lora_name", "lora_int_id", *others})
+    return convert(body.get("lora_name"), _Name, "lora_name", RequestError), body
+
+
+async def load_adapter(server: Server, request: Request) -> Response:
+    """Load a LoRA adapter. `model` names its base, if several models take adapters."""
+
+    def read(data: bytearray) -> tuple[ServedModel, Adapter, bool]:
+        name, body = _adapter_fields(data, "lora_path", "load_inplace", "model")
+        path = convert(body.get("lora_path"), _Name, "lora_path", RequestError)
+        able = (model for model, client in server.hosted if client.limits.adapter_slots)
+        model = server.pick(body.get("model")).model
+        model = model if body.get("model") else next(able, model)
+        try:
+            return model, model.adapters.read(name, path), body.get("load_inplace") is True
+        except (CheckpointError, ConfigError) as problem:
+            raise RequestError(str(problem), "lora_path") from None
+
+    model, adapter, replaces = await server.intake.prepare(request, read)
+    is_taken = any(one.serves(adapter.name) for one, _ in server.hosted)
+    if is_taken and not (replaces and model.adapters.get(adapter.name)):
+        message = f"the name {adapter.name!r} is taken; load_inplace replaces an adapter"
+        raise RequestError(message, "lora_name")
+    model.adapters.add(adapter)
+    return PlainTextResponse(f"Success: LoRA adapter {adapter.name!r} added successfully.")
+
+
+async def unload_adapter(server: Server, request: Request) -> Response:
+    """Forget a LoRA adapter. Requests that use it go on."""
+    name, _ = await server.intake.prepare(request, _adapter_fields)
+    if not (adapters := server.pick(name).model.adapters).get(name):
+        raise RequestError(f"{name!r} is a model, and not an adapter", "lora_name")
+    adapters.remove(name)
+    return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")
 
 
 async def get_response(server: Server, request: Request) -> Response:
     """Give a stored response."""
     if request.query_params.get("stream") == "true":
         raise RequestError("a stored response cannot be streamed again", "stream")
-    stored = server.model.responses.get(request.path_params["response_id"], "response_id")
+    stored = server.hosted[0].model.responses.get(request.path_params["response_id"], "response_id")
     return Response(stored.body, media_type="application/json")
 
 
 async def delete_response(server: Server, request: Request) -> Response:
     """Forget a stored response."""
-    server.model.responses.delete(response_id := request.path_params["response_id"])
+    server.hosted[0].model.responses.delete(response_id := request.path_params["response_id"])
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 async def tokenizer_info(server: Server, request: Request) -> Response:
     """Give the special tokens and the chat template."""
-    return json_response(server.model.text.tokenizer_info())
+    return json_response(_asked(server, request).model.text.tokenizer_info())
 
 
 async def health(server: Server, request: Request) -> Response:
     """Answer 200 while requests are taken, and otherwise 503."""
-    client = server.client
-    return Response(status_code=503 if client.error or client.draining.is_set() else 200)
+    return Response(status_code=503 if server.error or server.draining.is_set() else 200)
+
+
+async def load(server: Server, request: Request) -> Response:
+    """Count the requests that are queued or running."""
+    return json_response({"server_load": sum(client.load for _, client in server.hosted)})
 
 
 async def version(server: Server, request: Request) -> Response:
@@ -83,18 +133,22 @@ async def version(server: Server, request: Request) -> Response:
 
 async def metrics(server: Server, request: Request) -> Response:
     """Give the metrics, for Prometheus."""
-    return Response(server.client.metrics.render(), media_type="text/plain; version=0.0.4")
+    return Response(
+        render_metrics([client.metrics for _, client in server.hosted]),
+        media_type="text/plain; version=0.0.4",
+    )
 
 
 async def reset_prefix_cache(server: Server, request: Request) -> Response:
     """Forget the cached prefixes and images."""
-    await server.client.call(Engine.forget_prefixes)
+    for _, client in server.hosted:
+        await client.call(Engine.forget_prefixes)
     return json_response({"success": True})
 
 
 async def graphs(server: Server, request: Request) -> Response:
     """Report the graphs, and how the steps so far have run."""
-    return json_response(await server.client.call(Engine.graph_report))
+    return json_response(await _asked(server, request).client.call(Engine.graph_report))
 
 
 async def recapture(server: Server, request: Request) -> Response:
@@ -107,7 +161,9 @@ async def recapture(server: Server, request: Request) -> Response:
 
     try:
         sizes = await server.intake.prepare(request, read_sizes)
-        return json_response(await server.client.call(lambda engine: engine.recapture(sizes)))
+        return json_response(
+            await _asked(server, request).client.call(lambda engine: engine.recapture(sizes))
+        )
     except ConfigError as problem:
         raise RequestError(str(problem), key) from None
 
@@ -120,10 +176,12 @@ def _profiler(server: Server) -> Profiler:
 
 async def start_profile(server: Server, request: Request) -> Response:
     """Begin to record a trace."""
-    await _profiler(server).start(server.client)
+    await _asked(server, request).client.call(_profiler(server).start)
     return Response()
 
 
 async def stop_profile(server: Server, request: Request) -> Response:
     """Write the trace."""
-    return json_response({"trace": str(await _profiler(server).stop(server.client))})
+    profiler = _profiler(server)
+    timeline = await _asked(server, request).client.call(profiler.stop)
+    return json_response({"trace": str(await asyncio.to_thread(profiler.write, timeline))})

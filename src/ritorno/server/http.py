@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 from ritorno.core.errors import EngineError
 from ritorno.core.request_limits import MAX_IDLE_SECONDS, MAX_UNREAD_SECONDS
 from ritorno.server.connections import Connections, connection_limit
+from ritorno.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ _LAST_BYTES_SECONDS = 0.5  # After the shutdown timeout, for the errors that end
 class Service(Protocol):
     """What is behind the routes."""
 
-    error: EngineError | None
+    @property
+    def error(self) -> EngineError | None: ...
 
     async def drain(self, seconds: float) -> None: ...
 
@@ -38,7 +40,7 @@ class _Server(uvicorn.Server):
     then goes on listening while requests drain, so that a health check sees a 503."""
 
     def __init__(
-        self, app: ASGIApp, service: Service, stopping: asyncio.Event, shutdown_timeout: int
+        self, app: ASGIApp, service: Service, stopping: asyncio.Event, options: ServerOptions
     ) -> None:
         self._connections = Connections(connection_limit())
         config = uvicorn.Config(
@@ -49,12 +51,15 @@ class _Server(uvicorn.Server):
             log_config=None,
             date_header=False,
             server_header=False,
-            access_log=logger.isEnabledFor(logging.DEBUG),
+            access_log=False,
             timeout_keep_alive=MAX_IDLE_SECONDS,
             timeout_graceful_shutdown=1,
         )
+        config.load()
+        config.ssl = options.tls.context() if options.tls else None
         super().__init__(config)
-        self._service, self._stopping, self._shutdown_timeout = service, stopping, shutdown_timeout
+        self._service, self._stopping = service, stopping
+        self._shutdown_timeout = options.shutdown_timeout
         self._loop = asyncio.get_running_loop()
 
     async def main_loop(self) -> None:
@@ -83,14 +88,14 @@ class _Server(uvicorn.Server):
 def serve_http(
     start: Callable[[Callable[[], object]], Awaitable[tuple[ASGIApp, Service]]],
     listener: socket.socket,
-    shutdown_timeout: int,
+    options: ServerOptions,
 ) -> None:
     """`start` runs on the event loop, and gets a function that stops the server."""
 
     async def serve() -> None:
         stopping = asyncio.Event()
         app, client = await start(stopping.set)
-        server = _Server(app, client, stopping, shutdown_timeout)
+        server = _Server(app, client, stopping, options)
         # After draining, uvicorn raises the signal again. That must not fail a clean exit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
@@ -101,7 +106,8 @@ def serve_http(
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         listener.listen()
         host, port = listener.getsockname()[:2]
-        logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        scheme = "https" if options.tls else "http"
+        logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         try:
             await server.serve([listener])
         finally:

@@ -7,11 +7,11 @@ from typing import Any, Literal
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ritorno.core.errors import RequestError
 from ritorno.server import handlers
 from ritorno.server.answer import Answer, Json
 from ritorno.server.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorShape
-from ritorno.server.handlers import Server
-from ritorno.server.protocols import bodies, tokens
+from ritorno.server.protocols import bodies, pooling, tokens
 from ritorno.server.protocols.bodies import RequestBody, parse_body
 from ritorno.server.protocols.chat import ChatAnswer
 from ritorno.server.protocols.completions import CompletionAnswer
@@ -20,6 +20,7 @@ from ritorno.server.protocols.messages_input import CountTokensBody, MessagesBod
 from ritorno.server.protocols.responses import ResponsesAnswer
 from ritorno.server.protocols.responses_input import ResponsesBody
 from ritorno.server.served_model import ServedModel
+from ritorno.server.server import Server
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,16 @@ class ModelRoute:
     prompt_keys: tuple[str, ...] = ()
     """The keys that make the prompt, in its order. The Ray front finds shared prefixes by them."""
     errors: ErrorShape = OPENAI
+    tasks: tuple[str, ...] = ("generate",)
+    """What a model must do to answer it."""
 
     def answer(self, given: Json, model: ServedModel) -> Answer | Json:
         """What needs no step of the engine is answered at once."""
         body = parse_body(given, self.body)
-        model.name(body.model)
+        model = model.for_name(body.model)
+        if model.task not in self.tasks:
+            message = f"the model {model.name(body.model)!r} is served to {model.task}"
+            raise RequestError(f"{message}, and {self.path} needs one to {self.tasks[0]}", "model")
         return self.adapter(body, model)
 
 
@@ -45,10 +51,12 @@ class ServerRoute:
     method: str
     path: str
     handler: Callable[[Server, Request], Awaitable[Response]]
-    merge: Literal["first", "metrics", "reports"] | None = None
+    merge: Literal["first", "metrics", "reports", "sums"] | None = None
     """If the Ray front asks every engine, how it makes one reply of theirs."""
 
 
+_SCORING = ("score", "embed")
+_ANY_TASK = ("generate", *_SCORING)
 _MODEL_ROUTES = (
     ModelRoute("/v1/chat/completions", bodies.ChatBody, ChatAnswer, ("messages",)),
     ModelRoute("/v1/completions", bodies.CompletionBody, CompletionAnswer, ("prompt",)),
@@ -57,18 +65,33 @@ _MODEL_ROUTES = (
     ),
     ModelRoute("/v1/messages", MessagesBody, MessagesAnswer, ("system", "messages"), ANTHROPIC),
     ModelRoute("/v1/messages/count_tokens", CountTokensBody, count_tokens, errors=ANTHROPIC),
-    ModelRoute("/tokenize", bodies.TokenizeBody, tokens.tokenize),
-    ModelRoute("/detokenize", bodies.DetokenizeBody, tokens.detokenize),
+    ModelRoute("/tokenize", bodies.TokenizeBody, tokens.tokenize, tasks=_ANY_TASK),
+    ModelRoute("/detokenize", bodies.DetokenizeBody, tokens.detokenize, tasks=_ANY_TASK),
+    ModelRoute("/v1/embeddings", pooling.EmbeddingBody, pooling.EmbeddingAnswer, tasks=("embed",)),
+    *(
+        ModelRoute(path, pooling.ScoreBody, pooling.ScoreAnswer, tasks=_SCORING)
+        for path in ("/score", "/v1/score")
+    ),
+    *(
+        ModelRoute(path, pooling.RerankBody, pooling.RerankAnswer, tasks=_SCORING)
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank")
+    ),
 )
 MODEL_ROUTES = {route.path: route for route in _MODEL_ROUTES}
 
+PROBE_PATHS = ("/health", "/ping")
 SERVER_ROUTES = (
     ServerRoute("GET", "/v1/models", handlers.list_models),
     ServerRoute("GET", "/v1/models/{name:path}", handlers.get_model),
     ServerRoute("GET", "/v1/responses/{response_id}", handlers.get_response),
     ServerRoute("DELETE", "/v1/responses/{response_id}", handlers.delete_response),
+    ServerRoute("POST", "/v1/load_lora_adapter", handlers.load_adapter, "first"),
+    ServerRoute("POST", "/v1/unload_lora_adapter", handlers.unload_adapter, "first"),
     ServerRoute("GET", "/tokenizer_info", handlers.tokenizer_info),
     ServerRoute("GET", "/health", handlers.health),
+    ServerRoute("GET", "/ping", handlers.health),
+    ServerRoute("POST", "/ping", handlers.health),
+    ServerRoute("GET", "/load", handlers.load, "sums"),
     ServerRoute("GET", "/version", handlers.version),
     ServerRoute("GET", "/metrics", handlers.metrics, "metrics"),
     ServerRoute("POST", "/reset_prefix_cache", handlers.reset_prefix_cache, "first"),

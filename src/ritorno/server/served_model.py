@@ -1,15 +1,22 @@
 """The model as requests meet it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ritorno.core.errors import RequestError
+from ritorno.frontend.adapters import Adapters
 from ritorno.frontend.conversation import Conversation
 from ritorno.frontend.reply import Reply
 from ritorno.frontend.requests import Prompt, RequestBuilder
 from ritorno.frontend.text_model import TextModel
 from ritorno.server.answer import Json
 from ritorno.server.response_store import ResponseStore
+
+
+def not_served(asked: str, names: Sequence[str]) -> RequestError:
+    served = f"{', '.join(map(repr, names))} {'are' if names[1:] else 'is'}"
+    message = f"the model {asked[:200]!r} is not served here; {served}"
+    return RequestError(message, "model", "model_not_found", status=404)
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,25 @@ class ServedModel:
     builder: RequestBuilder
     fingerprint: str
     responses: ResponseStore
+    adapters: Adapters
+
+    @property
+    def task(self) -> str:
+        return self.text.pooling.task if self.text.pooling else "generate"
+
+    def serves(self, name: str) -> bool:
+        return name in self.names or self.adapters.get(name) is not None
 
     def name(self, asked: str | None) -> str:
-        if asked and asked not in self.names:
-            message = f"the model {asked[:200]!r} is not served here; {self.names[0]!r} is"
-            raise RequestError(message, "model", "model_not_found", status=404)
         return asked or self.names[0]
+
+    def for_name(self, asked: str | None) -> "ServedModel":
+        """With the adapter that the name may be of."""
+        if adapter := self.adapters.get(asked):
+            return replace(self, builder=self.builder.with_adapter(adapter))
+        if asked and asked not in self.names:
+            raise not_served(asked, self.names)
+        return self
 
     def reply_to(
         self, conversation: Conversation, sampling: Json, must_fit: bool = False

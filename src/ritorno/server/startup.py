@@ -5,6 +5,7 @@ import hashlib
 import logging
 import socket
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,9 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.core.request_limits import MAX_STORED_RESPONSE_BYTES
 from ritorno.engine.engine import Engine
-from ritorno.engine.startup import load_engine
+from ritorno.engine.startup import load_engines
 from ritorno.frontend.checkpoints import checked_checkpoint
-from ritorno.server.options import ServerOptions
+from ritorno.server.options import NamedConfig, ServerOptions
 from ritorno.server.response_store import ResponseStore
 from ritorno.server.threads import start_thread
 
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 SWITCH_INTERVAL_SECONDS = 0.0002
 
 
-def run_server(config: EngineConfig, options: ServerOptions) -> None:
+def run_server(models: Sequence[NamedConfig], options: ServerOptions) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     gc.disable()  # Until serving starts: nearly all that is made before then is kept.
     with bind(options.host, options.port) as listener:
@@ -38,55 +39,63 @@ def run_server(config: EngineConfig, options: ServerOptions) -> None:
 
         profiler = None
         if options.profiler_config is not None:
-            from ritorno.server.profiling import Profiler
+            from ritorno.engine.profiling import Profiler
 
             profiler = Profiler.parse(options.profiler_config)
-        engine, model = load_served_model(config, options.model_names, import_the_rest)
+        loaded = load_served_models(models, import_the_rest)
 
         from starlette.types import ASGIApp
 
         from ritorno.server.app import create_app
-        from ritorno.server.engine_client import EngineClient
         from ritorno.server.http import Service, serve_http
+        from ritorno.server.server import Server
 
         async def start(on_failure: Callable[[], object]) -> tuple[ASGIApp, Service]:
-            client = EngineClient(engine, model.names[0], on_failure)
-            return create_app(model, client, options.access, profiler), client
+            server = Server(loaded, on_failure, profiler, 0, options.logs.has_throughput_lines)
+            return create_app(server, options), server
 
-        serve_http(start, listener, options.shutdown_timeout)
+        serve_http(start, listener, options)
 
 
 def load_served_model(
-    config: EngineConfig,
-    names: Sequence[str],
+    config: EngineConfig, names: Sequence[str], engine_number: int | None = 0
+) -> tuple[Engine, "ServedModel"]:
+    return load_served_models([NamedConfig(config, names)], engine_number=engine_number)[0]
+
+
+def load_served_models(
+    models: Sequence[NamedConfig],
     meanwhile: Callable[[], None] = lambda: None,
     engine_number: int | None = 0,
-) -> tuple[Engine, "ServedModel"]:
+) -> list[tuple[Engine, "ServedModel"]]:
     """With no `engine_number`, as in a batch, no response is stored."""
-    checkpoint = checked_checkpoint(config)
-    loading = start_thread(lambda: load_engine(config, checkpoint), "ritorno-loader")
+    models = [NamedConfig(config, names or [config.model]) for config, names in models]
+    counts = Counter(name for config, names in models for name in (*{*names}, *config.adapters))
+    for name in (name for name, count in counts.items() if count > 1):
+        raise ConfigError(f"two models or adapters have the name {name!r}; see --served-model-name")
+    located = [(config, checked_checkpoint(config)) for config, _ in models]
+    loading = start_thread(lambda: load_engines(located), "ritorno-loader")
     try:
         from importlib import metadata
 
+        from ritorno.frontend.adapters import Adapters
         from ritorno.frontend.text_model import TextModel
         from ritorno.server.served_model import ServedModel
 
         meanwhile()
-        text = TextModel(config, checkpoint)
+        texts = [TextModel(*one) for one in located]
     finally:
-        engine = loading.result()
-    logger.info("%s: %s", config.model, text.chat.describe())
-    bits = f"{metadata.version('ritorno')} {engine.arithmetic}"
-    return engine, ServedModel(
-        names or [config.model],
-        config.model,
-        text,
-        text.request_builder(engine),
-        fingerprint=f"fp_{hashlib.sha256(bits.encode()).hexdigest()[:10]}",
-        responses=ResponseStore(
-            0 if engine_number is None else MAX_STORED_RESPONSE_BYTES, engine_number or 0
-        ),
-    )
+        engines = loading.result()
+    stored_bytes = 0 if engine_number is None else MAX_STORED_RESPONSE_BYTES
+    responses, served = ResponseStore(stored_bytes, engine_number or 0), []
+    for (config, names), engine, text in zip(models, engines, texts, strict=True):
+        logger.info("%s: %s", config.model, (text.pooling or text.chat).describe())
+        bits = f"{metadata.version('ritorno')} {engine.arithmetic}"
+        fingerprint = f"fp_{hashlib.sha256(bits.encode()).hexdigest()[:10]}"
+        builder, adapters = text.request_builder(engine), Adapters(config, engine)
+        model = ServedModel(names, config.model, text, builder, fingerprint, responses, adapters)
+        served.append((engine, model))
+    return served
 
 
 def bind(host: str, port: int) -> socket.socket:

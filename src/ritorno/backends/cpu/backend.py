@@ -65,7 +65,13 @@ class CpuBackend:
     logit_group_rows = 64, 64  # A row can be over half a megabyte.
     defaults = Defaults(sequences=64, batched_tokens=512, warmups=0, cache_share=0.25)
 
-    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        threads: int | None = None,
+        instruction_set: str | None = None,
+        beside: "CpuBackend | None" = None,
+    ) -> None:
+        """With a back end `beside` it, it uses that one's threads."""
         names = instruction_set_names()
         name = instruction_set or os.environ.get("RITORNO_ISA") or default_instruction_set()
         if name not in names:
@@ -75,7 +81,11 @@ class CpuBackend:
         self._kernels = _native.supported_instruction_sets()[names.index(name)]
         nodes = host.numa_nodes()
         try:
-            self._pool = _native.ThreadPool(threads or host.usable_cores(), nodes)
+            self._pool: _native.ThreadPool = (
+                beside._pool
+                if beside
+                else _native.ThreadPool(threads or host.usable_cores(), nodes)
+            )
         except RuntimeError as problem:
             raise ConfigError(f"cannot start the compute threads: {problem}") from None
         self._spans_nodes = len(nodes) > 1 and self._pool.threads > 1

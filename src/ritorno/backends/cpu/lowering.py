@@ -3,7 +3,8 @@
 from typing import Any
 
 from ritorno.backends import launches
-from ritorno.backends.buffers import Buffer
+from ritorno.backends.adapters import PART_WORDS
+from ritorno.backends.buffers import Buffer, DType
 from ritorno.backends.elementwise import Elementwise, formula_of
 from ritorno.backends.launch import Activation, Launch, Lowerings
 from ritorno.backends.launches import HeadNorms, Rotation
@@ -323,6 +324,37 @@ def _segment_attention(op: launches.SegmentAttention, scratch: int) -> Call:
         head_size=head_size,
         weight_format=op.precision.label,
         scale=head_size**-0.5,
+        reach=op.distances.reach,
+        bucket_biases=op.distances.biases,
+        distance_buckets=op.distances.buckets,
+        farthest=op.distances.buckets.columns // 2 if op.distances.buckets else 0,
+        output=op.out,
+        scratch=scratch,
+    )
+
+
+@LOWERINGS.register
+def _pool_rows(op: launches.PoolRows, scratch: int) -> Call:
+    fields = {"input": op.source, "spans": op.spans, "mode": op.mode, "width": op.out.columns}
+    return _call("pool_rows", rows=op.out, **fields, output=op.out)
+
+
+@LOWERINGS.register
+def _low_rank(op: launches.LowRank, scratch: int) -> Call:
+    weights, parts = op.adapters.weights, op.adapters.parts
+    return _call(
+        "low_rank",
+        rows=op.out,
+        input=op.source,
+        inputs=op.source.columns,
+        slots=op.slots,
+        slot_count=parts.rows,
+        parts=parts,
+        part_count=parts.columns // PART_WORDS,
+        weights=weights.address,
+        slot_bytes=weights.row_bytes,
+        is_bfloat16=weights.dtype is DType.BFLOAT16,
+        bias=op.bias,
         output=op.out,
         scratch=scratch,
     )

@@ -12,7 +12,8 @@ from ritorno.core.config import Limits
 from ritorno.core.step import Chunk
 from ritorno.graphs.self_check import State
 from ritorno.layers.blueprint import Blueprint
-from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.language_model import Model
+from ritorno.layers.pooler import Pooler
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.costs import Costs
 from ritorno.runner.step_buffer import Section
@@ -37,10 +38,11 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class BuiltModel:
-    model: LanguageModel
+    model: Model
     blueprint: Blueprint
     cache_dtype: DType
     role: Role = Role.TARGET
+    pooler: Pooler | None = None
 
 
 @dataclass

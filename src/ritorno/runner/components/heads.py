@@ -9,6 +9,7 @@ from ritorno.backends.ops import Ops
 from ritorno.backends.sampling import RESULT_WORDS
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.self_check import State
+from ritorno.layers.language_model import LanguageModel
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.step_buffer import Padding, Section
 from ritorno.runner.step_layout import StepLayout
@@ -66,10 +67,12 @@ class SamplingHead(Head):
 
     def after_model(self, ops: Ops, views: Views, hidden: Buffer, outputs: Buffer) -> None:
         tables, results = self._shared.tables, self.results.joined(1, outputs.live)
+        model = self._built.model
+        assert isinstance(model, LanguageModel)
         for start in range(0, outputs.rows, self._group_rows):
             group = start, min(start + self._group_rows, outputs.rows)
             ops.sample(
-                self._built.model.logits(ops, outputs.slice(*group)),
+                model.logits(ops, outputs.slice(*group)),
                 views["logit_rows"].slice(*group),
                 views["logit_indices"].slice(*group),
                 tables.settings,

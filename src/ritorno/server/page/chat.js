@@ -1,22 +1,33 @@
-import { byId, element, request } from "./server.js";
+// The conversation, and the form that adds to it.
+
+import { showFailure, showQuestion, showReply } from "./messages.js";
+import { Failure, byId, element, failureOf, request } from "./server.js";
+
+const BROKEN = "The connection to the server broke during the reply.";
 
 let conversation = [];
+let attached = [];
 let running = null;
+let retry = null;
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
+    reader.onerror = () => reject(new Failure(`The file ${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
 }
 
-function show(role, ...children) {
-  const message = element("div", `message ${role}`, ...children);
-  byId("messages").append(message);
-  message.scrollIntoView({ block: "end" });
-  return message;
+function attach(files) {
+  attached = files;
+  const chips = files.map((file) => {
+    const chip = element("button", "chip", `${file.name} ×`);
+    Object.assign(chip, { type: "button", ariaLabel: `Remove ${file.name}` });
+    chip.onclick = () => attach(attached.filter((other) => other !== file));
+    return chip;
+  });
+  byId("attached").replaceChildren(...chips);
 }
 
 async function* chunks(response) {
@@ -29,53 +40,103 @@ async function* chunks(response) {
   }
 }
 
-async function ask(text, urls, signal) {
-  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const messages = [...conversation, { role: "user", content: [...images, { type: "text", text }] }];
-  show("user", ...urls.map((src) => Object.assign(new Image(), { src, alt: "An upload" })), text);
-  const [reasoning, content] = [element("span", "reasoning"), element("span", "content")];
-  const reply = show("assistant", reasoning, content);
-  try {
-    const body = JSON.stringify({ messages, stream: true });
-    const response = await request("v1/chat/completions", { method: "POST", body, signal });
-    for await (const chunk of chunks(response)) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      reasoning.append(chunk.choices[0].delta.reasoning ?? "");
-      content.append(chunk.choices[0].delta.content ?? "");
-      reply.scrollIntoView({ block: "end" });
-    }
-  } catch (problem) {
-    if (!signal.aborted) return reply.append(element("span", "error", problem.message));
+// Returns the mark that the reply needs, if it has not ended by itself.
+async function stream(messages, reply, signal) {
+  const system = byId("system").value.trim();
+  const body = JSON.stringify({
+    model: byId("model").value || null,
+    messages: [...(system ? [{ role: "system", content: system }] : []), ...messages],
+    temperature: byId("temperature").valueAsNumber, // Empty is NaN, which is sent as null.
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  const limit = Number(byId("model").selectedOptions[0]?.dataset.tokens);
+  let [ending, tokens] = [null, 0];
+  for await (const chunk of chunks(await request("v1/chat/completions", { method: "POST", body, signal }))) {
+    if (chunk.error) throw failureOf(chunk.error, 500);
+    reply.add(chunk.choices[0]?.delta ?? {});
+    ending ??= chunk.choices[0]?.finish_reason;
+    tokens = chunk.usage?.total_tokens;
   }
-  if (reply.isConnected) {
-    conversation = [...messages, { role: "assistant", content: content.textContent }];
-  }
+  if (!ending) throw new Failure(BROKEN);
+  if (ending !== "length") return null;
+  return tokens >= limit ? "Cut off: the context is full. Clear the chat to go on." : "Cut off at the length limit.";
 }
 
-byId("composer").onsubmit = async (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  const [text, files] = [byId("prompt").value.trim(), [...byId("images").files]];
-  if (!text && !files.length) return;
-  event.target.reset();
-  running = new AbortController();
-  byId("send").textContent = "Stop";
+function setRunning(controller) {
+  running = controller;
+  // Stop is a button of its own, so that a double click on Send cannot land on it.
+  byId("send").disabled = Boolean(controller);
+  byId("stop").disabled = !controller;
+}
+
+async function ask(text, files) {
+  setRunning(new AbortController());
+  showFailure(null);
+  const { signal } = running;
+  let question, reply, messages;
   try {
-    await ask(text, await Promise.all(files.map(dataUrl)), running.signal);
+    if (files.length && byId("model").selectedOptions[0]?.dataset.images === "false") {
+      throw new Failure("This model cannot see images. Remove them, and send the message again.");
+    }
+    const urls = await Promise.all(files.map(dataUrl));
+    signal.throwIfAborted();
+    const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+    messages = [...conversation, { role: "user", content: [...images, { type: "text", text }] }];
+    [question, reply] = [showQuestion(text, urls), showReply()];
+    const mark = await stream(messages, reply, signal);
+    if (mark) reply.mark(mark);
+  } catch (problem) {
+    if (signal.reason === "cleared") return;
+    if (!signal.aborted || !reply?.text()) {
+      question?.remove();
+      reply?.node.remove();
+      return giveBack(text, files, signal.aborted ? null : problem);
+    }
+    reply.mark("Stopped.");
   } finally {
-    running = null;
-    byId("send").textContent = "Send";
+    setRunning(null);
   }
+  conversation = [...messages, { role: "assistant", content: reply.text() }];
+}
+
+// A message that got no answer leaves the history. It returns to the form, unless another is there.
+function giveBack(text, files, problem) {
+  const isFormFree = !byId("prompt").value && !attached.length;
+  if (isFormFree) {
+    byId("prompt").value = text;
+    attach(files);
+  }
+  retry = () => (isFormFree ? byId("composer").requestSubmit() : ask(text, files));
+  if (problem) showFailure(problem instanceof Failure ? problem : new Failure(BROKEN));
+}
+
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  const [text, files] = [byId("prompt").value.trim(), attached];
+  if (running || (!text && !files.length)) return;
+  byId("prompt").value = "";
+  attach([]);
+  ask(text, files);
 };
 
 byId("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
+  byId("composer").requestSubmit();
 };
 
+byId("images").onchange = (event) => {
+  attach([...attached, ...event.target.files]);
+  event.target.value = "";
+};
+
+byId("attach").onclick = () => byId("images").click();
+byId("retry").onclick = () => running || retry();
+byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => {
-  running?.abort();
+  running?.abort("cleared");
   conversation = [];
   byId("messages").replaceChildren();
+  showFailure(null);
 };

@@ -1,12 +1,27 @@
-import { byId, element, request } from "./server.js";
+// The server's models, speed and graphs, which are asked for every second.
+
+import { Failure, UNREACHABLE, byId, element, request } from "./server.js";
 
 const POINTS = 61;
+const PATIENCE_MS = 3000;
+const EAGER_REASONS = {
+  disabled: "Graphs are turned off for this kind of step.",
+  mode: "The graph mode has no graphs for this kind of step.",
+  unsupported_op: "The step has an operation that this device cannot record.",
+  long_prefill: "The step was part of a long prompt, where a replay would save almost nothing.",
+  too_many_tokens: "The step had more tokens than the largest graph holds.",
+  image_too_large: "The image had more tokens than the encoder's largest graph holds.",
+  retired: "The step's graph once differed from eager execution, and is no longer used.",
+};
+
 const speeds = Array(POINTS).fill(0);
 const cacheShares = Array(POINTS).fill(0);
 let last = null;
+let listedModels = "";
 
 const percent = (share) => `${(100 * share).toFixed(share > 0 && share < 0.1 ? 1 : 0)}%`;
 const row = (...cells) => element("tr", "", ...cells.map((cell) => element("td", "", ...[cell].flat())));
+const poll = (path, signal) => request(path, { headers: { "X-Page-Poll": "1" }, signal });
 
 function bar(share) {
   const node = element("span", "bar");
@@ -22,26 +37,54 @@ function plot(id, history, value, least) {
   byId(id).firstElementChild.setAttribute("points", points.join(" "));
 }
 
+function drawModels(cards) {
+  const able = cards.filter((card) => card.task === "generate");
+  const shown = able.length ? able : cards;
+  const listed = JSON.stringify(shown.map((card) => [card.id, card.max_model_len, card.takes_images]));
+  if (listed === listedModels) return; // Redrawing would close the list under the reader's finger.
+  listedModels = listed;
+  const options = shown.map((card) => {
+    const label = card.parent ? `${card.id} (adapter of ${card.parent})` : card.id;
+    const option = new Option(label, card.id, false, card.id === byId("model").value);
+    Object.assign(option.dataset, { tokens: card.max_model_len, images: card.takes_images });
+    return option;
+  });
+  byId("model").replaceChildren(...options);
+}
+
 async function drawMetrics() {
-  const lines = (await (await request("metrics")).text()).split("\n");
-  const value = (name) => Number(lines.find((line) => line.startsWith(name)).split(" ").pop());
-  const now = { tokens: value("vllm:generation_tokens_total"), ms: performance.now() };
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  drawModels((await (await poll("v1/models", signal)).json()).data);
+  const lines = (await (await poll("metrics", signal)).text()).split("\n");
+  const values = (name) => lines.filter((line) => line.startsWith(name)).map((line) => Number(line.split(" ").pop()));
+  const now = { tokens: values("vllm:generation_tokens_total").reduce((a, b) => a + b, 0), ms: performance.now() };
   const speed = last ? (1000 * Math.max(now.tokens - last.tokens, 0)) / (now.ms - last.ms) : 0;
-  const cacheShare = value("vllm:kv_cache_usage_perc");
+  const cacheShare = Math.max(...values("vllm:kv_cache_usage_perc"));
   last = now;
   byId("speed").textContent = speed.toFixed(0);
   byId("cache").textContent = percent(cacheShare);
+  byId("status").textContent = "";
+  byId("graphs").classList.remove("stale");
   plot("speed-chart", speeds, speed, 1);
   plot("cache-chart", cacheShares, cacheShare, 0.01);
 }
 
+function drawSilence(problem) {
+  last = null;
+  byId("speed").textContent = byId("cache").textContent = "–";
+  byId("status").textContent = problem instanceof Failure ? problem.message : UNREACHABLE;
+  byId("graphs").classList.add("stale");
+  plot("speed-chart", speeds, 0, 1);
+}
+
+// The engine answers between two steps, so this may take long.
 async function drawReport() {
-  byId("model").textContent ||= (await (await request("v1/models")).json()).data[0].id;
-  const report = await (await request("graphs")).json();
+  const path = `graphs?model=${encodeURIComponent(byId("model").value)}`;
+  const report = await (await poll(path, AbortSignal.timeout(20 * PATIENCE_MS))).json();
   const { replayed, total } = report.steps;
   byId("summary").textContent =
-    `${replayed} of ${total} steps replayed. Mode ${report.mode}: ${report.graphs.length} graphs ` +
-    `captured in ${(1000 * report.capture_seconds).toFixed(0)} ms.`;
+    `${replayed} of ${total} steps were replayed. In the mode ${report.mode}, ${report.graphs.length} ` +
+    `graphs were captured in ${(1000 * report.capture_seconds).toFixed(0)} ms.`;
 
   const used = report.graphs.filter((graph) => graph.replays);
   const most = Math.max(...used.map((graph) => graph.replays));
@@ -55,20 +98,16 @@ async function drawReport() {
   const reasons = [report.steps, report.draft_steps, report.encoder_steps].flatMap((steps) =>
     Object.entries(steps?.eager ?? {}),
   );
-  const commonest = Math.max(...reasons.map(([, count]) => count));
-  const eager = reasons.map(([reason, count]) => row(reason, count, bar(count / commonest)));
-  byId("eager").replaceChildren(...(eager.length ? eager : [row("None")]));
+  const eager = reasons.map(([reason, count]) =>
+    element("li", "", element("b", "", `${count} × ${reason}`), ` ${EAGER_REASONS[reason] ?? ""}`),
+  );
+  byId("eager").replaceChildren(...(eager.length ? eager : [element("li", "", "No step has run eagerly.")]));
 }
 
-async function everySecond(draw) {
-  try {
-    if (!document.hidden) await draw();
-    byId("status").textContent = "";
-  } catch (problem) {
-    byId("status").textContent = problem.message;
-  }
-  setTimeout(everySecond, 1000, draw);
+async function everySecond(draw, onFailure) {
+  if (!document.hidden) await draw().catch(onFailure);
+  setTimeout(everySecond, 1000, draw, onFailure);
 }
 
-everySecond(drawMetrics);
-everySecond(drawReport);
+everySecond(drawMetrics, drawSilence);
+everySecond(drawReport, () => {}); // The other poll says why the server is silent.

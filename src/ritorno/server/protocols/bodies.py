@@ -1,11 +1,12 @@
 """The request bodies. Nulls are tolerated, a key that is not known is logged, and a constraint is
 never dropped."""
 
+import functools
 from collections.abc import Sized
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, model_validator
 
 from ritorno.core import request_limits as limits
 from ritorno.core.errors import RequestError
@@ -20,7 +21,6 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 _MAX_ENTRIES = {
     "allowed_token_ids": limits.MAX_ALLOWED_TOKENS,
     "bad_words": limits.MAX_BAD_WORDS,
-    "input": limits.MAX_MESSAGES,
     "stop_sequences": limits.MAX_STOP_STRINGS,
     "documents": limits.MAX_DOCUMENTS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
@@ -45,6 +45,15 @@ _REFUSED: Refused = {
 }
 
 
+@functools.cache
+def _known_keys(kind: type[BaseModel]) -> set[str]:
+    keys: set[str] = set()
+    for name, field in kind.model_fields.items():
+        alias = field.validation_alias
+        keys.update(map(str, alias.choices if isinstance(alias, AliasChoices) else [alias or name]))
+    return keys
+
+
 class _Body(BaseModel):
     path: ClassVar[str] = ""
     """Where it lies in a request."""
@@ -55,7 +64,7 @@ class _Body(BaseModel):
     def _known_and_not_null(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = _known_keys(cls)
         keys = [key for key, value in given.items() if value is not None]
         checked = {*known, *cls.refused, "best_of"}
         log_unused(cls.path + key for key in keys if key not in checked)
@@ -304,6 +313,10 @@ def parse_body(given: dict[str, Any], kind: type[Body]) -> Body:
             message = (
                 f"must be a text, token ids, or a list of up to {limits.MAX_PROMPTS:,} of either"
             )
+        elif first["loc"][-1] == "[key]":
+            message = f"the key {str(first['loc'][1])[:100]!r} is not a token id"
+        elif name == "input" and first["type"] != "missing":
+            message = "must be a text, or a list whose items are of one kind"
         else:
             message = first["msg"][:1].lower() + first["msg"][1:]
         raise RequestError(f"{name}: {message}", name) from None

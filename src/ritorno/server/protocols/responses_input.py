@@ -47,6 +47,7 @@ class ResponsesBody(AgentBody):
         """The input, with each reference replaced by the item that it names."""
         if isinstance(self.input, str):
             return [Item({"role": "user", "content": self.input}, "input")]
+        require_at_most("input", len(self.input), MAX_MESSAGES, "items")
         items, referred_bytes = items_of(self.input, "input"), 0
         for at, item in enumerate(items):
             if item.kind == "item_reference" or item.fields.keys() == {"id"}:

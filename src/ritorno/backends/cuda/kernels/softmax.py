@@ -92,6 +92,7 @@ def add_keys(
     KEY_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
     scales: tl.tuple = None,
+    biases: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
     """With no `visible`, every row sees every key. With `scales`, keys and values are bytes."""
     peaks, totals, sums, tail_sums = state
@@ -104,6 +105,8 @@ def add_keys(
     scores *= SCALE * 1.4426950408889634
     if scales is not None:
         scores *= scales[0]
+    if biases is not None:
+        scores += biases * 1.4426950408889634
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
     new_peaks = tl.maximum(peaks, tl.max(scores, 1))

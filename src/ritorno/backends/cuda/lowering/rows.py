@@ -3,6 +3,7 @@
 from typing import Any
 
 from ritorno.backends import launches
+from ritorno.backends.adapters import PART_WORDS, RANK_MULTIPLE
 from ritorno.backends.buffers import Buffer, DType
 from ritorno.backends.cuda import coded
 from ritorno.backends.cuda.calls import (
@@ -14,13 +15,14 @@ from ritorno.backends.cuda.calls import (
     stride_of,
     tiles,
 )
-from ritorno.backends.cuda.kernels import codes, rows, sampler, scores, tokens
+from ritorno.backends.cuda.kernels import codes, low_rank, rows, sampler, scores, segments, tokens
 from ritorno.backends.cuda.kernels.sampler_layout import FIGURES, RUN
 from ritorno.backends.cuda.tuning import TILES
 from ritorno.backends.elementwise import Elementwise, formula_of
 
 _COLUMNS = 1024
 _INDICES = 128
+_ADAPTER_COLUMNS = 256
 
 
 def _copy(
@@ -93,6 +95,37 @@ def elementwise(op: Elementwise, device: Resources) -> list[Call]:
         FACTOR_PER_GROUP=formula.factor_per_group,
         ADDEND_STRIDE=stride_of(formula.addend),
     )
+
+
+@LOWERINGS.register
+def pool_rows(op: launches.PoolRows, device: Resources) -> list[Call]:
+    shape = {"WIDTH": op.out.columns, "STRIDE": stride_of(op.source)}
+    return _by_columns(
+        segments.pool_rows, op.out, source=op.source, spans=op.spans, MODE=op.mode, **shape
+    )
+
+
+@LOWERINGS.register
+def adapt(op: launches.LowRank, device: Resources) -> list[Call]:
+    out, adapters = op.out, op.adapters
+    parts, fours = adapters.parts.columns // PART_WORDS, tiles(adapters.max_rank, RANK_MULTIPLE)
+    shared = {
+        "shrunk": device.scratch(out.rows, parts * fours * RANK_MULTIPLE, DType.FLOAT32),
+        "slots": op.slots,
+        "parts": adapters.parts,
+        "weights": adapters.weights,
+        "INPUTS": op.source.columns,
+        "PARTS": parts,
+        "MAX_RANK": fours * RANK_MULTIPLE,
+        "SLOT_VALUES": adapters.weights.columns,
+        "BLOCK": _ADAPTER_COLUMNS,
+    }
+    source = {"source": op.source, "SOURCE_STRIDE": stride_of(op.source)}
+    grid = out.rows, parts, tiles(adapters.widest_part, _ADAPTER_COLUMNS)
+    return [
+        kernel_call(low_rank.shrink, (out.rows, parts, fours), out, **source, **shared),
+        kernel_call(low_rank.expand, grid, out, out=out, bias=op.bias, WIDTH=out.columns, **shared),
+    ]
 
 
 @LOWERINGS.register

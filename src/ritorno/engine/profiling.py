@@ -1,6 +1,5 @@
 """Records traces of the engine's steps, as --profiler-config says."""
 
-import asyncio
 import logging
 import uuid
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ import msgspec
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, json_object, refuse_unknown
-from ritorno.server.engine_client import EngineClient
+from ritorno.engine.engine import Engine
+from ritorno.graphs.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class Profiler:
     marks_device: bool
 
     @classmethod
-    def parse(cls, given: str) -> "Profiler":
+    def parse(cls, given: object) -> "Profiler":
         keys = json_object(given, "--profiler-config")
         refuse_unknown(keys, ["profiler", "torch_profiler_dir"], "key of --profiler-config")
         name = convert(keys.get("profiler"), Literal["torch", "cuda"], "profiler")
@@ -33,12 +33,14 @@ class Profiler:
             raise ConfigError(f"cannot make {folder}: {problem.strerror}") from None
         return cls(folder.resolve(), marks_device=name == "cuda")
 
-    async def start(self, client: EngineClient) -> None:
-        await client.call(lambda engine: engine.start_profile(self.marks_device))
+    def start(self, engine: Engine) -> None:
+        engine.start_profile(self.marks_device)
 
-    async def stop(self, client: EngineClient) -> Path:
-        timeline = await client.call(lambda engine: engine.stop_profile(self.marks_device))
+    def stop(self, engine: Engine) -> Timeline:
+        return engine.stop_profile(self.marks_device)
+
+    def write(self, timeline: Timeline) -> Path:
         path = self.folder / f"ritorno-{uuid.uuid4().hex[:12]}.trace.json"
-        await asyncio.to_thread(lambda: path.write_bytes(msgspec.json.encode(timeline.trace())))
+        path.write_bytes(msgspec.json.encode(timeline.trace()))
         logger.info("wrote the trace %s", path)
         return path

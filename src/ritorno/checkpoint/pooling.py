@@ -1,0 +1,162 @@
+"""How a checkpoint turns a text's hidden states into a vector or a score.
+
+sentence-transformers keeps this in modules.json and the files that it names. A checkpoint without
+them is pooled as its architecture implies.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from ritorno.backends.launch import Activation
+from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import CheckpointError, ConfigError
+from ritorno.core.fields import convert, refuse_unknown
+
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+CLASSIFIER = "ForSequenceClassification"
+
+_OLD_MODE_KEYS = (
+    "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
+)
+_FLAG_MODES: dict[str, Mode] = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
+_ACTIVATIONS = {
+    "Identity": Activation.NONE,
+    "Tanh": Activation.TANH,
+    "GELU": Activation.GELU,
+    "Sigmoid": Activation.SIGMOID,
+    "SiLU": Activation.SILU,
+}
+
+
+@dataclass(frozen=True)
+class Dense:
+    name: str
+    """What the names of its tensors begin with."""
+    inputs: int
+    outputs: int
+    bias: bool
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Pooling:
+    task: Literal["embed", "score"]
+    modes: tuple[Mode, ...]
+    """Their results are put side by side."""
+    dense: tuple[Dense, ...] = ()
+    has_classifier: bool = False
+    score_tokens: tuple[int, ...] = ()
+    """A score is the first one's logit, less any second one's."""
+    activates: bool = False
+    """Whether a vector is normalized, or a score goes through a sigmoid."""
+    pools_prompt: bool = True
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
+    max_length: int | None = None
+    lower_case: bool = False
+
+
+def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool) -> Pooling | None:
+    """None for a model that is to generate."""
+    model, modules = checkpoint.config, checkpoint.sentence_modules()
+    architectures = model.get("architectures", list[str], [])
+    has_classifier = any(name.endswith(CLASSIFIER) for name in architectures)
+    if config.runner == "generate" and (is_encoder or has_classifier):
+        raise ConfigError(f"--runner is generate, and {checkpoint.name} can only pool")
+    is_bare = any(name.endswith("Model") and "LMHead" not in name for name in architectures)
+    is_asked = config.runner == "pooling" or config.convert == "embed"
+    if config.runner == "generate" or not (
+        is_encoder or has_classifier or is_bare or modules or is_asked
+    ):
+        if config.pooler_config:
+            raise ConfigError("--pooler-config is for a model that pools; add --runner pooling")
+        return None
+    values: dict[str, Any] = {"task": "embed", "activates": not modules}
+    values["modes"] = ("mean",) if is_encoder else ("lasttoken",)
+    if has_classifier and config.convert != "embed":
+        values |= _classifier(checkpoint, is_encoder)
+    for kind, folder in modules:
+        values |= _module(checkpoint, kind, folder, values)
+    shared = checkpoint.settings_in("config_sentence_transformers.json")
+    if values["task"] == "score":
+        values["activates"] = _has_sigmoid(model, shared)
+    own = checkpoint.settings_in("sentence_bert_config.json")
+    stated = checkpoint.tokenizer_settings.get("model_max_length", float, 0.0)
+    return Pooling(
+        **values | _overrides(config.pooler_config or {}),
+        prompts=shared.get("prompts", dict[str, str], {}),
+        default_prompt=shared.get("default_prompt_name", str, "") or None,
+        max_length=own.get("max_seq_length", int, int(min(stated, 2**31 - 1))) or None,
+        lower_case=own.flag("do_lower_case"),
+    )
+
+
+def _classifier(checkpoint: Checkpoint, is_encoder: bool) -> dict[str, Any]:
+    model = checkpoint.config
+    if names := model.get("classifier_from_token", list[str], []):
+        ids = {name: token for token, name in checkpoint.read_token_names().items()}
+        if len(names) > 2 or not ids.keys() >= {*names}:
+            raise CheckpointError(f"classifier_from_token must be one or two tokens, not {names}")
+        return {"task": "score", "score_tokens": tuple(ids[name] for name in reversed(names))}
+    labels = len(model.get("id2label", dict[str, Any], {})) or model.get("num_labels", int, 2)
+    if labels != 1:
+        raise CheckpointError(
+            f"the classifier has {labels} labels, and only a reranker's one is supported; "
+            "--convert embed serves its embeddings"
+        )
+    mode = model.get("classifier_pooling", Mode, "cls") if is_encoder else "lasttoken"
+    return {"task": "score", "has_classifier": True, "modes": (mode,)}
+
+
+def _module(
+    checkpoint: Checkpoint, kind: str, folder: str, earlier: Mapping[str, Any]
+) -> dict[str, Any]:
+    settings = checkpoint.settings_in(f"{folder}/config.json") if folder else ModelConfig({})
+    if kind == "Transformer" and not folder:
+        return {}
+    if kind == "Pooling":
+        old = zip(get_args(Mode), _OLD_MODE_KEYS.split(), strict=True)
+        listed = tuple(mode for mode, key in old if settings.flag(f"pooling_mode_{key}"))
+        modes = settings.get("pooling_mode", Mode | tuple[Mode, ...], listed or "mean")
+        modes = (modes,) if isinstance(modes, str) else modes
+        return {"modes": modes, "pools_prompt": settings.flag("include_prompt", True)}
+    if kind == "Normalize":
+        return {"activates": True}
+    if kind == "LogitScore":
+        tokens = (settings.values.get(f"{key}_token_id") for key in ("true", "false"))
+        return {"task": "score", "score_tokens": tuple(one for one in tokens if one is not None)}
+    activation = settings.get("activation_function", str, "Tanh").rpartition(".")[2]
+    is_plain = activation in _ACTIVATIONS and not settings.flag("use_residual")
+    if kind != "Dense" or not is_plain or earlier["activates"]:
+        raise CheckpointError(
+            f"the sentence-transformers module {kind} in {folder!r} is not supported"
+        )
+    sizes = settings.size("in_features"), settings.size("out_features")
+    dense = Dense(f"{folder}/linear", *sizes, settings.flag("bias", True), _ACTIVATIONS[activation])
+    scores = {"task": "score"} if settings.get("module_output_name", str, "") == "scores" else {}
+    return {"dense": (*earlier.get("dense", ()), dense), **scores}
+
+
+def _has_sigmoid(model: ModelConfig, shared: ModelConfig) -> bool:
+    name = model.get("sbert_ce_default_activation_function", str, "Sigmoid")
+    name = model.section("sentence_transformers", is_optional=True).get("activation_fn", str, name)
+    name = shared.get("activation_fn", str, name).rpartition(".")[2]
+    if name not in ("Identity", "Sigmoid"):
+        raise CheckpointError(f"the scores' activation {name} is not supported")
+    return bool(name == "Sigmoid")
+
+
+def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
+    switches, kinds = ("use_activation", "normalize"), ("pooling_type", "seq_pooling_type")
+    refuse_unknown(given, [*switches, *kinds], "key of --pooler-config")
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        if key in switches:
+            values["activates"] = convert(value, bool, key)
+        else:
+            values["modes"] = (_FLAG_MODES[convert(value, Literal["CLS", "MEAN", "LAST"], key)],)
+    return values

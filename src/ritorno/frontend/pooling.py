@@ -1,0 +1,197 @@
+"""The user's side of a model that pools: texts and pairs in, and vectors and scores out."""
+
+import logging
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ritorno.backends.interface import HostArray
+from ritorno.checkpoint.pooling import Pooling
+from ritorno.core.errors import RequestError
+from ritorno.core.request_limits import MAX_REQUEST_TOKENS
+from ritorno.frontend.chat_template import ChatTemplate
+from ritorno.frontend.conversation import Truncation
+from ritorno.frontend.prompts import Prompts, max_characters
+from ritorno.frontend.reply import Reply, new_replies
+from ritorno.frontend.requests import Prompt, RequestBuilder
+
+logger = logging.getLogger(__name__)
+
+Text = str | Sequence[int]
+
+_TASKS = {"embed": "embeds texts", "score": "scores pairs of texts"}
+
+
+@dataclass(frozen=True)
+class PoolingParams:
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    """Whether a vector is normalized. By default the checkpoint decides."""
+
+
+class PoolingModel:
+    def __init__(self, pooling: Pooling, prompts: Prompts, template: ChatTemplate) -> None:
+        self.task = pooling.task
+        self._pooling, self._prompts, self._tokenizer = pooling, prompts, prompts.tokenizer
+        # As in vLLM and sentence-transformers, a reranker's template has these two roles.
+        has_roles = "query" in template.source and "document" in template.source
+        self._given_template, self._template = template, template if has_roles else None
+        if pooling.score_tokens and not has_roles:
+            logger.warning(
+                "the chat template has no query and document roles, so the two are only joined; "
+                "give the model's own prompt with --chat-template"
+            )
+
+    def with_template(self, source: str) -> "PoolingModel":
+        return PoolingModel(self._pooling, self._prompts, self._given_template.with_source(source))
+
+    def describe(self) -> str:
+        return f"it {_TASKS[self.task]}, pooled by {' and '.join(self._pooling.modes)}"
+
+    def embedding_prompts(
+        self,
+        texts: Sequence[Text],
+        max_tokens: int,
+        truncation: Truncation | None = None,
+        prompt_name: str | None = None,
+        add_special_tokens: bool = True,
+    ) -> list[Prompt]:
+        if self.task != "embed":
+            raise RequestError("the model scores pairs of texts, and gives no embeddings", "model")
+        lead, unpooled = self._lead(prompt_name), 0
+        if lead and not self._pooling.pools_prompt:
+            tokens = self._tokenizer.encode(lead)
+            unpooled = len(tokens) - (tokens[-1] in self._tokenizer.special_tokens)
+        encode = partial(self._encoded, max_tokens, truncation, add_special_tokens)
+        prompts = (
+            replace(encode(lead + text), unpooled_tokens=unpooled)
+            if isinstance(text, str)
+            else Prompt(text).truncated(truncation, max_tokens)
+            for text in texts
+        )
+        return _within_limits(prompts, max_tokens)
+
+    def scoring_prompts(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        max_tokens: int,
+        truncation: Truncation | None = None,
+        instruction: str | None = None,
+    ) -> list[Prompt]:
+        """An embedder has a prompt for each distinct query, and then for each distinct document."""
+        if self.task == "embed":
+            if instruction:
+                raise RequestError("an instruction needs a reranker with a template", "instruction")
+            prompts = []
+            for side, names in enumerate((("query",), ("document", "passage", "corpus"))):
+                name = next((one for one in names if one in self._pooling.prompts), None)
+                texts = [*dict.fromkeys(pair[side] for pair in pairs)]
+                prompts += self.embedding_prompts(texts, max_tokens, truncation, name)
+            return prompts
+        lead = instruction or self._lead(None)
+        pair = partial(self._pair, max_tokens, truncation, lead)
+        return _within_limits((pair(*one) for one in pairs), max_tokens)
+
+    def replies(
+        self, prompts: Sequence[Prompt], builder: RequestBuilder, priority: int = 0
+    ) -> list[Reply]:
+        return new_replies(builder.build_pooling(prompts, priority), self._tokenizer)
+
+    def vectors(
+        self, replies: Sequence[Reply], dimensions: int | None = None, normalize: bool | None = None
+    ) -> HostArray:
+        vectors: HostArray = np.stack([reply.vector for reply in replies])[:, :dimensions]
+        if self._pooling.activates if normalize is None else normalize:
+            lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
+            vectors = (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
+        return vectors
+
+    def scores(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        replies: Sequence[Reply],
+        activate: bool | None = None,
+    ) -> list[float]:
+        """An embedder's score is the cosine of the two vectors."""
+        if self.task == "embed":
+            rows = iter(self.vectors(replies, normalize=True).astype(np.float64))
+            queries, documents = (
+                {text: next(rows) for text in dict.fromkeys(pair[side] for pair in pairs)}
+                for side in (0, 1)
+            )
+            return [float((queries[one] * documents[other]).sum()) for one, other in pairs]
+        logits = [float(reply.vector[0] - sum(reply.vector[1:])) for reply in replies]
+        if self._pooling.activates if activate is None else activate:
+            return [math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))) for logit in logits]
+        return logits
+
+    def _lead(self, name: str | None) -> str:
+        prompts, name = self._pooling.prompts, name or self._pooling.default_prompt
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise RequestError(
+                f"the model has no prompt {name[:100]!r}; it has {known}", "prompt_name"
+            )
+        return prompts.get(name or "", "")
+
+    def _pair(
+        self, max_tokens: int, truncation: Truncation | None, lead: str, query: str, document: str
+    ) -> Prompt:
+        if not self._template:
+            return self._encoded(max_tokens, truncation, True, lead + query, document)
+        template = self._template
+
+        def prompt_of(text: str) -> Prompt:
+            said = {"system": lead, "query": query, "document": text}
+            messages = [{"role": role, "content": one} for role, one in said.items()][not lead :]
+            rendered = template.render(messages, {}, max_characters(max_tokens))
+            return self._prompts.of_text(rendered, max_tokens, False, only_counts=bool(truncation))
+
+        prompt = prompt_of(document)
+        if truncation:  # Only the document is cut, since the score is read at the template's end.
+            tokens = self._tokenizer.encode(document, add_special_tokens=False)
+            while tokens and (excess := len(prompt.tokens) - truncation.kept(max_tokens)) > 0:
+                tokens = tokens[:-excess] if truncation.keeps_start else tokens[excess:]
+                prompt = prompt_of(self._tokenizer.decode(tokens))
+        return prompt
+
+    def _encoded(
+        self, max_tokens: int, truncation: Truncation | None, adds_special: bool, *texts: str
+    ) -> Prompt:
+        for text in texts:
+            self._prompts.refuse_far_too_long(text, max_tokens, only_counts=bool(truncation))
+        lowered = [text.lower() if self._pooling.lower_case else text for text in texts]
+        kept = truncation.kept(max_tokens) if truncation else None
+        keeps_start = not truncation or truncation.keeps_start
+        tokens, types = self._tokenizer.encode_together(lowered, adds_special, kept, keeps_start)
+        return Prompt(tokens, second_text=types.index(1) if 1 in types else None)
+
+
+def paired(queries: str | Sequence[str], documents: str | Sequence[str]) -> list[tuple[str, str]]:
+    """One query goes with every document, and several go with one each."""
+    firsts, seconds = ([one] if isinstance(one, str) else [*one] for one in (queries, documents))
+    if not all(isinstance(text, str) for text in firsts + seconds):
+        raise RequestError("the queries and the documents must be texts", "documents")
+    if not seconds or len(firsts) not in (1, len(seconds)):
+        raise RequestError(
+            f"there are {len(firsts):,} queries and {len(seconds):,} documents; give at least one "
+            "document, and one query or as many as there are documents",
+            "documents",
+        )
+    return list(zip(firsts * (len(seconds) // len(firsts)), seconds, strict=True))
+
+
+def _within_limits(prompts: Iterable[Prompt], max_tokens: int) -> list[Prompt]:
+    """Stops tokenizing at the first prompt that will be refused."""
+    kept, tokens = [], 0
+    for prompt in prompts:
+        kept.append(prompt)
+        if len(prompt.tokens) > max_tokens:
+            break
+        if (tokens := tokens + len(prompt.tokens)) > MAX_REQUEST_TOKENS:
+            message = f"the texts have over {MAX_REQUEST_TOKENS:,} tokens together, the limit"
+            raise RequestError(message, "input")
+    return kept

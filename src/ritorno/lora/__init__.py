@@ -1,0 +1,1 @@
+"""The module path that vLLM's programs import `LoRARequest` from."""

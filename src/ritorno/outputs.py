@@ -1,0 +1,5 @@
+"""What `LLM` returns, under its path in vLLM."""
+
+from ritorno.frontend.outputs import CompletionOutput, RequestOutput
+
+__all__ = ["CompletionOutput", "RequestOutput"]

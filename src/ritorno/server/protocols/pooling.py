@@ -1,0 +1,144 @@
+"""/v1/embeddings, and the routes that score and rerank."""
+
+import base64
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+from pydantic import AliasChoices, Field, StrictInt
+
+from ritorno.core.errors import RequestError
+from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES, MAX_POOLED_TEXTS, require_at_most
+from ritorno.frontend.pooling import PoolingModel, Text, paired
+from ritorno.frontend.reply import Usage
+from ritorno.frontend.requests import Prompt
+from ritorno.server.answer import Answer, Json, encoded
+from ritorno.server.protocols.bodies import Items, TruncationFields
+from ritorno.server.served_model import ServedModel
+
+
+class _PoolingBody(TruncationFields):
+    refused = TruncationFields.refused | {
+        "messages": (),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "max_tokens_per_doc": (0,),
+        "max_tokens_per_query": (0,),
+    }
+
+    priority: int = 0
+    use_activation: bool | None = None
+
+
+class EmbeddingBody(_PoolingBody):
+    input: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    prompt_name: str | None = Field(
+        None, validation_alias=AliasChoices("prompt_name", "input_type")
+    )
+    add_special_tokens: bool = True
+
+
+class ScoreBody(_PoolingBody):
+    queries: str | Items[str] = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: str | Items[str] = Field(
+        validation_alias=AliasChoices("documents", "items", "text_2", "data_2")
+    )
+    instruction: str | None = None
+
+
+class RerankBody(_PoolingBody):
+    query: str
+    documents: str | Items[Any]
+    top_n: int = Field(0, ge=0)
+    return_documents: bool = True
+    instruction: str | None = None
+
+
+def _pooling_of(model: ServedModel) -> PoolingModel:
+    assert model.text.pooling, "the table of routes has checked the task"
+    return model.text.pooling
+
+
+class _PoolingAnswer(Answer):
+    def __init__(self, body: _PoolingBody, model: ServedModel, prompts: Sequence[Prompt]) -> None:
+        self._pooling, self._activates = _pooling_of(model), body.use_activation
+        self.replies = self._pooling.replies(prompts, model.builder, body.priority)
+        self._model = model.name(body.model)
+
+    def _envelope(self, prefix: str) -> Json:
+        tokens = Usage.of(self.replies).prompt_tokens
+        return {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": self._model,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+        }
+
+
+class EmbeddingAnswer(_PoolingAnswer):
+    def __init__(self, body: EmbeddingBody, model: ServedModel) -> None:
+        is_one = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
+        texts = cast(list[Text], [body.input] if is_one else body.input)
+        require_at_most("input", len(texts), MAX_POOLED_TEXTS, "texts")
+        model.builder.check_dimensions(body.dimensions)
+        prompts = _pooling_of(model).embedding_prompts(
+            texts,
+            model.builder.max_model_len,
+            body.truncation_rule("right"),
+            body.prompt_name,
+            body.add_special_tokens,
+        )
+        super().__init__(body, model, prompts)
+        self._dimensions, self._is_base64 = body.dimensions, body.encoding_format == "base64"
+
+    def whole(self) -> Json:
+        vectors = self._pooling.vectors(self.replies, self._dimensions, self._activates)
+        values = (
+            base64.b64encode(one.tobytes()).decode() if self._is_base64 else encoded(one.tolist())
+            for one in vectors
+        )
+        data = [{"object": "embedding", "index": at, "embedding": v} for at, v in enumerate(values)]
+        return self._envelope("embd") | {"data": data}
+
+
+class ScoreAnswer(_PoolingAnswer):
+    def __init__(self, body: ScoreBody | RerankBody, model: ServedModel) -> None:
+        documents = body.documents
+        if not isinstance(documents, str):
+            require_at_most("documents", len(documents), MAX_POOLED_TEXTS, "texts")
+            documents = [one.get("text") if isinstance(one, dict) else one for one in documents]
+        self._pairs = paired(body.queries if isinstance(body, ScoreBody) else body.query, documents)
+        if sum(len(query) for query, _ in self._pairs) > MAX_BODY_TEXT_BYTES:
+            message = f"the queries of all the pairs have over {MAX_BODY_TEXT_BYTES:,} characters"
+            raise RequestError(message, "query")
+        prompts = _pooling_of(model).scoring_prompts(
+            self._pairs,
+            model.builder.max_model_len,
+            body.truncation_rule("right"),
+            body.instruction,
+        )
+        super().__init__(body, model, prompts)
+
+    def scores(self) -> list[tuple[int, float]]:
+        return [*enumerate(self._pooling.scores(self._pairs, self.replies, self._activates))]
+
+    def whole(self) -> Json:
+        data = [{"object": "score", "index": at, "score": score} for at, score in self.scores()]
+        return self._envelope("score") | {"data": data}
+
+
+class RerankAnswer(ScoreAnswer):
+    def __init__(self, body: RerankBody, model: ServedModel) -> None:
+        super().__init__(body, model)
+        self._top_n, self._returns_documents = body.top_n or None, body.return_documents
+
+    def whole(self) -> Json:
+        results = []
+        for at, score in sorted(self.scores(), key=lambda one: -one[1])[: self._top_n]:
+            document = {"document": {"text": self._pairs[at][1]}} if self._returns_documents else {}
+            results.append({"index": at, **document, "relevance_score": score})
+        return self._envelope("rerank") | {"results": results}

@@ -1,0 +1,117 @@
+"""LoRA adapters: their scores, their sharing of steps, and those that are refused."""
+
+import itertools
+
+import pytest
+
+from ritorno import RitornoError
+from ritorno.lora.request import LoRARequest
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import oracle_logprobs, random_prompt
+from tests.support.models import NO_IMAGES, exact, fingerprints, logprob_errors, small_llm
+
+UNEVEN = {
+    "use_rslora": True,
+    "rank_pattern": {"k_proj": 16, "layers.1.mlp.up_proj": 1},
+    "alpha_pattern": {"down_proj": 3},
+    "target_modules": ["k_proj", "v_proj", "up_proj", "down_proj"],
+}
+
+
+@pytest.fixture(scope="module")
+def modules(tiny, tmp_path_factory):
+    options = {"a": {}, "b": UNEVEN, "c": {"r": 16, "target_modules": ["q_proj"]}}
+    return [
+        f"{name}={save_adapter(tiny, tmp_path_factory.mktemp(name), seed, **own)}"
+        for seed, (name, own) in enumerate(options.items())
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("llama", UNEVEN),
+        ("qwen2", {}),
+        ("phi3", {}),
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("gemma3_text", {}),
+        ("qwen3_5_text", {}),
+        ("lfm2", {}),
+        ("glm4_moe", {"target_modules": ["q_proj", "o_proj"]}),
+    ],
+)
+def test_scores_are_those_of_the_merged_weights(tiny_family, tmp_path, family, options):
+    base, merged = tiny_family(family), tmp_path / "merged"
+    adapter = LoRARequest("a", 1, save_adapter(base, tmp_path / "a", merged=merged, **options))
+    llm = small_llm(base, enable_lora=True, max_num_batched_tokens=32, **NO_IMAGES)
+    prompts, params = [random_prompt(45)] * 2, exact(prompt_logprobs=3)
+    results = llm.generate(prompts, params, lora_request=[adapter, None])
+    for result, folder in zip(results, (merged, base), strict=True):
+        (expected,) = oracle_logprobs(folder, [prompts[0] + result.outputs[0].token_ids])
+        assert max(logprob_errors(result, expected)) < 1e-3
+    assert results[0].prompt_logprobs != results[1].prompt_logprobs
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"verify_graphs": True},
+        {"max_loras": 1},
+        {"max_loras": 2, "num_gpu_blocks_override": 5, "max_model_len": 100},
+        {"dtype": "bfloat16"},
+        {"quantization": "int8"},
+        {"quantization": "q4_mix"},
+        {"speculative_config": {"method": "self", "adaptive": False}},
+    ],
+    ids=str,
+)
+def test_a_reply_has_the_same_bits_in_any_mix_and_captures_nothing(tiny, modules, flags):
+    shared = {"enable_lora": True, "lora_modules": modules}
+    shared |= {name: flags[name] for name in flags.keys() & {"dtype", "quantization"}}
+    eager = small_llm(tiny, enforce_eager=True, threads=1, enable_prefix_caching=False, **shared)
+    asked = [*itertools.product([random_prompt(70), random_prompt(3)], ["a", None, "b", "c"])]
+    alone = [eager.generate(prompt, exact(), lora_request=name)[0] for prompt, name in asked]
+    assert len({str(one) for one in fingerprints(alone)}) == len(asked)
+
+    shared["compilation_config"] = {"cudagraph_prefill_limit": 9999}
+    llm = small_llm(tiny, max_num_batched_tokens=64, max_num_seqs=16, **shared | flags)
+    captured = dict(llm._engine.runner.executor.graphs)
+    prompts, names = zip(*asked * 2, strict=True)
+    mixed = llm.generate(prompts, exact(), lora_request=names)
+    assert fingerprints(mixed) == fingerprints(alone * 2)
+    assert llm.graph_report()["steps"]["eager"] == {}
+    assert llm._engine.runner.executor.graphs == captured
+
+
+def test_room_for_adapters_changes_no_bit_of_the_base(tiny, modules):
+    def reply(**flags):
+        return fingerprints(small_llm(tiny, **flags).generate(random_prompt(40), exact()))
+
+    assert reply(enable_lora=True, lora_modules=modules) == reply()
+
+
+def test_a_prefix_is_shared_only_within_one_load_of_an_adapter(tiny, modules):
+    llm, path = small_llm(tiny, enable_lora=True), modules[0].partition("=")[2]
+    first, second = LoRARequest("a", 1, path), LoRARequest("a", 2, path)
+    cached = [
+        llm.generate(random_prompt(70), exact(1), lora_request=one)[0].num_cached_tokens
+        for one in (None, first, second, first, None)
+    ]
+    assert cached == [0, 0, 0, 64, 64]
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "message"),
+    [
+        ("llama", {"use_dora": True}, "DoRA"),
+        ("llama", {"modules_to_save": ["lm_head"]}, "saved modules"),
+        ("llama", {"r": 17}, "rank 17; --max-lora-rank is 16"),
+        ("llama", {"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        ("phi3", {}, "(qkv|gate_up)_proj, which is no .* it was made for"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(tiny, tiny_family, tmp_path, base, options, message):
+    save_adapter(tiny_family(base), tmp_path, **options)
+    with pytest.raises(RitornoError, match=f"the adapter 'x': .*{message}"):
+        small_llm(tiny, enable_lora=True, lora_modules=[f"x={tmp_path}"])
