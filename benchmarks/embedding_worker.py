@@ -1,8 +1,8 @@
 """Times one peer's embeddings for embeddings.py, in an environment of its own.
 
 Its arguments are the peer, its model's file, the tokenizer's file, the threads, the precision and
-the batch size. Each line of input is a list of texts and whether they go one at a time. Each line of
-output is the seconds from the texts to their normalized vectors, and the first text's vector.
+the batch size. Each line of input is a list of texts and whether they go one at a time. Each line
+of output is the seconds from the texts to their normalized vectors, and the first text's vector.
 """
 
 import json
@@ -26,7 +26,8 @@ def onnx_runtime(file: str, threads: int, precision: str) -> Encoder:
     options.intra_op_num_threads = threads
     with tempfile.TemporaryDirectory() as folder:
         if precision == "fused":  # Its own optimizer, which fuses attention.
-            optimizer.optimize_model(file).save_model_to_file(file := f"{folder}/fused.onnx")
+            fused = optimizer.optimize_model(file, opt_level=0)
+            fused.save_model_to_file(file := f"{folder}/fused.onnx")
         session = onnxruntime.InferenceSession(file, options)
     return lambda batches: [session.run(None, batch)[0] for batch in batches]
 
@@ -43,7 +44,9 @@ def openvino(file: str, threads: int, precision: str) -> Encoder:
         if not streams:
             return [request.infer(batch, share_inputs=True)[0] for batch in batches]
         states: dict[int, np.ndarray] = {}
-        queue.set_callback(lambda done, at: states.update({at: done.results[0]}))
+        queue.set_callback(
+            lambda done, at: states.update({at: done.get_output_tensor(0).data.copy()})
+        )
         for at, batch in enumerate(batches):
             queue.start_async(batch, at)
         queue.wait_all()
@@ -54,6 +57,11 @@ def openvino(file: str, threads: int, precision: str) -> Encoder:
 
 def padded_embedder(encode: Encoder, tokenizer: Tokenizer, batch_size: int) -> Callable:
     def embed(texts: list[str]) -> np.ndarray:
+        if len(texts) == 1:  # One query needs no sorting, padding or threads of the tokenizer.
+            tokens = np.array([tokenizer.encode(texts[0]).ids])
+            ones, zeros = np.ones_like(tokens), np.zeros_like(tokens)
+            batch = {"input_ids": tokens, "attention_mask": ones, "token_type_ids": zeros}
+            return encode([batch])[0].sum(axis=1)
         ids = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
         order, batches = np.argsort([*map(len, ids)]), []
         for start in range(0, len(ids), batch_size):

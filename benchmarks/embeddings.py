@@ -1,7 +1,7 @@
 """all-MiniLM-L6-v2 in process, against ONNX Runtime, OpenVINO and llama.cpp.
 
-Every side goes from texts to normalized vectors. Each peer first tries its settings on a part of the
-work, and the rounds use its best. A peer sorts its batches by length.
+Every side goes from texts to normalized vectors. Each peer first tries its settings on a part of
+the work, and the rounds use its best. A peer sorts its batches by length.
 """
 
 import argparse
@@ -96,16 +96,18 @@ def main() -> None:
     parser.add_argument("--gguf", nargs="*", default=[], help="the model in f32, f16 and bf16")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["batch", "query"])
     options = parser.parse_args()
     print(Hardware(options.threads).describe())
     random.seed(0)
     vocabulary = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_text())
     words = [word for word in vocabulary["model"]["vocab"] if word.isascii() and word.isalpha()]
     mixed = [round(8 * 32 ** random.random()) for _ in range(2000)]
-    for work, lengths, one_by_one in (
-        ("2,000 texts of 8 to 256 tokens", mixed, False),
-        ("one query of 12 tokens", [12] * 500, True),
-    ):
+    cases = {
+        "batch": ("2,000 texts of 8 to 256 tokens", mixed, False),
+        "query": ("one query of 12 tokens", [12] * 500, True),
+    }
+    for work, lengths, one_by_one in [cases[options.only]] if options.only else cases.values():
         headings = work, "ms a text", "float32's lead", "bfloat16's lead", "largest difference"
         print_table(headings, rows_of(options, texts_of(lengths, words), one_by_one))
 

@@ -20,7 +20,7 @@ struct Column {
 };
 
 template <class Format>
-const std::byte* step_at(const Layout<Format>& table, Column column, int64_t step) {
+const std::byte* step_at(const Layout<Format>& table, Column column, uint64_t step) {
   return table.step(column.panel, step / Format::kDepth,
                     step % Format::kDepth / (Format::kDepth / kPlanes));
 }
@@ -80,7 +80,14 @@ void read_column(const Layout<Format>& table, Column column, int64_t depth, floa
 
 template <class Format>
 void read_column(const Layout<Format>& table, Column column, int64_t depth, float* output) {
-  for (int64_t step = 0; step < depth; ++step) output[step] = weight_at(table, column, step);
+  // A whole chunk at a time, so that the places within it are constants.
+  int64_t step = 0;
+  for (; step + Format::kDepth <= depth; step += Format::kDepth) {
+#pragma GCC unroll 16
+    for (int at = 0; at < Format::kDepth; ++at)
+      output[step + at] = weight_at(table, column, step + at);
+  }
+  for (; step < depth; ++step) output[step] = weight_at(table, column, step);
 }
 
 void restore_misses(const Layout<Packed12>& table, Column column, float* output) {

@@ -1,7 +1,9 @@
 // output[row] = (input[row] - its mean) / its standard deviation * weight + bias.
 // Reduction order: lane by lane along the row, then across the lanes.
-#include "kernels/rms_norm.h"
+#include <cmath>
+
 #include "kernels/views.h"
+#include "simd/vector.h"
 
 namespace ritorno::RITORNO_ISA {
 namespace {
@@ -24,13 +26,17 @@ void normalize_row(const Arguments& arguments, int64_t row, const Worker&) {
   Floats sums{};
   for (int64_t at = 0; at < width; at += kLanes) sums += load_first(input + at, width - at);
   const float mean = sum_lanes(sums) / float(width);
+  Floats squares{};
   for (int64_t at = 0; at < width; at += kLanes) {
-    store_first(output + at, load_first(input + at, width - at) - mean, width - at);
+    const Floats centered = load_first(input + at, width - at, mean) - mean;
+    squares = multiply_add(centered, centered, squares);
   }
-  rms_normalize(output, arguments.weight, output, width, float(arguments.epsilon));
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / float(width) + float(arguments.epsilon));
+  const float *weight = arguments.weight, *bias = arguments.bias;
   for (int64_t at = 0; at < width; at += kLanes) {
     const int64_t left = width - at;
-    store_first(output + at, load_first(output + at, left) + load_first(arguments.bias + at, left),
+    const Floats normed = (load_first(input + at, left) - mean) * scale;
+    store_first(output + at, normed * load_first(weight + at, left) + load_first(bias + at, left),
                 left);
   }
 }

@@ -13,7 +13,7 @@ namespace {
 constexpr int kGroupRows = 4;
 constexpr int kRanks = kAccumulators >= 16 ? 4 : 2;  // Divides any stored rank.
 constexpr int kBlock = 32;                           // Divides any stored width.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 struct Part {
   int32_t first_column, columns, rank, offset;

@@ -124,46 +124,62 @@ Tiles plan_segments(const Arguments& arguments, int) {
     next.first_tile += divide_up(arguments.length(segment), kTileQueries);
   }
   arguments.plans()[arguments.segments()] = next;
-  return {next.first_group, true};
+  return {next.first_group * arguments.heads, true};
 }
 
 template <class Format>
-void pack_token(const Arguments& arguments, const PackedHead<Format>& packed, int64_t token,
-                const float* key, const float* value, int64_t size) {
-  typename Format::Stored lanes[kLanes];
-  for (int64_t at = 0; at < arguments.key_size(); at += kLanes) {
-    Format::encode(lanes, load_first(key + at, size - at));
-    auto* cells = packed.keys.cell(token, at);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      cells[lane / 2 * 2 * kCell + Format::place(lane % 2, token % kLanes)] = lanes[lane];
-    }
-  }
-  for (int64_t at = 0; at < arguments.value_size(); at += kLanes) {
-    Format::encode(lanes, load_first(value + at, size - at));
-    auto* cell = packed.values.cell(at, token);
-    for (int lane = 0; lane < kLanes; ++lane) cell[Format::place(token % 2, lane)] = lanes[lane];
+void store_cell(typename Format::Stored* cell, Floats first, Floats second) {
+  Format::encode(cell, first);
+  Format::encode(cell + kLanes, second);
+  if constexpr (std::is_same_v<Format, BFloat16>) {
+    store(cell, widen_halves(load<Halves>(cell)) | widen_halves(load<Halves>(cell + kLanes)) << 16);
   }
 }
 
-void pack_groups(const Arguments& arguments, int64_t begin, int64_t end, const Worker&) {
+// Packs kLanes tokens of one head, of which the first `count` exist. `keys` is room for them.
+template <class Format>
+void pack_tokens(const Arguments& arguments, int64_t segment, int64_t head, int64_t first,
+                 int64_t count, Rows<float> keys) {
+  const PackedHead<Format> packed(arguments, segment, head);
+  const int64_t first_row = arguments.offsets[segment] + first, size = arguments.head_size;
+  for (int64_t token = 0; token < count; ++token) {
+    const int64_t row = first_row + token;
+    rotate(arguments.head_of(row, 1, head), arguments.angles[row], size, keys[token]);
+  }
+  for (int64_t at = 0; at < arguments.key_size(); at += kLanes) {
+    Floats square[kLanes];
+    for (int token = 0; token < kLanes; ++token) {
+      square[token] = token < count ? load_first(keys[token] + at, size - at) : Floats{};
+    }
+    transpose(square);
+    for (int step = 0; step < kLanes; step += 2) {
+      store_cell<Format>(packed.keys.cell(first, at + step), square[step], square[step + 1]);
+    }
+  }
+  for (int64_t at = 0; at < arguments.value_size(); at += kLanes) {
+    const auto value = [&](int token) {
+      if (token >= count) return Floats{};
+      return load_first(arguments.head_of(first_row + token, 2, head) + at, size - at);
+    };
+    for (int token = 0; token < kLanes; token += 2) {
+      store_cell<Format>(packed.values.cell(at, first + token), value(token), value(token + 1));
+    }
+  }
+}
+
+void pack_groups(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  static_assert(kLanes * kMaxHeadSize * sizeof(float) <= kWorkspaceBytes);
+  const Rows<float> keys{reinterpret_cast<float*>(worker.workspace), arguments.key_size()};
+  const SegmentPlan* plans = arguments.plans();
   with_operands(arguments, [&]<class Format>(Format) {
-    float key[kMaxHeadSize] = {};
-    for (int64_t group = begin; group < end; ++group) {
-      const SegmentPlan* plans = arguments.plans();
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t group = index / arguments.heads, head = index % arguments.heads;
       const int64_t segment =
           owner_of(plans, arguments.segments(), &SegmentPlan::first_group, group);
       const int64_t first = (group - plans[segment].first_group) * kKeyGroup;
-      for (int64_t head = 0; head < arguments.heads; ++head) {
-        const PackedHead<Format> packed(arguments, segment, head);
-        for (int64_t token = first; token < first + kKeyGroup; ++token) {
-          if (token >= arguments.length(segment)) {
-            pack_token(arguments, packed, token, key, key, 0);
-            continue;
-          }
-          const int64_t row = arguments.offsets[segment] + token, size = arguments.head_size;
-          rotate(arguments.head_of(row, 1, head), arguments.angles[row], size, key);
-          pack_token(arguments, packed, token, key, arguments.head_of(row, 2, head), size);
-        }
+      for (int64_t token = first; token < first + kKeyGroup; token += kLanes) {
+        const int64_t count = std::min<int64_t>(kLanes, arguments.length(segment) - token);
+        pack_tokens<Format>(arguments, segment, head, token, count, keys);
       }
     }
   });
@@ -222,13 +238,21 @@ class Queries {
       packed_.keys.template multiply<Height>(queries_ + first_row * depth, first_key + key, 0,
                                              depth, {scores_[0] + key, kBlockKeys}, false);
     }
+    // Each loop is over all the rows, so that one row's chain of reductions hides behind the
+    // next's.
+    float rescales[round_up(Height, kLanes)] = {};
     for (int row = 0; row < Height; ++row) {
-      std::fill(scores_[row] + keys, scores_[row] + padded_keys, -kInfinity);
       by_distance(scores_[row], keys, first_key - first_query_ - first_row - row);
-      weigh(scores_[row], padded_keys, first_row + row, weights_ + row * kChunk, Height);
+      const float peak = masked_peak(scores_[row], keys, peaks_[first_row + row]);
+      rescales[row] = std::exchange(peaks_[first_row + row], peak) - peak;
+    }
+    for (int row = 0; row < Height; row += kLanes)
+      store(rescales + row, exp2(load(rescales + row)));
+    for (int row = 0; row < Height; ++row) {
+      weigh(scores_[row], keys, first_row + row, rescales[row], weights_ + row * kChunk, Height);
     }
     for (int64_t column = 0; column < sums_.stride; column += kPanel) {
-      packed_.values.template multiply<Height>(weights_, column, first_key, padded_keys,
+      packed_.values.template multiply<Height>(weights_, column, first_key, round_up(keys, kChunk),
                                                {sums_[first_row] + column, sums_.stride}, true);
     }
   }
@@ -248,15 +272,24 @@ class Queries {
     }
   }
 
-  // Writes 2^(scores - peak) as one row of a left-hand side, and rescales the row to its new peak.
-  void weigh(const float* scores, int64_t keys, int64_t row, Operand* weights, int height) {
-    Floats even = broadcast(peaks_[row]), odd = even;
-    for (int64_t key = 0; key < keys; key += kPanel) {
-      even = maximum(even, load(scores + key));
-      odd = maximum(odd, load(scores + key + kLanes));
+  // Gives the scores after the last key, up to a whole chunk, no weight.
+  static float masked_peak(float* scores, int64_t keys, float earlier_peak) {
+    Floats peaks = broadcast(earlier_peak);
+    int64_t key = 0;
+    for (; key + kLanes <= keys; key += kLanes) peaks = maximum(peaks, load(scores + key));
+    for (; key < round_up(keys, kChunk); key += kLanes) {
+      const Floats tail =
+          lane_numbers() < int32_t(keys - key) ? load(scores + key) : broadcast(-kInfinity);
+      store(scores + key, tail);
+      peaks = maximum(peaks, tail);
     }
-    const float peak = max_lanes(maximum(even, odd));
-    const Floats rescale = exp2(broadcast(std::exchange(peaks_[row], peak) - peak));
+    return max_lanes(peaks);
+  }
+
+  // Writes 2^(scores - peak) as one row of a left-hand side, and rescales the row to its new peak.
+  void weigh(const float* scores, int64_t keys, int64_t row, float rescale, Operand* weights,
+             int height) {
+    const float peak = peaks_[row];
     for (int64_t at = 0; at < sums_.stride; at += kLanes) {
       store(sums_[row] + at, load(sums_[row] + at) * rescale);
     }

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 Text = str | Sequence[int]
 
+_TOKENIZED_AT_ONCE = 32
 _TASKS = {"embed": "embeds texts", "score": "scores pairs of texts"}
 
 
@@ -63,16 +64,25 @@ class PoolingModel:
             raise RequestError("the model scores pairs of texts, and gives no embeddings", "model")
         lead, unpooled = self._lead(prompt_name), 0
         if lead and not self._pooling.pools_prompt:
-            tokens = self._tokenizer.encode(lead)
-            unpooled = len(tokens) - (tokens[-1] in self._tokenizer.special_tokens)
-        encode = partial(self._encoded, max_tokens, truncation, add_special_tokens)
-        prompts = (
-            replace(encode(lead + text), unpooled_tokens=unpooled)
-            if isinstance(text, str)
-            else Prompt(text).truncated(truncation, max_tokens)
-            for text in texts
-        )
-        return _within_limits(prompts, max_tokens)
+            own = self._tokenizer.encode(lead)
+            unpooled = len(own) - (own[-1] in self._tokenizer.special_tokens)
+        most = truncation.kept(max_tokens) if truncation else max_tokens
+
+        def prompts() -> Iterator[Prompt]:
+            for at in range(0, len(texts), _TOKENIZED_AT_ONCE):
+                some = texts[at : at + _TOKENIZED_AT_ONCE]
+                led = {one: self._cased(lead + one) for one in some if isinstance(one, str)}
+                known = self._tokenizer.encode_short([*led.values()], add_special_tokens)
+                for text in some:
+                    if not isinstance(text, str):
+                        yield Prompt(text).truncated(truncation, max_tokens)
+                        continue
+                    if (tokens := known.get(led[text])) is None or len(tokens) > most:
+                        cut = self._encoded(max_tokens, truncation, add_special_tokens, led[text])
+                        tokens = [*cut.tokens]
+                    yield Prompt([*tokens], unpooled_tokens=unpooled)
+
+        return _within_limits(prompts(), max_tokens)
 
     def scoring_prompts(
         self,
@@ -103,10 +113,9 @@ class PoolingModel:
     def vectors(
         self, replies: Sequence[Reply], dimensions: int | None = None, normalize: bool | None = None
     ) -> HostArray:
-        vectors: HostArray = np.stack([reply.vector for reply in replies])[:, :dimensions]
+        vectors: HostArray = np.array([reply.vector for reply in replies])[:, :dimensions]
         if self._pooling.activates if normalize is None else normalize:
-            lengths = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True))
-            vectors = (vectors / np.maximum(lengths, 1e-12)).astype(np.float32)
+            vectors /= np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)) + 1e-12
         return vectors
 
     def scores(
@@ -159,15 +168,22 @@ class PoolingModel:
         return prompt
 
     def _encoded(
-        self, max_tokens: int, truncation: Truncation | None, adds_special: bool, *texts: str
+        self,
+        max_tokens: int,
+        truncation: Truncation | None,
+        adds_special: bool,
+        *texts: str,
     ) -> Prompt:
         for text in texts:
             self._prompts.refuse_far_too_long(text, max_tokens, only_counts=bool(truncation))
-        lowered = [text.lower() if self._pooling.lower_case else text for text in texts]
+        lowered = [*map(self._cased, texts)]
         kept = truncation.kept(max_tokens) if truncation else None
         keeps_start = not truncation or truncation.keeps_start
         tokens, types = self._tokenizer.encode_together(lowered, adds_special, kept, keeps_start)
         return Prompt(tokens, second_text=types.index(1) if 1 in types else None)
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._pooling.lower_case else text
 
 
 def paired(queries: str | Sequence[str], documents: str | Sequence[str]) -> list[tuple[str, str]]:

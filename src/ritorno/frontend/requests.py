@@ -19,6 +19,8 @@ from ritorno.frontend.dialects.reasoning import Start
 GuideMaker = Callable[[SamplingParams], Callable[["Prompt"], Guide | None]]
 """From a request's parameters, a function that makes a guide for a prompt if one is needed."""
 
+_USUAL_PARAMS = SamplingParams()  # Checking new ones would take a fiftieth of a short text's time.
+
 
 @dataclasses.dataclass(frozen=True)
 class Prompt:
@@ -84,7 +86,7 @@ class RequestBuilder:
 
     def build_pooling(self, prompts: Sequence[Prompt], priority: int = 0) -> list[EngineRequest]:
         """A request for each prompt's vector."""
-        params, requests = SamplingParams(priority=priority), []
+        params, requests = SamplingParams(priority=priority) if priority else _USUAL_PARAMS, []
         for number, prompt in enumerate(prompts):
             if not (count := len(prompt.tokens)):
                 raise RequestError(f"text {number} is empty", "input")

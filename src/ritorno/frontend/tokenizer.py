@@ -20,6 +20,8 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 _PIECE_CHARACTERS = 1 << 14
+# The batch call frees the interpreter, but waking its threads takes longer than so short a text.
+_SHORT_CHARACTERS = 256
 _TOKENS_PER_CUT = 32  # Cutting a text adds fewer tokens than this, even inside a special token.
 # The library takes a few hundred bytes for each token, so only a few long texts go at a time.
 _LONG_TEXTS = threading.Semaphore(2)
@@ -95,6 +97,16 @@ class Tokenizer:
     def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """With no special tokens added."""
         return [self.encode(text, add_special_tokens=False) for text in texts]
+
+    def encode_short(self, texts: Sequence[str], adds_special: bool) -> dict[str, list[int]]:
+        """Tokenize on all cores those of a few texts that are short. The others are left out."""
+        short = [text for text in texts if len(text) <= _PIECE_CHARACTERS]
+        if len(short) == 1:
+            return {short[0]: self.encode(short[0], adds_special)}
+        for text in short:
+            require_unicode(text, 0)
+        encodings = self._tokenizer.encode_batch_fast(short, add_special_tokens=adds_special)
+        return {text: encoding.ids for text, encoding in zip(short, encodings, strict=True)}
 
     def encode_together(
         self, texts: Sequence[str], adds_special: bool, most: int | None, keeps_start: bool
@@ -195,6 +207,8 @@ class Tokenizer:
 
     def _encoding(self, text: str, start: int, end: int, adds_special: bool) -> tokenizers.Encoding:
         require_unicode(piece := text[start:end], start)
+        if len(piece) <= _SHORT_CHARACTERS:
+            return self._tokenizer.encode(piece, add_special_tokens=adds_special)
         return self._tokenizer.encode_batch_fast([piece], add_special_tokens=adds_special)[0]
 
     def _find_bytes(self, token: int) -> bytes:

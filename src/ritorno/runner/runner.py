@@ -160,7 +160,8 @@ class Runner:
         self, read: Callable[[], HostArray], mismatches: Sequence[Mismatch | None]
     ) -> StepResult:
         vectors = as_float32(read(), self.backend.activation_dtype)
-        not_finite = np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist()
+        are_finite = np.isfinite(vectors.sum(axis=1)).tolist()
+        not_finite = [row for row, is_finite in enumerate(are_finite) if not is_finite]
         return StepResult(
             [], {}, _is_state_lost(mismatches), not_finite=not_finite, vectors=vectors
         )

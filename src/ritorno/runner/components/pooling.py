@@ -52,14 +52,20 @@ class PoolingHead(Head):
     def contents(self, layout: StepLayout) -> Contents:
         """It also chooses the output rows, so that a pass spares the last layer all the others."""
         last, requests = layout.output_tokens, self._shared.tables.requests
-        skipped = [requests[row].unpooled_tokens for row in layout.output_rows.tolist()]
-        starts = layout.query_offsets[:-1].repeat(np.diff(layout.output_offsets))
-        first = np.minimum(starts + skipped, last)
+        # A step has few texts, and numpy would take longer over them than this loop does.
+        spans: list[int] = []
+        start = 0
+        for chunk in layout.chunks:
+            for position in chunk.logit_positions:
+                end = start + position - chunk.start + 1
+                first = min(start + requests[chunk.row].unpooled_tokens, end - 1)
+                spans += first, end, first - start
+            start += chunk.end - chunk.start
         return {
-            "output_rows": first if "cls" in self._pooler.pooling.modes else last,
-            "spans": np.stack([first, last + 1, first - starts], axis=1).ravel(),
+            "output_rows": spans[::SPAN_WORDS] if "cls" in self._pooler.pooling.modes else last,
+            "spans": spans,
             "last_tokens": last,
-            "result_rows": np.arange(len(last)),
+            "result_rows": range(len(last)),
         }
 
     def after_model(self, ops: Ops, views: Views, hidden: Buffer, outputs: Buffer) -> None:
