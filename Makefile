@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 SETS := --config-settings=cmake.define.RITORNO_SETS
 
 .PHONY: install serve test lint format check-install check-kernels check-all-kernels check-gpu-dry \
-  check-gpu-families check-memory check-races check-all-sets check-arm check-parsers clean
+  check-gpu-families check-memory check-races check-all-sets check-arm check-oldest check-parsers \
+  clean
 
 install: .venv/installed
 
@@ -19,8 +20,10 @@ install: .venv/installed
 serve: .venv/installed
 	$(BIN)/ritorno serve $(ARGS)
 
+# In the order of the files, so that Ray's long test does not run last and alone.
 test: .venv/installed-for-tests
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+	  --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check
@@ -65,6 +68,14 @@ check-memory: .venv/installed-for-tests
 	ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  build/sanitized/bin/python -m pytest --capture=sys -k "not cuda" tests/backends tests/engine
+
+# The servers of these tests run with each dependency at its lower bound.
+check-oldest: .venv/installed-for-tests
+	$(BIN)/python -m venv --clear build/oldest
+	build/oldest/bin/pip install --quiet . $(SETS)=native \
+	  $$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
+	RITORNO_SERVER_PYTHON=$(CURDIR)/build/oldest/bin/python \
+	  $(MAKE) test ARGS="tests/server tests/cli/test_examples.py"
 
 check-parsers: .venv/installed-for-tests
 	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/frontend/test_dialects.py

@@ -171,7 +171,7 @@ def test_a_tag_picks_its_files(tag, chosen):
 def test_a_repositorys_file_is_downloaded_once(tiny, file, tmp_path, monkeypatch):
     asked, root = [], tmp_path / "models--owner--repo/snapshots/main"
 
-    def download(model, revision, allow_patterns):
+    def download(model, allow_patterns, **_):
         asked.extend(allow_patterns)
         root.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, root / allow_patterns[0])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from ritorno import SamplingParams
 from ritorno.checkpoint import safetensors
-from ritorno.checkpoint.locate import locate
+from ritorno.checkpoint.locate import Hub, locate
 from ritorno.core.errors import CheckpointError
 from tests.support.checkpoints import edited_copy
 from tests.support.command import ritorno
@@ -105,13 +105,17 @@ def remove(name):
         (replace("config.json", b'{"a": '), "config.json is not valid JSON"),
         (replace("tokenizer.json", b"{}"), "is not valid: "),
         (replace("chat_template.jinja", b"{% if %}"), "chat template is invalid at line 1"),
-        (replace("generation_config.json", b'{"top_p": 7}'), "generation_config.json, top_p"),
+        (
+            replace("generation_config.json", b'{"top_p": 7}'),
+            "generation_config.json or its overrides, top_p",
+        ),
         ({"intermediate_size": 150}, "has shape [151, 96]; config.json implies [150, 96]"),
         ({"hidden_size": "wide"}, "hidden_size in config.json cannot be 'wide'"),
         ({"vocab_size": None}, "config.json has no vocab_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads cannot be 4: it must divide 6 heads"),
         ({"model_type": "rwkv"}, "model_type rwkv) is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classifier has 2 labels"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         (
             {"rope_parameters": {"rope_type": "dynamic"}},
             "rope_type in the rope settings of config.json cannot be 'dynamic'",
@@ -141,7 +145,7 @@ def fetched(tiny, tmp_path, monkeypatch):
     """The names of the files downloaded so far from a stand-in hub, which has org/tiny."""
     repository, fetched = tmp_path / "models--org--tiny", []
 
-    def download(name, revision, allow_patterns):
+    def download(name, revision, allow_patterns, cache_dir, token):
         snapshot = repository / "snapshots" / "abc"
         snapshot.mkdir(parents=True, exist_ok=True)
         (repository / "refs").mkdir(exist_ok=True)
@@ -184,9 +188,9 @@ def test_an_adapters_files_are_named_in_the_log(tiny, tmp_path, caplog):
 
 
 def test_a_hub_name_is_downloaded_once_and_then_found_offline(tiny, fetched):
-    folder = locate("org/tiny", "v2", need_weights=False).folder
+    folder = locate("org/tiny", Hub("v2"), need_weights=False).folder
     assert "model.safetensors" not in fetched
-    assert locate("org/tiny", "v2").folder == folder
+    assert locate("org/tiny", Hub("v2")).folder == folder
     assert fetched.pop() == "model.safetensors"
     fetched.clear()
     assert reply("org/tiny", revision="v2") == reply(tiny)
@@ -194,7 +198,7 @@ def test_a_hub_name_is_downloaded_once_and_then_found_offline(tiny, fetched):
 
 
 def test_a_cache_with_only_mistrals_own_file_gets_the_weights(tiny, fetched):
-    folder = locate("org/tiny", "v2", need_weights=False).folder
+    folder = locate("org/tiny", Hub("v2"), need_weights=False).folder
     save_file({"layers.0.attention.wq.weight": torch.ones(1)}, folder / "consolidated.safetensors")
     assert reply("org/tiny", revision="v2") == reply(tiny)
     assert "model.safetensors" in fetched

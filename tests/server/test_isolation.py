@@ -157,4 +157,4 @@ def test_logits_that_are_not_finite_end_that_request_alone(tiny, tmp_path):
         assert b'data: {"error":{"message":"the model\'s logits are not finite' in stream
         assert json.load(beside.getresponse())["choices"] == expected
         assert metrics(url, finished_reason="error")["vllm:request_success_total"] == 4
-    assert (tmp_path / "log").read_text().count("logits are not finite") == 4
+    assert (tmp_path / "log").read_text().count("failed: the model's logits are not finite") == 4

@@ -89,7 +89,15 @@ def test_no_prompt_reaches_the_log(tiny, tmp_path):
     with serving(tmp_path / "log", tiny) as (url, _):
         assert fetch(f"{url}/v1/completions", {"prompt": "private"})[0] == 200
         assert fetch(f"{url}/v1/completions", {"prompt": "a", "guided_regex": "private("})[0] == 400
-    assert "private" not in (tmp_path / "log").read_text()
+        for field, value in (
+            ("model", "it's\n'private'"),
+            ("bad_words", "private"),
+            ("n", "private"),
+        ):
+            assert fetch(f"{url}/v1/completions", {"prompt": "a", field: value})[0] >= 400
+        wait_for(lambda: (tmp_path / "log").read_text().count("POST") == 5)
+    assert "private" not in (log := (tmp_path / "log").read_text())
+    assert "ms: the model '...' is\n" in log
 
 
 def test_if_the_engine_fails_every_request_is_told_and_the_process_exits(tiny, tmp_path):

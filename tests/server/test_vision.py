@@ -75,7 +75,10 @@ def test_bench_serve_sends_fresh_random_images(capsys, tmp_path, url, folder):
         (("--random-mm-bucket-config", "8x8"), "must look like"),
         (("--random-mm-limit-mm-per-prompt", '{"image": 0}'), "allows 0"),
         (("--backend", "openai"), "needs --backend openai-chat"),
-        (("--dataset-name", "random", "--random-mm-base-items-per-request", 1), "need --dataset"),
+        (
+            ("--dataset-name", "random", "--random-mm-base-items-per-request", 1),
+            "does not apply to --dataset-name random",
+        ),
     ],
 )
 def test_bad_random_mm_flags_are_named(capsys, url, folder, flags, message):
@@ -94,7 +97,7 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
 
     async def queue():
         client = engine_client.EngineClient(
-            llm._engine, idle, Metrics(llm._engine, "tiny", 0), asyncio.Event(), print
+            llm._engine, idle, Metrics(llm._engine, "tiny", 0, False), asyncio.Event(), print
         )
 
         def start():

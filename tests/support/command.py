@@ -1,5 +1,6 @@
 """Runs the command line: in this process, or as a real server on a loopback port."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from dataclasses import dataclass
 import pytest
 
 from ritorno.cli.main import main
+
+# `make check-oldest` runs the servers in another environment.
+PYTHON = os.environ.get("RITORNO_SERVER_PYTHON", sys.executable)
 
 
 @dataclass
@@ -35,7 +39,7 @@ def wait_for(condition, seconds=60):
 
 
 @contextmanager
-def serving(log, *arguments, program=(sys.executable, "-m", "ritorno"), port=0):
+def serving(log, *arguments, program=(PYTHON, "-m", "ritorno"), port=0):
     """Gives the server's URL and process. Its output goes to the file `log`."""
     command = [*program, "serve", *map(str, arguments), "--port", str(port)]
     with log.open("w") as output, subprocess.Popen(command, stderr=output) as process:
@@ -52,7 +56,7 @@ def serving(log, *arguments, program=(sys.executable, "-m", "ritorno"), port=0):
 
 def after(statements):
     """The command line, run after some statements."""
-    return sys.executable, "-c", f"{statements}\nfrom ritorno.cli.main import main\nmain()"
+    return PYTHON, "-c", f"{statements}\nfrom ritorno.cli.main import main\nmain()"
 
 
 def patched(statement, first=""):

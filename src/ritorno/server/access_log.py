@@ -18,6 +18,14 @@ _MAX_REASON_CHARACTERS = 500
 _POLL_HEADER = b"x-page-poll"  # The web page asks for its figures every second.
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s@\"]+(?=@)|(?<=[?&])[\w.-]+=[^\s\"'&]+")
 
+_DETAIL = re.compile(r"^((?:\S+ ){2,}?\S+?): .*|\n.*", re.DOTALL)
+_QUOTATION = re.compile(r"""(?<!\w)['"`](?:.*['"`](?!\w)|.*)""")
+
+
+def _without_quotations(reason: str) -> str:
+    """A refusal may repeat the request: in quotes, or in a library's words after a colon."""
+    return _QUOTATION.sub("'...'", _DETAIL.sub(r"\1", reason))
+
 
 class AccessLog:
     """Headers and query strings are never logged, since keys travel in them."""
@@ -56,6 +64,7 @@ class AccessLog:
                 line += f" {milliseconds:.0f} ms"
                 with contextlib.suppress(msgspec.DecodeError, KeyError, TypeError):
                     reason = msgspec.json.decode(refusal)["error"]["message"]
+                    reason = reason if most else _without_quotations(reason)
                     line += f": {self._shown(reason, _MAX_REASON_CHARACTERS)}"
                 if body:
                     line += f"; body: {self._shown(body.decode(errors='replace'), most)}"
