@@ -1,10 +1,10 @@
 # The CPU server. See docs/deployment.md for how to run it.
-FROM python:3.13-slim AS build
+FROM python:3.11-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 COPY . /source
 RUN python -m venv /opt/ritorno && /opt/ritorno/bin/pip install --no-cache-dir /source
 
-FROM python:3.13-slim
+FROM python:3.11-slim
 COPY --from=build /opt/ritorno /opt/ritorno
 # The folder exists beforehand, so that a volume mounted on it belongs to the user.
 RUN useradd --create-home --uid 10001 ritorno && install -d -o ritorno /home/ritorno/.cache

@@ -17,6 +17,7 @@ from ritorno.checkpoint.gguf.choice import model_files, vision_files
 from ritorno.checkpoint.locate import locate
 from ritorno.core.errors import CheckpointError
 from ritorno.frontend.tokenizer import Tokenizer
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import SMOLLM2
 from tests.support.command import ritorno
 from tests.support.gguf_files import vocabulary, write, write_llama
@@ -166,6 +167,15 @@ NAMES = [
 def test_a_tag_picks_its_files(tag, chosen):
     assert model_files(NAMES, tag) == [NAMES[number] for number in chosen]
     assert vision_files(NAMES) == ["mmproj-F16.gguf"]
+
+
+def test_an_adapter_applies_to_the_file_as_to_the_folder(tiny, file, tmp_path):
+    flags = {"enable_lora": True, "lora_modules": [f"a={save_adapter(tiny, tmp_path)}"]}
+    of_file, of_folder = (
+        fingerprints(small_llm(model, **flags).chat(CHAT, exact(6), lora_request="a"))
+        for model in (file, tiny)
+    )
+    assert of_file == of_folder != replies(tiny)
 
 
 def test_a_repositorys_file_is_downloaded_once(tiny, file, tmp_path, monkeypatch):

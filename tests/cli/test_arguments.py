@@ -72,6 +72,8 @@ def test_a_spelling_means_what_the_plain_one_does(parsed, spelling, plain):
 def test_a_value_that_looks_like_a_flag_is_left_alone():
     words = normalize(["generate", "--prompt", "--a_b", "--top_k", "-1"], COMMAND)
     assert words == ["generate", "--prompt=--a_b", "--top-k=-1", "--"]
+    words = normalize(["run-batch", "-i/a/b.jsonl", "-o", "-c"], COMMAND)
+    assert words == ["run-batch", "--input-file=/a/b.jsonl", "--output-file=-c", "--"]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +160,7 @@ def test_top_level_keys_are_the_defaults_of_models(parsed, tmp_path):
         ("port: 1\n\tapi-key: s3cret", "line 2: not valid YAML"),
         ("port: 1\nport: 2", "line 2: port is given twice"),
         ("prot: 1", "unknown flag --prot; did you mean --port?"),
+        ("", "has no flags"),
         ("- port", "line 1: expected flags"),
         ("enforce-eager: maybe", "--enforce-eager is a switch"),
         ("models: a/b", "models must be a list"),

@@ -45,6 +45,25 @@ def test_the_openai_client_sends_an_image_and_a_bad_one_gets_a_400(url, folder):
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
 
 
+def test_an_image_gets_the_same_reply_in_every_protocol(url):
+    image, text = data_url(picture(90, 60)), {"type": "text", "text": "What is it?"}
+    source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
+
+    def ask(path, key, limit, *parts):
+        body = {key: [{"role": "user", "content": parts}], limit: 8, "temperature": 0}
+        return fetch_json(f"{url}/v1/{path}", body)[1]
+
+    part = {"type": "image_url", "image_url": {"url": image}}
+    chat = ask("chat/completions", "messages", "max_tokens", part, text)
+    expected = chat["choices"][0]["message"]["content"], chat["usage"]["prompt_tokens"]
+    parts = {"type": "input_image", "image_url": image}, text | {"type": "input_text"}
+    reply = ask("responses", "input", "max_output_tokens", *parts)
+    assert (reply["output"][0]["content"][0]["text"], reply["usage"]["input_tokens"]) == expected
+    reply = ask("messages", "messages", "max_tokens", {"type": "image", "source": source}, text)
+    tokens = reply["usage"]["input_tokens"] + reply["usage"]["cache_read_input_tokens"]
+    assert (reply["content"][0]["text"], tokens) == expected
+
+
 def bench(capsys, url, folder, *flags):
     common = "--base-url", url, "--model", folder, "--backend", "openai-chat", "--num-prompts", 3
     return ritorno(capsys, "bench", "serve", *common, "--input-len", 5, "--output-len", 2, *flags)

@@ -91,7 +91,8 @@ class _Line:
             if (word := rest.popleft()) == "--":
                 self.words += rest
                 return
-            if not (match := _FLAG.fullmatch(re.sub(r"^-O(\d)$", r"-O=\1", word))):
+            # A value may follow a one-letter flag with no space, as in -O3 and -oFILE.
+            if not (match := _FLAG.fullmatch(re.sub(r"^-([Oio])(?=[^=])", r"-\1=", word))):
                 self.words.append(word)
                 continue
             flag, value = self.known[name := self.find(match[1])], match[3]

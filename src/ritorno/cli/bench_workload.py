@@ -54,16 +54,17 @@ class Workload:
         bool, Option("--no-oversample", help="Use no record twice, even if too few are sent.")
     ] = False
     input_len: Annotated[
-        int | None, _count("Prompt tokens. 1024.", "--input-len", "--random-input-len")
+        int | None, _count("Prompt tokens, 1024 by default.", "--input-len", "--random-input-len")
     ] = None
     output_len: Annotated[
-        int | None, _count("Tokens generated. 128.", "--output-len", "--random-output-len")
+        int | None,
+        _count("Tokens generated, 128 by default.", "--output-len", "--random-output-len"),
     ] = None
     random_range_ratio: Annotated[float | None, _share("How far lengths vary either way.")] = None
     random_prefix_len: Annotated[int | None, _count("Extra tokens that all share.", least=0)] = None
     random_batch_size: Annotated[int | None, _count("Texts to embed or rerank at once.")] = None
     random_mm_base_items_per_request: Annotated[
-        int | None, _count("Images in a request. 1.", least=0)
+        int | None, _count("Images in a request, 1 by default.", least=0)
     ] = None
     random_mm_num_mm_items_range_ratio: Annotated[
         float | None, _share("How far their number varies either way.")
@@ -72,15 +73,23 @@ class Workload:
         str | None, Option(help='The most in a request, as {"image": 255}.')
     ] = None
     random_mm_bucket_config: Annotated[
-        str | None, Option(help=f"Shares by height, width and 1. {_DEFAULT_BUCKETS}")
+        str | None, Option(help=f"Shares by height, width and 1. By default {_DEFAULT_BUCKETS}.")
     ] = None
-    prefix_repetition_prefix_len: Annotated[int | None, _count("Shared tokens. 256.")] = None
-    prefix_repetition_suffix_len: Annotated[int | None, _count("A prompt's own. 256.")] = None
-    prefix_repetition_num_prefixes: Annotated[int | None, _count("Distinct prefixes. 10.")] = None
-    prefix_repetition_output_len: Annotated[int | None, _count("Tokens generated. 128.")] = None
+    prefix_repetition_prefix_len: Annotated[
+        int | None, _count("Shared tokens, 256 by default.")
+    ] = None
+    prefix_repetition_suffix_len: Annotated[
+        int | None, _count("A prompt's own tokens, 256 by default.")
+    ] = None
+    prefix_repetition_num_prefixes: Annotated[
+        int | None, _count("Distinct prefixes, 10 by default.")
+    ] = None
+    prefix_repetition_output_len: Annotated[
+        int | None, _count("Tokens generated, 128 by default.")
+    ] = None
     sharegpt_output_len: Annotated[int | None, _count("By default, the saved reply's.")] = None
     custom_output_len: Annotated[
-        int | None, _count("256. With -1, each record's output_tokens.", least=-1)
+        int | None, _count("256 by default. With -1, each record's output_tokens.", least=-1)
     ] = None
     skip_chat_template: Annotated[
         bool, Option("--skip-chat-template", help="Send custom prompts as they are.")

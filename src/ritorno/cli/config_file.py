@@ -18,7 +18,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     try:
         loader = yaml.SafeLoader(text)
         root = loader.get_single_node()
-        return {} if root is None else _flags_of(loader, root, path)
+        if root is None:
+            raise ConfigError(f"{path} has no flags")
+        return _flags_of(loader, root, path)
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as problem:  # Its own message quotes the line, which may be secret.

@@ -40,12 +40,20 @@ def serve(
     allowed_origins: Annotated[
         str | None, _text("Other origins whose web pages may call it.", "LIST")
     ] = None,
-    allowed_methods: Annotated[str | None, _text("Those pages' methods. All.", "LIST")] = None,
-    allowed_headers: Annotated[str | None, _text("Those pages' headers. All.", "LIST")] = None,
+    allowed_methods: Annotated[
+        str | None, _text("The methods that those pages may use. By default, all.", "LIST")
+    ] = None,
+    allowed_headers: Annotated[
+        str | None, _text("The headers that those pages may send. By default, all.", "LIST")
+    ] = None,
     allow_credentials: Annotated[bool, Option(help="Let those pages send cookies.")] = False,
-    ssl_certfile: Annotated[str | None, _text("Serve HTTPS with this chain.", "FILE")] = None,
-    ssl_keyfile: Annotated[str | None, _text("Its private key.", "FILE")] = None,
-    ssl_ca_certs: Annotated[str | None, _text("Who signs clients' certificates.", "FILE")] = None,
+    ssl_certfile: Annotated[
+        str | None, _text("Serve HTTPS with this certificate chain.", "FILE")
+    ] = None,
+    ssl_keyfile: Annotated[str | None, _text("The certificate's private key.", "FILE")] = None,
+    ssl_ca_certs: Annotated[
+        str | None, _text("The authorities that sign clients' certificates.", "FILE")
+    ] = None,
     ssl_cert_reqs: Annotated[
         int, Option(min=0, max=2, help="A client's certificate: 1 is optional, and 2 required.")
     ] = 0,
@@ -53,19 +61,25 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="Seconds that running requests get after SIGTERM.")
     ] = 30,
-    uvicorn_log_level: Annotated[_Level, Option(help="Above info, no access lines.")] = "info",
+    uvicorn_log_level: Annotated[
+        _Level, Option(help="Levels above info log no access lines.")
+    ] = "info",
     disable_uvicorn_access_log: Annotated[bool, Option(help="Log no access lines.")] = False,
     disable_access_log_for_endpoints: Annotated[
         str | None, _text("Paths that get no access line.", "LIST")
     ] = None,
     disable_log_stats: Annotated[bool, Option(help="Log no throughput lines.")] = False,
     enable_log_requests: Annotated[bool, Option(help="Log each request's body.")] = False,
-    max_log_len: Annotated[int | None, Option(min=0, help="Its most characters. 1000.")] = None,
+    max_log_len: Annotated[
+        int | None, Option(min=0, help="The most characters of a body to log, 1000 by default.")
+    ] = None,
     enable_request_id_headers: Annotated[
         bool, Option(help="Make an X-Request-Id for a request that brings none.")
     ] = False,
-    enable_force_include_usage: Annotated[bool, Option(help="Usage in every chunk.")] = False,
-    return_tokens_as_token_ids: Annotated[bool, Option(help="The field's default.")] = False,
+    enable_force_include_usage: Annotated[bool, Option(help="Send usage in every chunk.")] = False,
+    return_tokens_as_token_ids: Annotated[
+        bool, Option(help="Make this field of requests true by default.")
+    ] = False,
     disable_fastapi_docs: Annotated[bool, Option(help="Serve no /openapi.json.")] = False,
     profiler_config: Annotated[
         str | None, _text('Adds /start_profile, as in {"profiler": "torch"}.', "JSON")
