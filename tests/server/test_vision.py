@@ -1,6 +1,7 @@
 """Images over HTTP."""
 
 import asyncio
+import io
 import json
 from types import SimpleNamespace
 
@@ -46,7 +47,8 @@ def test_the_openai_client_sends_an_image_and_a_bad_one_gets_a_400(url, folder):
 
 
 def test_an_image_gets_the_same_reply_in_every_protocol(url):
-    image, text = data_url(picture(90, 60)), {"type": "text", "text": "What is it?"}
+    picture(90, 60).save(file := io.BytesIO(), "PNG")
+    image, text = data_url(file.getvalue()), {"type": "text", "text": "What is it?"}
     source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
 
     def ask(path, key, limit, *parts):
