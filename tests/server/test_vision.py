@@ -1,7 +1,6 @@
 """Images over HTTP."""
 
 import asyncio
-import io
 import json
 from types import SimpleNamespace
 
@@ -16,7 +15,7 @@ from ritorno.server.metrics import Metrics
 from tests.support.client import fetch_json
 from tests.support.command import ritorno, serving
 from tests.support.models import exact, small_llm
-from tests.support.vision import asking, data_url, picture
+from tests.support.vision import asking, data_url, file_bytes, picture
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +46,7 @@ def test_the_openai_client_sends_an_image_and_a_bad_one_gets_a_400(url, folder):
 
 
 def test_an_image_gets_the_same_reply_in_every_protocol(url):
-    picture(90, 60).save(file := io.BytesIO(), "PNG")
-    image, text = data_url(file.getvalue()), {"type": "text", "text": "What is it?"}
+    image, text = data_url(file_bytes(picture(90, 60))), {"type": "text", "text": "What is it?"}
     source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
 
     def ask(path, key, limit, *parts):
