@@ -36,7 +36,8 @@ for call in (item for item in response.output if item.type == "function_call"):
     results.append({"type": "function_call_output", "call_id": call.call_id, "output": output})
 
 # A model this small would often call the tool again, so it is now told to answer.
+request = {"role": "user", "content": "Now answer my question in one plain sentence."}
 answer = client.responses.create(
-    input=results, previous_response_id=response.id, tool_choice="none", **options
+    input=[*results, request], previous_response_id=response.id, tool_choice="none", **options
 )
 print(answer.output_text)
