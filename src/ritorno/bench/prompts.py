@@ -14,10 +14,9 @@ class RandomPrompts:
 
     def __init__(self, tokenizer: Tokenizer, seed: int | None) -> None:
         self._random = random.Random(seed)
-        pieces = (tokenizer.token_text(token) for token in range(_TOKENS_SCANNED))
+        pieces = [tokenizer.token_text(token) for token in range(_TOKENS_SCANNED)]
         self._words = [piece for piece in pieces if re.fullmatch(" [A-Za-z]+", piece)]
         if not self._words:  # WordPiece marks what continues a word, and not what starts one.
-            pieces = (tokenizer.token_text(token) for token in range(_TOKENS_SCANNED))
             whole = (f" {one}" for one in pieces if re.fullmatch("[a-z]{2,}", one))
             self._words = [word for word in whole if len(tokenizer.encode(word, False)) == 1]
         if not self._words:

@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from typer import Option
 
 from ritorno.cli.bench import NumPrompts
 from ritorno.cli.bench_workload import ROUTES, Workload
+from ritorno.cli.engine_options import Command, standing_for
 from ritorno.cli.remote import ApiKey, profiled
 from ritorno.cli.results import OutputJson, print_acceptance, save_figures
 from ritorno.core.config import DEFAULT_MODEL
@@ -35,18 +36,14 @@ _LABELS = {
 }
 
 
-def _takes_workload(command: Callable[..., None]) -> Callable[..., None]:
+def _takes_workload(command: Command) -> Command:
     """The command's first parameter receives a Workload, whose fields become flags."""
     _, *own = inspect.signature(command).parameters.values()
 
     def run(**given: Any) -> None:
         command(Workload(**{one.name: given.pop(one.name) for one in fields(Workload)}), **given)
 
-    parameters = [*own, *inspect.signature(Workload).parameters.values()]
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    return standing_for(command, run, [*own, *inspect.signature(Workload).parameters.values()])
 
 
 @_takes_workload

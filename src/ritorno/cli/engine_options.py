@@ -38,12 +38,17 @@ def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
 
         taken = {parameter.name for parameter in own}
         parameters = own + [one for one in _shared_parameters(log_level) if one.name not in taken]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return run
+        return standing_for(command, run, parameters)
 
     return decorate
+
+
+def standing_for(command: Command, run: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Make `run` look to the parser like `command`, with these parameters as its flags."""
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
 def _shared_parameters(log_level: str) -> list[inspect.Parameter]:

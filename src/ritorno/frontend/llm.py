@@ -12,7 +12,7 @@ from ritorno.frontend.adapters import LoRARequest
 from ritorno.frontend.chat_template import given_template
 from ritorno.frontend.conversation import Conversation, Message, Tool, Truncation
 from ritorno.frontend.drive import drive
-from ritorno.frontend.local_model import GivenPrompt, LocalModel
+from ritorno.frontend.local_model import GivenPrompt, LocalModel, content_in
 from ritorno.frontend.outputs import (
     EmbeddingOutput,
     PoolingRequestOutput,
@@ -179,10 +179,10 @@ class LLM(LocalModel):
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(params)} SamplingParams")
         groups: list[list[Reply]] = []
-        # Parameters that a run of prompts shares are checked and prepared once.
         loras = [lora] * len(prompts) if isinstance(lora, LoRARequest | str | None) else lora
         if len(loras) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(loras)} LoRARequests")
+        # Parameters that a run of prompts shares are checked and prepared once.
         each = zip(prompts, params, loras, strict=True)
         for _, run in itertools.groupby(each, lambda one: (id(one[1]), one[2])):
             own_prompts, (shared, *_), (own_lora, *_) = zip(*run, strict=True)
@@ -208,11 +208,7 @@ def _batch_of(prompts: Any) -> Sequence[GivenPrompt]:
 
 
 def _content_of(given: GivenPrompt) -> str | Sequence[int]:
-    content: Any = given
-    if isinstance(given, Mapping):
-        if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
-            raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
-        content = given.get("prompt_token_ids", given.get("prompt", ""))
+    content = content_in(given) if isinstance(given, Mapping) else given
     if not hasattr(content, "__len__"):
         raise RequestError(f"a prompt cannot be {content!r}", "prompt")
     return content if isinstance(content, str) else [*content]

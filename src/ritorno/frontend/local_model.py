@@ -22,13 +22,7 @@ from ritorno.frontend.tokenizer_view import TokenizerView
 
 GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 
-_PROMPT_KEYS = {
-    "prompt",
-    "prompt_token_ids",
-    "cache_salt",
-    "multi_modal_data",
-    "mm_processor_kwargs",
-}
+_OPTIONAL_PROMPT_KEYS = ("cache_salt", "multi_modal_data", "mm_processor_kwargs")
 _DEFAULT_MAX_TOKENS = 16
 
 
@@ -94,9 +88,7 @@ class LocalModel:
 
     def _encode(self, given: GivenPrompt) -> Prompt:
         fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"prompt": given}
-        if unknown := fields.keys() - _PROMPT_KEYS:
-            raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
-        content = fields.get("prompt_token_ids", fields.get("prompt", ""))
+        content = content_in(fields, *_OPTIONAL_PROMPT_KEYS)
         images = _images_of(fields.get("multi_modal_data") or {})
         if isinstance(content, str):
             most, options = self._builder.max_model_len, fields.get("mm_processor_kwargs")
@@ -109,6 +101,13 @@ class LocalModel:
             raise RequestError(f"a prompt cannot be {content!r}", "prompt")
         salt = fields.get("cache_salt")
         return replace(prompt, cache_salt=None if salt is None else str(salt))
+
+
+def content_in(fields: Mapping[str, Any], *other_keys: str) -> Any:
+    """Return a prompt's text or token ids, and refuse any key but those and `other_keys`."""
+    if unknown := fields.keys() - {"prompt", "prompt_token_ids", *other_keys}:
+        raise RequestError(f"the prompt key {min(unknown)!r} is not supported", "prompt")
+    return fields.get("prompt_token_ids", fields.get("prompt", ""))
 
 
 def _images_of(data: Mapping[str, Any]) -> list[object]:
