@@ -21,9 +21,13 @@ serve: .venv/installed
 	$(BIN)/ritorno serve $(ARGS)
 
 # In the order of the files, so that Ray's long test does not run last and alone.
-test: .venv/installed-for-tests
+test: .venv/installed-for-tests build/flashinfer
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
 	  --no-loadscope-reorder $(ARGS)
+
+# The tests read its functions' signatures from the wheel.
+build/flashinfer: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --no-deps --dest $@ flashinfer-python==0.7.8
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check

@@ -55,7 +55,7 @@ def table(steps: int = STEPS, rounds: int = 15) -> Table:
     """Under graphs the host does the same for a model of any size, so a small one serves."""
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(shrunk("llama-3.2-1b")))
-        graphs = {"cudagraph_capture_sizes": [1, 32, 256]}
+        graphs = {"cudagraph_capture_sizes": [1, 64, 256]}
         flags = {"max_model_len": 1024, "num_gpu_blocks_override": 4096}
         engine = engine_for(
             folder, device="cuda", load_format="dummy", compilation_config=graphs, **flags
@@ -65,7 +65,7 @@ def table(steps: int = STEPS, rounds: int = 15) -> Table:
         each = [median(step_seconds(engine, requests, steps)) * 1e3 for _ in range(rounds)]
         return [requests, f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})"]
 
-    return ["requests", "the host's ms a step"], map(row, (1, 32, 256))
+    return ["requests", "the host's ms a step"], map(row, (1, 64, 256))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from ritorno.backends.launch import Activation
 from ritorno.backends.launches import RouterSpec
 from ritorno.checkpoint.schemes.float8 import CODE_VALUES
 from tests.support import reference
-from tests.support.device import Device
+from tests.support.device import CUDA, Device
 
 PACKED, FP8, INT8, INT4 = (WeightFormat[name] for name in ("PACKED", "FP8", "INT8", "INT4"))
 WIDE = WeightFormat.INT8_WIDE
@@ -162,6 +162,33 @@ def test_fp8_products_of_any_rows_match_the_reference(device, normal, rows, inpu
     expected = reference.linear(source, exact, bias, 0, True, Activation.SILU)
     tolerance = 3e-2 if "bf16" in device.backend.description else 1e-4
     device.assert_close(out, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", CUDA)
+@pytest.mark.parametrize(("rows", "inputs"), [(20, 256), (70, 1100), (260, 128)])
+@pytest.mark.parametrize("experts", [0, 2])
+def test_many_rows_are_rounded_to_fp8_where_that_is_allowed(name, normal, rows, inputs, experts):
+    device = Device(name, dtype=DType.BFLOAT16)
+    scales = np.geomspace(1e-3, 1e3, rows)[:, None]
+    source = device.rounded(normal(rows, inputs * max(experts, 1)) * scales)
+    weights = device.rounded(normal(max(experts, 1), 74, inputs) / inputs**0.5)
+    buffer, matrix = device.live(source), encoded(device, weights, FP8)
+    matrix.allows_fp8_inputs = True
+
+    out = device.run(
+        lambda ops: (
+            ops.grouped_linear(buffer, None, matrix) if experts else ops.linear(buffer, matrix)
+        )
+    )
+
+    def error_from(source):
+        parts = zip(np.split(source, len(weights), 1), weights, strict=True)
+        expected = np.hstack([part @ reference.through_fp8(weight).T for part, weight in parts])
+        return np.sqrt(np.mean(np.square((out - expected) / scales)))
+
+    rounded = reference.through_fp8(source, inputs)
+    near, far = (rounded, source) if rows > 64 else (source, rounded)
+    assert error_from(near) < 0.008 < 0.02 < error_from(far)
 
 
 def test_every_fp8_code_keeps_its_value_and_its_scale(device, normal):

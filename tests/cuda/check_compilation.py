@@ -24,19 +24,25 @@ from triton.compiler import ASTSource
 
 from ritorno.backends.buffers import Buffer, DType, Groups, WeightFormat
 from ritorno.backends.coded import FORMS
-from ritorno.backends.cuda import kernels
+from ritorno.backends.cuda import flashinfer_attention, kernels
 from ritorno.backends.cuda.calls import KernelCall
 from ritorno.backends.cuda.kernels import upkeep
 from ritorno.backends.cuda.kernels.shared import STEP_ARGUMENTS
 from ritorno.backends.cuda.kernels.upkeep import OPTIONS
 from ritorno.backends.cuda.lowering import LOWERINGS
+from ritorno.backends.launches import PagedAttention, SegmentAttention
 from ritorno.checkpoint.tensors import Coding
 from tests.cuda.shapes import GPUS, SHAPES, calls_of, recorders_of
+
+# FlashInfer's own kernels are not compiled here, only those that lay a step out for them.
+flashinfer_attention._is_installed = lambda: True
+flashinfer_attention._function = lambda module, name: None
 
 TYPES = {
     DType.FLOAT32: "*fp32",
     DType.FLOAT16: "*fp16",
     DType.BFLOAT16: "*bf16",
+    DType.FLOAT8: "*fp8e4nv",
     DType.INT32: "*i32",
     DType.BYTE: "*u8",
     DType.INT8: "*i8",
@@ -50,6 +56,8 @@ JOBS = [
     ("Granite-4.0-H-Tiny", None, False),
     ("Mistral-7B", None, False),
     ("Mistral-7B", None, True, 8),  # With adapters.
+    ("Mistral-7B", "fp8", True, 0, [PagedAttention]),
+    ("Qwen2.5-VL-3B", None, True, 0, [PagedAttention, SegmentAttention]),
 ]
 _OTHER_CODINGS = [("Mistral-7B", Coding.of(one), True) for one in FORMS if one.group]
 _UPKEEP = [
@@ -101,11 +109,14 @@ def sources_for(capability, is_complete):
     modules = [module for module in vars(kernels).values() if type(module) is type(kernels)]
     everything = [one for module in modules for one in vars(module).values()]
     defined = {one for one in everything if getattr(one, "do_not_specialize", None)}
-    assert defined == {source[0] for _, source in sources.values()}, "a kernel was left out"
+    left_out = defined - {source[0] for _, source in sources.values()}
+    assert not (left_out and GPUS[capability].is_hopper), f"no shape has {left_out}"
     return [*sources.values(), *(("any model", source) for source in _UPKEEP)]
 
 
 def stack_bytes(compiled):
+    if "amdgcn" in compiled.asm:
+        return int(re.search(r"private_segment_fixed_size: +(\d+)", compiled.asm["amdgcn"])[1])
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
@@ -120,11 +131,13 @@ def problem_of(kernel, types, constants, options, capability):
         if re.fullmatch(r"\*\w+", types.get(name, ""))
     }
     source = ASTSource(kernel, signature, constants, aligned)
+    gpu = GPUS[capability]
+    target = GPUTarget("hip", capability, 64) if gpu.is_amd else GPUTarget("cuda", capability, 32)
     try:
-        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        compiled = triton.compile(source, target, options)
     except Exception as problem:
         return str(problem.__cause__ or problem)[-600:]
-    if compiled.metadata.shared > GPUS[capability].shared_bytes:
+    if compiled.metadata.shared > gpu.shared_bytes:
         return f"it takes {compiled.metadata.shared:,} bytes of shared memory"
     if (spilled := stack_bytes(compiled)) > _SINE_STACK_BYTES * (kernel.__name__ == "angles"):
         return f"it spills {spilled:,} bytes of registers"
@@ -139,18 +152,19 @@ def check(job):
     model, source = sources_for(capability, is_complete)[number]
     tile = {name: value for name, value in source[2].items() if name.startswith(_SHAPING)}
     problem = problem_of(*source, capability)
-    return problem and f"{source[0].__name__} of {model} for sm_{capability}, {tile}: {problem}"
+    return problem and f"{source[0].__name__} of {model} for {capability}, {tile}: {problem}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--capabilities", nargs="+", type=int, choices=GPUS, default=[*GPUS])
+    named = {str(capability): capability for capability in GPUS}
+    parser.add_argument("--capabilities", nargs="+", choices=named, default=[*named])
     parser.add_argument("--complete", action="store_true", help="every variant, not one of a kind")
     parser.add_argument("--only", default="", help="part of a kernel's name")
     options = parser.parse_args()
     jobs = [
         (capability, options.complete, number)
-        for capability in options.capabilities
+        for capability in map(named.get, options.capabilities)
         for number, (_, source) in enumerate(sources_for(capability, options.complete))
         if options.only in source[0].__name__
     ]

@@ -21,11 +21,13 @@ from ritorno.models.registry import family_of
 from ritorno.runner.components.component import BuiltModel, Role
 from ritorno.runner.runner import Runner, memory_costs
 
-# By compute capability. The first has the least shared memory of all that run sm_80's code.
+# By compute capability, or by AMD's name. The first has the least shared memory of all that run sm_80's code.
 GPUS = {
     80: Gpu("A10", 72, 99 * 1024, 80),
     90: Gpu("H100", 132, 227 * 1024, 90),
     100: Gpu("B200", 148, 227 * 1024, 100),
+    "gfx942": Gpu("MI300X", 304, 64 * 1024, 0, "gfx942"),
+    "gfx950": Gpu("MI355X", 256, 160 * 1024, 0, "gfx950"),
 }
 
 
@@ -155,16 +157,20 @@ class NoDevice:
         pass
 
 
-def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=0):
-    """The target's comes first. The limits are the defaults, with three drafts for an MTP head."""
-    backend = CudaBackend(NoDevice(GPUS[capability]), DType.BFLOAT16)
+def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=0, overridden=()):
+    """The target's comes first. The limits are the defaults, with three drafts for an MTP head.
+    The `overridden` ops go to FlashInfer."""
+    backend = CudaBackend(NoDevice(GPUS[capability]), DType.BFLOAT16, overridden)
     family = family_of(ModelConfig(shape))
     config = family.config.parse(ModelConfig(shape))
     source, cache_dtype = RandomSource(), DType.BFLOAT16
+    if backend.has_fp8_cache and quantization == "fp8":
+        cache_dtype = DType.FLOAT8
     if isinstance(quantization, Coding):
         source, quantization = RandomSource(quantization, "proj|embed_tokens"), None
         cache_dtype = DType.INT8  # So that it is compiled too.
     weights = DeviceWeights(backend, source, DType.BFLOAT16, quantization)
+    weights.allows_fp8_inputs = True
     weights.make_room_for_adapters(adapters, 16)
     drafts, scored_tokens = 3 * bool(family.mtp_head), backend.defaults.scored_tokens
 

@@ -215,7 +215,7 @@ def _profile(activities):
     names = driver.profile = []
 
     def event(start, name):
-        times = SimpleNamespace(start=start, elapsed_us=lambda: 1)
+        times = SimpleNamespace(start=start, end=start + 1)
         return SimpleNamespace(
             name=name, device_type=torch.autograd.DeviceType.CUDA, time_range=times
         )
@@ -279,6 +279,7 @@ def install(interprets):
         mem_get_info=lambda device: (MEMORY_BYTES, MEMORY_BYTES),
         memory_reserved=lambda device: 0,
         memory_stats=lambda: {"allocation.all.allocated": driver.counts["allocations"]},
+        set_device=lambda device: None,
         set_sync_debug_mode=lambda mode: setattr(driver, "forbids_waits", mode == "error"),
         stream=driver.on_stream,
     )
@@ -296,5 +297,7 @@ def install(interprets):
         )
 
     from ritorno.backends import devices
+    from ritorno.backends.cuda import toolchain
 
+    toolchain.driver_cuda_release = lambda: 13
     devices._missing_gpu, devices._interprets = lambda: None, lambda: False

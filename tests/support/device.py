@@ -37,13 +37,13 @@ PRODUCT_SETS = {name for name, base in BASES.items() if name != base and base in
 
 
 class Device:
-    def __init__(self, name=None, threads=3):
+    def __init__(self, name=None, threads=3, dtype=None, **flags):
         """`name` is an instruction set, or one of CUDA. A GPU has activations in bfloat16."""
         self.is_cuda = name in ("interpreter", "gpu")
         self.is_interpreted = self.is_cuda and INTERPRETS
-        self.dtype = DType.BFLOAT16 if name == "gpu" else DType.FLOAT32
+        self.dtype = dtype or (DType.BFLOAT16 if name == "gpu" else DType.FLOAT32)
         if self.is_cuda:
-            self.backend = create_backend(EngineConfig(device="cuda"), self.dtype)
+            self.backend = create_backend(EngineConfig(device="cuda", **flags), self.dtype)
         else:
             self.backend = CpuBackend(threads, name)
 
@@ -105,6 +105,8 @@ class Device:
         recorder = Recorder(self.backend, lambda ops: outputs.append(call(ops)), 0, passes)
         allocate_arenas(self.backend, [recorder.arena])
         recorder.prepare()
+        if self.backend.compiles_on_first_use and self.backend.kernel_notes(recorder.largest):
+            recorder.run_eagerly(0)  # Another library compiles at its first call.
         graph = recorder.full(0)
 
         def replay():

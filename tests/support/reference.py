@@ -16,6 +16,9 @@ def rounded(values, dtype):
     if dtype is DType.BFLOAT16:
         mantissa, exponent = np.frexp(values)
         return np.ldexp(np.rint(mantissa * 256) / 256, exponent).astype(np.float32)
+    if dtype is DType.FLOAT8:
+        step = 2.0 ** (np.maximum(np.frexp(values)[1], -5) - 4)
+        return np.float32(np.rint(values / step) * step)
     return values
 
 
@@ -101,7 +104,7 @@ def rotate(heads, angles):
     return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
 
-def attend(query, keys, values, position, scale, window=None):
+def attend(query, keys, values, position, scale, window=None, sinks=None):
     """One token's [head, dimension] against [token, KV head, dimension]."""
     first = max(0, position + 1 - window) if window else 0
     group = len(query) // keys.shape[1]
@@ -109,7 +112,8 @@ def attend(query, keys, values, position, scale, window=None):
     for head, row in enumerate(query.astype(np.float64)):
         scores = keys[first : position + 1, head // group] @ row * scale
         weights = np.exp(scores - scores.max())
-        out.append(weights @ values[first : position + 1, head // group] / weights.sum())
+        total = weights.sum() + (0 if sinks is None else np.exp(sinks[head] - scores.max()))
+        out.append(weights @ values[first : position + 1, head // group] / total)
     return np.concatenate(out)
 
 
@@ -158,11 +162,10 @@ def noise(key, index, vocab_size):
     return -np.log(-np.log(((bits >> 9) + 0.5) / 2**23))
 
 
-def through_fp8(weight):
-    """Each row's groups of 128, scaled to E4M3's range and rounded to it."""
+def through_fp8(weight, size=128):
+    """Each row's groups, scaled to E4M3's range and rounded to it."""
     groups = []
-    for group in np.split(weight, range(128, weight.shape[1], 128), axis=1):
+    for group in np.split(weight, range(size, weight.shape[1], size), axis=1):
         scale = abs(group).max(1, keepdims=True) / np.float32(448)
-        step = 2.0 ** (np.maximum(np.frexp(group / scale)[1], -5) - 4)
-        groups.append(np.rint(group / scale / step) * step * scale)
+        groups.append(rounded(group / scale, DType.FLOAT8) * scale)
     return np.hstack(groups)

@@ -10,6 +10,8 @@ class DType(Enum):
     FLOAT32 = ("float32", 4)
     FLOAT16 = ("float16", 2)
     BFLOAT16 = ("bfloat16", 2)
+    FLOAT8 = ("float8", 1)
+    """E4M3. Only a KV cache on a GPU has it."""
     INT32 = ("int32", 4)
     INT8 = ("int8", 1)
     BYTE = ("byte", 1)
@@ -184,6 +186,8 @@ class Matrix:
     gated: bool = False
     format: WeightFormat = WeightFormat.PLAIN
     groups: Groups = NO_GROUPS
+    allows_fp8_inputs: bool = False
+    """Whether its inputs may be rounded to FP8 too, where that makes a product faster."""
 
     @property
     def stored_rows(self) -> int:

@@ -7,11 +7,14 @@ from importlib.util import find_spec
 
 from ritorno.backends.buffers import DType
 from ritorno.backends.interface import Backend
+from ritorno.backends.launches import PagedAttention, SegmentAttention
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+_AMD_DRIVER = "/dev/kfd"
+_AMD_ARCHITECTURES = "gfx942", "gfx950"
 _DEFAULT_MEMORY_SHARE = 0.9
 _LEAST_CAPABILITY = (8, 0)  # The first with bfloat16 on tensor cores.
 
@@ -42,6 +45,8 @@ def create_backend(config: EngineConfig, dtype: DType, beside: Backend | None = 
         logger.warning(
             "--gpu-memory-utilization has no effect: on a CPU, use --kv-cache-memory-bytes"
         )
+    if "FLASHINFER" in (config.attention_backend, config.mm_encoder_attn_backend):
+        logger.warning("FLASHINFER has no effect: the model runs on a CPU")
     return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
 
 
@@ -52,7 +57,13 @@ def _cuda_backend(config: EngineConfig, dtype: DType) -> Backend:
     if config.threads:
         logger.warning("--threads has no effect: the model runs on a GPU")
     share = config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
-    return CudaBackend(InterpretedQueue(share) if _interprets() else GpuQueue(share), dtype)
+    chosen = {
+        PagedAttention: config.attention_backend,
+        SegmentAttention: config.mm_encoder_attn_backend,
+    }
+    flashinfer_ops = [op for op, name in chosen.items() if name == "FLASHINFER"]
+    queue = InterpretedQueue(share) if _interprets() else GpuQueue(share)
+    return CudaBackend(queue, dtype, flashinfer_ops)
 
 
 def _interprets() -> bool:
@@ -60,10 +71,11 @@ def _interprets() -> bool:
 
 
 def _has_driver() -> bool:
+    """It spares a machine with no GPU the seconds that importing torch takes."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
+        return os.path.exists(_AMD_DRIVER)
     return True
 
 
@@ -75,13 +87,17 @@ def _missing_packages() -> str | None:
 
 def _missing_gpu() -> str | None:
     if not _has_driver():
-        return "there is no NVIDIA driver"
+        return "there is no NVIDIA driver, and no ROCm driver"
     import torch
 
-    if not torch.version.cuda:
-        return f"torch {torch.__version__} was built without CUDA"
+    if not (torch.version.cuda or torch.version.hip):
+        return f"torch {torch.__version__} was built without CUDA or ROCm"
     if not torch.cuda.is_available():
         return "no GPU is visible"
-    if torch.cuda.get_device_capability() < _LEAST_CAPABILITY:
+    if torch.version.hip:
+        facts = torch.cuda.get_device_properties(torch.cuda.current_device())
+        if not facts.gcnArchName.startswith(_AMD_ARCHITECTURES):
+            return f"the {facts.name} is not one of {' and '.join(_AMD_ARCHITECTURES)}"
+    elif torch.cuda.get_device_capability() < _LEAST_CAPABILITY:
         return f"the {torch.cuda.get_device_name()} is older than compute capability 8.0"
     return None

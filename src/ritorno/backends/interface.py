@@ -25,11 +25,12 @@ Program = Any
 
 HostArray = NDArray[Any]
 
-# numpy has no bfloat16, so on the host its bits travel as uint16.
+# numpy has neither bfloat16 nor FP8, so on the host their bits travel as unsigned integers.
 HOST_DTYPES: dict[DType, type[np.generic]] = {
     DType.FLOAT32: np.float32,
     DType.FLOAT16: np.float16,
     DType.BFLOAT16: np.uint16,
+    DType.FLOAT8: np.uint8,
     DType.INT32: np.int32,
     DType.INT8: np.int8,
     DType.BYTE: np.uint8,
@@ -78,6 +79,8 @@ class Backend(Protocol):
     maps_tables: bool
     """Whether it reads a RowTable where it is, so that the table takes none of its memory."""
     packs_by_default: bool
+    has_fp8_cache: bool
+    """If not, `--kv-cache-dtype fp8` gives the int8 cache."""
     multiplies_per_byte: float
     """About how many weights it multiplies by one row in the time that reading a byte takes."""
 
@@ -141,6 +144,9 @@ class Backend(Protocol):
 
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         """The most working memory that any one of the launches needs."""
+
+    def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
+        """Say which launches use another library's kernels, and why others that should do not."""
 
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         """Have ready every kernel that these steps need, so that no request waits for one."""

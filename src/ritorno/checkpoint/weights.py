@@ -146,6 +146,8 @@ class Weights:
 class DeviceWeights(Weights):
     """Asking twice for the same tensors gives the same copy, which is how weights are shared."""
 
+    allows_fp8_inputs = False
+    """Whether the inputs of matrices in FP8 may be rounded to FP8 too."""
     _rounds_again = False
     """Whether a checkpoint's codes are decoded and rounded anew, and not kept as they are."""
 
@@ -260,6 +262,7 @@ class DeviceWeights(Weights):
             self._matrices[tensors] = self._backend.allocate_matrix(
                 spec.outputs, spec.inputs, dtype, spec.gated, spec.experts, format, coding.groups
             )
+            self._matrices[tensors].allows_fp8_inputs = self.allows_fp8_inputs
         return self._matrices[tensors]
 
     def constant(self, *rows: Sequence[float]) -> Buffer:

@@ -25,6 +25,8 @@ def print_report(report: GraphReport) -> None:
             print(f"{steps.replayed:,} of {steps.total:,} {label}steps replayed")
             for reason, count in steps.eager.items():
                 print(f"{count:,} ran eagerly: {reason}")
+    for note in report.kernel_notes:
+        print(note)
     used = [graph for graph in report.graphs if graph.replays or graph.retired]
     most = max((graph.replays for graph in used), default=0) or 1
     rows = [

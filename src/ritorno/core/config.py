@@ -16,6 +16,7 @@ from ritorno.core.flag_values import (
     is_set,
     parse_text,
     respelled,
+    with_attention_backend,
 )
 from ritorno.core.graph_config import GraphConfig, GraphMode
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
@@ -47,8 +48,16 @@ class EngineFlags:
         "Round the weights as they load: fp8, or on a CPU int8, int8_wide, q4_mix or int4.",
         "FORMAT",
     )
-    kv_cache_dtype: Literal["auto", "int8"] = _flag(
-        "auto", "Of the KV cache: auto (as --dtype), or int8, for which fp8 also stands.", "T"
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = _flag(
+        "auto",
+        "Of the KV cache: auto (as --dtype), int8, or fp8, which is int8 too but under FLASHINFER.",
+        "T",
+    )
+    attention_backend: Literal["FLASHINFER"] | None = _flag(
+        None, "FLASHINFER takes its attention kernels on a GPU, in place of Ritorno's.", "NAME"
+    )
+    mm_encoder_attn_backend: Literal["FLASHINFER"] | None = _flag(
+        None, "The same for a vision encoder's attention.", "NAME"
     )
     pack_weights: bool | None = _flag(
         None,
@@ -188,7 +197,7 @@ class EngineConfig(EngineFlags):
         refuse_unknown(flags, [*ours, *ALIASES, *FOREIGN_FLAGS], "flag")
         given = {name: value for name, value in flags.items() if value is not None}
         values: dict[str, Any] = {"given_flags": given}
-        for name, value in fold_aliases(given).items():
+        for name, value in with_attention_backend(fold_aliases(given)).items():
             if name in FOREIGN_FLAGS:
                 FOREIGN_FLAGS[name].check(flag_name(name), value)
             elif name == "quantization" and str(value) in CHECKPOINT_SCHEMES:
@@ -198,6 +207,9 @@ class EngineConfig(EngineFlags):
                     value = parse_text(value, ours[name].type, flag_name(name))
                 values[name] = convert(value, ours[name].type, flag_name(name))
         check_environment()
+        if values.get("kv_cache_dtype") == "fp8" and not values.get("attention_backend"):
+            logger.info("--kv-cache-dtype fp8 gives the 8-bit cache, which is int8")
+            values["kv_cache_dtype"] = "int8"
         values["allows_long_context"] = is_set("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
         if space := os.environ.get(variable := "VLLM_CPU_KVCACHE_SPACE"):
             gibibytes = parse_text(space, float, variable)

@@ -73,6 +73,29 @@ def fold_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     return flags
 
 
+def with_attention_backend(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Take the back end from `--attention-config` or vLLM's variable, if its own flag is absent."""
+    flags, named = dict(given), os.environ.get("VLLM_ATTENTION_BACKEND")
+    if "attention_config" in flags:
+        others = dict(json_object(flags.pop("attention_config"), "--attention-config"))
+        if backend := others.pop("backend", None):
+            named = flags.get("attention_backend", backend)
+            if str(named).upper() != str(backend).upper():
+                raise ConfigError("--attention-backend contradicts --attention-config")
+        flags |= {"attention_config": others} if others else {}
+    if named:
+        flags.setdefault("attention_backend", named)
+    wants_flashinfer = str(flags.get("attention_backend")).upper() == "FLASHINFER"
+    if (variable := "VLLM_USE_TRTLLM_ATTENTION") in os.environ:
+        if wants_flashinfer and not is_set(variable):
+            raise ConfigError(
+                f"{variable} is off, and only TRT-LLM's kernels of FlashInfer are used"
+            )
+        if is_set(variable):
+            flags.setdefault("attention_backend", "FLASHINFER")
+    return flags
+
+
 def respelled(name: str, value: Any) -> Any:
     """None stands for the flag's default."""
     if name == "dtype":
@@ -84,8 +107,14 @@ def respelled(name: str, value: Any) -> Any:
     if name == "hf_token" and str(value) == "True":  # The token that is saved on this machine.
         return None
     if name == "kv_cache_dtype" and value in _FP8_CACHES:
-        logger.info("--kv-cache-dtype %s gives the 8-bit cache, which is int8", value)
-        return "int8"
+        return "fp8"
+    if name in ("attention_backend", "mm_encoder_attn_backend"):
+        if str(value).upper() == "FLASHINFER":
+            return "FLASHINFER"
+        logger.warning(
+            "%s has no effect: only FLASHINFER replaces Ritorno's kernels", flag_name(name)
+        )
+        return None
     if name == "quantization" and value in _FP8_WEIGHTS:
         logger.info("--quantization %s gives fp8, which has one way to scale", value)
         return "fp8"

@@ -102,7 +102,7 @@ def build_model(
     dtype = dtype_of(checkpoint.config, config.dtype)
     if model.is_bidirectional and not pooling:
         raise CheckpointError("an encoder cannot draft")
-    cache_dtype = dtype if config.kv_cache_dtype == "auto" else DType.INT8
+    cache_dtype = {"auto": dtype, "int8": DType.INT8, "fp8": DType.FLOAT8}[config.kv_cache_dtype]
     pooler = Pooler(pooling, model, weights) if pooling else None
     return BuiltModel(model, blueprint, cache_dtype, role, pooler)
 
@@ -156,6 +156,9 @@ def _device_weights(
         renames = [*renames, ("model.", "")]
     keeps_dtypes = config.dtype == "auto" and backend.activation_dtype is DType.FLOAT32
     weights = DeviceWeights(backend, source, dtype, quantization, packs, renames, keeps_dtypes)
+    weights.allows_fp8_inputs = config.quantization == "fp8" or bool(
+        checkpoint.quantization and checkpoint.quantization.has_fp8_inputs
+    )
     if (limit := config.weight_cache_bytes) and not isinstance(backend, HostMatrices):
         logger.warning("--weight-cache-bytes has no effect: the model runs on a GPU")
     if not is_dummy:

@@ -109,6 +109,9 @@ def load_engines(models: Sequence[tuple[EngineConfig, Checkpoint]]) -> list[Engi
 
 
 def _declare(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> _Declared:
+    if config.kv_cache_dtype == "fp8" and not backend.has_fp8_cache:
+        logger.info("--kv-cache-dtype fp8 gives int8, since FlashInfer cannot run here")
+        config = replace(config, kv_cache_dtype="int8")
     target, drafter, weights = build_models(backend, config, checkpoint)
     defaults = backend.defaults
     if encoder := target.model.encoder:

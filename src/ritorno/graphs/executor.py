@@ -55,6 +55,10 @@ class GraphExecutor:
         self._verify_every = verify_every
         self.statistics = Statistics()
         self.timeline: Timeline | None = None
+        steps = [one.largest for one in dict.fromkeys(recorders.values())]
+        self._kernel_notes = backend.kernel_notes([launch for step in steps for launch in step])
+        for note in self._kernel_notes:
+            logger.info("%s", note)
         if backend.compiles_on_first_use:
             for recorder in set(recorders.values()):
                 recorder.prepare()
@@ -143,6 +147,7 @@ class GraphExecutor:
             histogram=statistics.sorted_histogram(self._limits.kinds),
             draft_steps=self._side_steps(Kind.DRAFT),
             encoder_steps=self._side_steps(Kind.ENCODER),
+            kernel_notes=self._kernel_notes,
         )
 
     def _warm_up(self, key: GraphKey) -> None:

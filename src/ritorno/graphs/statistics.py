@@ -40,6 +40,7 @@ class GraphReport:
     histogram: dict[str, dict[int, Annotated[int, Meta(ge=0, le=2**53 - 1)]]]
     draft_steps: StepCounts | None = None
     encoder_steps: StepCounts | None = None
+    kernel_notes: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -59,6 +59,7 @@ class CpuBackend:
     activation_dtype = DType.FLOAT32
     steps_in_flight = 1
     is_batch_invariant = maps_tables = True
+    has_fp8_cache = False
     compiles_on_first_use = False
     eager_multiple = width_multiple = 1
     quantizations: tuple[str, ...] = ("fp8", "int8", "int8_wide", "int4", "q4_mix")
@@ -234,6 +235,9 @@ class CpuBackend:
 
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         return self._lower(launches, 0).scratch_bytes(self._pool.threads)
+
+    def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
+        return []
 
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         """Its kernels were compiled with the package."""

@@ -1,7 +1,7 @@
 """The Backend interface on torch and Triton. Calls queue their work and return at once."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from ritorno.backends.buffers import (
     WeightFormat,
     unplaced,
 )
-from ritorno.backends.cuda import coded, float8
+from ritorno.backends.cuda import coded, flashinfer_attention, float8
 from ritorno.backends.cuda.calls import (
     ALIGNMENT_BYTES,
     TORCH_DTYPES,
@@ -34,13 +34,16 @@ from ritorno.backends.cuda.calls import (
 )
 from ritorno.backends.cuda.kernels.upkeep import OPTIONS, checksum
 from ritorno.backends.cuda.lowering import LOWERINGS
+from ritorno.backends.cuda.overrides import Override, notes_on
 from ritorno.backends.cuda.queues import GpuQueue, Queue, Work
 from ritorno.backends.cuda.writes import UPLOAD_WORDS, HeldWrites
 from ritorno.backends.interface import HOST_DTYPES, Defaults, HostArray
 from ritorno.backends.launch import Launch, Support
+from ritorno.backends.launches import PagedAttention, SegmentAttention
 from ritorno.core.errors import ConfigError, GraphError
 
 _COPIED_VALUES = 2**25  # Of a mapped table at a time.
+_BITS = {DType.BFLOAT16: torch.int16, DType.FLOAT8: torch.uint8}  # numpy has neither.
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,9 @@ class CudaBackend:
 
     quantizations: tuple[str, ...] = ("fp8",)
 
-    def __init__(self, queue: Queue, dtype: DType) -> None:
+    def __init__(
+        self, queue: Queue, dtype: DType, flashinfer_ops: Collection[type[Launch]] = ()
+    ) -> None:
         self._queue = queue
         self.compiles_on_first_use = compiles = isinstance(queue, GpuQueue)
         self.defaults = Defaults(
@@ -75,6 +80,14 @@ class CudaBackend:
         # Lowering takes far longer than launching, so an eager step reuses that of an earlier one.
         self._bound: weakref.WeakKeyDictionary[Launch, list[Work]] = weakref.WeakKeyDictionary()
         self._writes = HeldWrites(queue, self.allocate(UPLOAD_WORDS, 1, DType.INT32))
+        self._overrides: dict[type[Launch], Override] = {}
+        self.has_fp8_cache = False
+        if PagedAttention in flashinfer_ops:
+            workspace = self.allocate(flashinfer_attention.WORKSPACE_BYTES, 1, DType.BYTE)
+            self._overrides[PagedAttention] = flashinfer_attention.PagedOverride(workspace)
+            self.has_fp8_cache = not flashinfer_attention.card_obstacle(queue.gpu, dtype)
+        if SegmentAttention in flashinfer_ops:
+            self._overrides[SegmentAttention] = flashinfer_attention.SegmentOverride()
 
     def available_bytes(self) -> int:
         return self._queue.available_bytes()
@@ -179,9 +192,7 @@ class CudaBackend:
     def read(self, buffer: Buffer) -> Callable[[], HostArray]:
         source = tensor_of(buffer)
         with self._after_writes():
-            wait = self._queue.download(
-                source.view(torch.int16) if buffer.dtype is DType.BFLOAT16 else source
-            )
+            wait = self._queue.download(source.view(_BITS.get(buffer.dtype, source.dtype)))
         return lambda: wait().numpy().view(HOST_DTYPES[buffer.dtype])
 
     def checksum_rows(self, buffer: Buffer) -> HostArray:
@@ -201,6 +212,9 @@ class CudaBackend:
 
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         return max((self._lower(None, launch, None)[1] for launch in launches), default=0)
+
+    def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
+        return notes_on(self._overrides, launches, self._queue.gpu)
 
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         calls = (call for step in steps for own in self.lower(step, scratch) for call in own)
@@ -250,8 +264,12 @@ class CudaBackend:
     ) -> tuple[list[Call], int]:
         """Return its calls, and the bytes of scratch that they use."""
         device = Resources(self._queue.gpu, scratch, previous)
+        lower, override = LOWERINGS[type(launch)], self._overrides.get(type(launch))
+        if override and not override.obstacle(launch, device.gpu):
+            lower = override.lower
         # A launch with no rows would have an empty grid, which CUDA refuses.
-        calls = LOWERINGS[type(launch)](launch, device) if launch.live_buffer.rows else []
+        calls = lower(launch, device) if launch.live_buffer.rows else []
+        calls = [one.for_gpu(device.gpu) if isinstance(one, KernelCall) else one for one in calls]
         return calls, device.used_bytes
 
     def _bind(self, previous: Launch | None, launch: Launch, scratch: Buffer) -> list[Work]:

@@ -16,11 +16,14 @@ TORCH_DTYPES = {
     DType.FLOAT32: torch.float32,
     DType.FLOAT16: torch.float16,
     DType.BFLOAT16: torch.bfloat16,
+    DType.FLOAT8: torch.float8_e4m3fn,
     DType.INT32: torch.int32,
     DType.INT8: torch.int8,
     DType.BYTE: torch.uint8,
 }
 ALIGNMENT_BYTES = 256
+
+_NARROW_SUMS = "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"
 
 
 def tensor_of(buffer: Buffer) -> torch.Tensor:
@@ -54,6 +57,17 @@ class KernelCall:
     def compile(self) -> Any:
         return self.kernel.warmup(grid=self.grid, **self._with_tensors())
 
+    def for_gpu(self, gpu: "Gpu") -> "KernelCall":
+        """Give it the compiler's options that this GPU has, and no others."""
+        arguments = dict(self.arguments)
+        if gpu.is_amd:
+            arguments.pop("maxnreg", None)
+            # A warp has 64 lanes there, and a fifth would halve the registers of the others.
+            arguments["num_warps"] = min(arguments.get("num_warps", 4), 4)
+        if gpu.starts_kernels_early:
+            arguments["launch_pdl"] = True
+        return KernelCall(self.kernel, self.grid, arguments)
+
     @property
     def variant(self) -> Hashable:
         """All that Triton compiles a kernel anew for."""
@@ -78,10 +92,47 @@ class DenseProduct:
 
     def bind(self) -> Callable[[], object]:
         weight = weight_of(self.weight).t()
-        return partial(torch.mm, tensor_of(self.source), weight, out=tensor_of(self.out))
+        return partial(_multiply_in_float32, tensor_of(self.source), weight, tensor_of(self.out))
 
 
-Call = KernelCall | DenseProduct
+def _multiply_in_float32(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
+    """By default torch lets cuBLAS add up the parts of a split sum in 16 bits. The switches are the
+    whole process's, so they are put back for a program that also trains."""
+    switches = torch.backends.cuda.matmul
+    usual = {name: getattr(switches, name) for name in _NARROW_SUMS}
+    try:
+        for name in usual:
+            setattr(switches, name, False)
+        torch.mm(left, right, out=out)
+    finally:
+        for name, value in usual.items():
+            setattr(switches, name, value)
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as a tensor of another shape."""
+
+    buffer: Buffer
+    shape: tuple[int, ...] = (-1,)
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A function of another library's, which queues its kernels on torch's current stream."""
+
+    function: Callable[..., object]
+    arguments: Mapping[str, Any]
+
+    def bind(self) -> Callable[[], object]:
+        arguments = {
+            name: tensor_of(value.buffer).view(value.shape) if isinstance(value, View) else value
+            for name, value in self.arguments.items()
+        }
+        return partial(self.function, **arguments)
+
+
+Call = KernelCall | DenseProduct | LibraryCall
 
 LOWERINGS: Lowerings[list[Call]] = Lowerings()
 """Each takes a launch and its Resources. The modules of lowering/ register them."""
@@ -103,11 +154,22 @@ class Gpu:
     shared_bytes: int
     """The most that one program may have."""
     capability: int
-    """As in sm_90."""
+    """As in sm_90, and 0 on AMD's cards."""
+    amd_architecture: str = ""
+    """As in gfx942."""
+
+    @property
+    def is_amd(self) -> bool:
+        return bool(self.amd_architecture)
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= 89
+        """Whether it has the E4M3 of checkpoints. That of gfx942 has another exponent bias."""
+        return self.capability >= 89 or self.amd_architecture == "gfx950"
+
+    @property
+    def starts_kernels_early(self) -> bool:
+        return self.capability >= 90
 
     @property
     def is_hopper(self) -> bool:

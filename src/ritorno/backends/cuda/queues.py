@@ -1,5 +1,7 @@
 """Where the back end's work goes: a stream of a GPU, or the host under Triton's interpreter."""
 
+import contextvars
+import operator
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +15,22 @@ from ritorno.backends import host
 from ritorno.backends.cuda.calls import Gpu, KernelCall
 from ritorno.backends.cuda.interpreter import mend_interpreter
 from ritorno.backends.cuda.kernels.upkeep import OPTIONS, end_of_launch
+from ritorno.backends.cuda.toolchain import require_toolchain
 from ritorno.core.errors import GraphError
 
 Work = Callable[[], object]
 
 _RESERVED_SHARED_BYTES = 1024  # CUDA keeps these of each program's.
+
+
+def _describe(device: torch.device) -> Gpu:
+    facts = torch.cuda.get_device_properties(device)
+    name, multiprocessors = facts.name, facts.multi_processor_count
+    if torch.version.hip:  # Features follow the name, as in gfx942:sramecc+:xnack-.
+        architecture = facts.gcnArchName.partition(":")[0]
+        return Gpu(name, multiprocessors, facts.shared_memory_per_block, 0, architecture)
+    shared_bytes = facts.shared_memory_per_multiprocessor - _RESERVED_SHARED_BYTES
+    return Gpu(name, multiprocessors, shared_bytes, 10 * facts.major + facts.minor)
 
 
 class GpuQueue:
@@ -26,13 +39,8 @@ class GpuQueue:
 
     def __init__(self, memory_share: float) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
-        facts = torch.cuda.get_device_properties(self.device)
-        self.gpu = Gpu(
-            facts.name,
-            facts.multi_processor_count,
-            facts.shared_memory_per_multiprocessor - _RESERVED_SHARED_BYTES,
-            capability=10 * facts.major + facts.minor,
-        )
+        self.gpu = _describe(self.device)
+        require_toolchain(self.gpu)
         self._memory_share = memory_share
         self._stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         # Freeing a graph frees the cuBLAS workspace of the stream that it was captured on, which
@@ -73,12 +81,20 @@ class GpuQueue:
         return wait
 
     def compile(self, calls: Collection[KernelCall]) -> None:
-        """Compile their kernels on every core, and load them."""
-        with ThreadPoolExecutor(host.usable_cores()) as pool, triton.AsyncCompileMode(pool):
-            for call in calls:
-                call.compile()
-        for call in calls:
-            call.compile()[call.grid]  # Asking for its launcher loads a compiled kernel.
+        """Compile their kernels and launchers on every core, and load them."""
+
+        def compile_all() -> None:
+            with triton.AsyncCompileMode(pool):
+                for call in calls:
+                    call.compile()
+
+        cores = host.usable_cores()
+        with ThreadPoolExecutor(cores, "", torch.cuda.set_device, (self.device,)) as pool:
+            # After an error, Triton 3.6 leaves its mode on in the context, and refuses another.
+            contextvars.copy_context().run(compile_all)
+            # Asking for a kernel's launcher builds that, and loads the kernel.
+            kernels = {call.compile(): call.grid for call in calls}
+            list(pool.map(operator.getitem, kernels, kernels.values()))
 
     def capture(self, work: Work) -> Work:
         # cuBLAS has a handle for each thread, and could not make it during a capture.
@@ -102,12 +118,14 @@ class GpuQueue:
             self._stream.synchronize()
         on_gpu = torch.autograd.DeviceType.CUDA  # type: ignore[attr-defined]
         events = [event for event in profile.events() or () if event.device_type == on_gpu]
-        seconds = [0.0]
+        seconds, counted_until = [0.0], 0.0
         for event in sorted(events, key=lambda event: event.time_range.start):
             if event.name == end_of_launch.__name__:
                 seconds.append(0.0)
-            else:
-                seconds[-1] += event.time_range.elapsed_us() / 1e6
+            else:  # A kernel that starts early overlaps the one before it.
+                start, end = event.time_range.start, max(event.time_range.end, counted_until)
+                seconds[-1] += (end - max(start, counted_until)) / 1e6
+                counted_until = end
         if len(seconds) != len(launches) + 2:
             raise GraphError("torch's profiler missed some kernels; is another profiler running?")
         return seconds[1:-1]  # The first is work that was queued before.

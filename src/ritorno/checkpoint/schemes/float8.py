@@ -1,7 +1,7 @@
 """Weights in FP8.
 
 A weight is E4M3 codes times scales: one for the tensor, one for each row, or one for each block.
-Scales of activations and of the KV cache are not read, since neither is kept in FP8.
+Saved scales of activations are not read, since a GPU that rounds them finds each row's own.
 """
 
 import math

@@ -23,6 +23,8 @@ class Quantization:
     usual_coding: Coding
     """With `usual_names`, it stands for the tensors when there are none to look at."""
     usual_names: str = r"layers\.\d+\..*(proj|w\d)"
+    has_fp8_inputs: bool = False
+    """Whether the checkpoint was made to have the inputs of its FP8 matrices in FP8 too."""
 
 
 def _integer_coding(settings: ModelConfig, bits: int) -> Coding:
@@ -49,7 +51,7 @@ def _gptq(settings: ModelConfig) -> Quantization:
 
 def _fp8(settings: ModelConfig) -> Quantization:
     block = settings.get("weight_block_size", Block, (_USUAL_GROUP, _USUAL_GROUP))
-    return Quantization([Float8([block])], _FP8)
+    return Quantization([Float8([block])], _FP8, has_fp8_inputs=True)
 
 
 def _compressed_tensors(settings: ModelConfig) -> Quantization:
@@ -65,7 +67,7 @@ def _compressed_tensors(settings: ModelConfig) -> Quantization:
         sparsity := settings.section("sparsity_config", True).get("format", str, "dense")
     ) != "dense":
         raise refuse(f"and stored as {sparsity}")
-    blocks, codings = [], []
+    blocks, codings, fp8_inputs = [], [], []
     groups = ModelConfig(settings.get("config_groups", dict[str, Any], {}))
     for name in groups.values:
         weights = groups.section(name).section("weights")
@@ -77,8 +79,12 @@ def _compressed_tensors(settings: ModelConfig) -> Quantization:
         is_mx = group == float4.BLOCK_WEIGHTS[WeightFormat.MXFP4]
         floats = _FP8 if bits == 8 else _MXFP4 if is_mx else _NVFP4
         codings.append(_integer_coding(weights, bits) if kind == "int" else floats)
+        if codings[-1] is _FP8:
+            inputs = groups.section(name).section("input_activations", True)
+            fp8_inputs.append(inputs.get("type", str, "") == "float")
     schemes = [Float8(blocks), integers.Compressed(), *float4.COMPRESSED]
-    return Quantization(schemes, next(iter(codings), _FP8))
+    has_fp8_inputs = bool(fp8_inputs) and all(fp8_inputs)
+    return Quantization(schemes, next(iter(codings), _FP8), has_fp8_inputs=has_fp8_inputs)
 
 
 def _modelopt(settings: ModelConfig) -> Quantization:
@@ -86,7 +92,8 @@ def _modelopt(settings: ModelConfig) -> Quantization:
         settings = settings.section("quantization")
     known = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"]
     is_fp8 = settings.get("quant_algo", known).startswith("FP8")
-    return Quantization([Float8([]), float4.MODELOPT], _FP8 if is_fp8 else _NVFP4)
+    schemes = [Float8([]), float4.MODELOPT]
+    return Quantization(schemes, _FP8 if is_fp8 else _NVFP4, has_fp8_inputs=is_fp8)
 
 
 def _mxfp4(settings: ModelConfig) -> Quantization:

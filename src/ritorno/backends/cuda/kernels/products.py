@@ -18,6 +18,7 @@ from ritorno.backends.cuda.kernels.shared import (
     load_floats,
     multiply,
 )
+from ritorno.backends.cuda.kernels.target import prefetch_rows
 
 
 @triton.jit
@@ -99,12 +100,39 @@ def epilogue(
 
 
 @kernel
+def round_to_fp8(
+    total: tl.tensor,
+    skipped: tl.tensor,
+    capacity: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    source: tl.tensor,
+    INPUTS: tl.constexpr,
+    STRIDE: tl.constexpr,
+) -> None:
+    """Round each run of INPUTS in a row to E4M3 codes, scaled so that its largest is 448."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_count(total, skipped, capacity):
+        return
+    columns = tl.arange(0, triton.next_power_of_2(INPUTS))
+    inside = columns < INPUTS
+    values = load_floats(source + row * STRIDE + tl.program_id(1) * INPUTS + columns, inside)
+    # The sum makes it NaN if any value is not finite, which the conversion would hide.
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-20) / 448 + tl.sum(values * 0)
+    run = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(scales + run, scale)
+    narrow = (values * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    tl.store(codes + run * INPUTS + columns, narrow, mask=inside)
+
+
+@kernel
 def product(
     total: tl.tensor,
     skipped: tl.tensor,
     capacity: tl.tensor,
     out: tl.tensor,
     source: tl.tensor,
+    source_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     factors: tl.tensor,
@@ -130,13 +158,14 @@ def product(
     CHOICE_STRIDE: tl.constexpr,
     SPLITS: tl.constexpr,
     SPLIT_INPUTS: tl.constexpr,
+    PREFETCHED_BYTES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
     """With `pairs`, each expert's have their own tiles, and the output has a row for each. With
     `scales`, the weights are FP8 codes, or with `factors` too they are of a coded format. With
-    SPLITS, the output is for `epilogue` to finish.
+    `source_scales`, the source is FP8 codes too. With SPLITS, `epilogue` finishes the output.
 
     The weights are the left operand: tensor cores take that one from registers, where codes are
     widened, and let the other be as narrow as a few rows."""
@@ -148,6 +177,12 @@ def product(
     band_tiles = tl.minimum(tl.num_programs(0) // COLUMN_TILES - band, 8)
     tile = band + in_band % band_tiles
     first_column = in_band // band_tiles * WIDTH
+    lanes = tl.arange(0, BLOCK_OUTPUTS)  # If it is gated, gate rows and up rows take turns.
+    weight_rows = tl.minimum(first_column + lanes // (1 + GATED), OUTPUTS - 1)
+    weight_rows += lanes % (1 + GATED) * OUTPUTS
+    begin = tl.program_id(1) * SPLIT_INPUTS
+    if PREFETCHED_BYTES:
+        prefetch_rows(weight + weight_rows.to(tl.int64) * INPUTS + begin, PREFETCHED_BYTES)
     count = live_count(total, skipped, capacity)
     if pairs is not None:
         numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
@@ -171,16 +206,12 @@ def product(
         if order is not None:
             order += expert.to(tl.int64) * (EXPERT_STRIDE // 4)
     rows = rows.to(tl.int64)
-    lanes = tl.arange(0, BLOCK_OUTPUTS)  # If it is gated, gate rows and up rows take turns.
-    weight_rows = tl.minimum(first_column + lanes // (1 + GATED), OUTPUTS - 1)
-    weight_rows += lanes % (1 + GATED) * OUTPUTS
     steps = tl.arange(0, BLOCK_INPUTS)
     starts = source + rows // TOP_K * SOURCE_STRIDE + rows % TOP_K * CHOICE_STRIDE
     inputs = starts[None, :] + steps[:, None]
     weights = weight + weight_rows.to(tl.int64)[:, None] * INPUTS + steps[None, :]
 
     sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
-    begin = tl.program_id(1) * SPLIT_INPUTS
     for first in range(begin, tl.minimum(begin + SPLIT_INPUTS, INPUTS), BLOCK_INPUTS):
         is_input = first + steps < INPUTS
         taken = inputs + first
@@ -205,8 +236,15 @@ def product(
             else:
                 # A code is exact in any activation's type, so scaling the sum rounds least.
                 own = tl.load(scales + weight_rows * tl.cdiv(INPUTS, GROUP) + first // GROUP)
-                own *= 1 if HAS_FP8 else 256
-                sums += multiply(widen_fp8(left, HAS_FP8), right, None) * own[:, None]
+                if source_scales is None:
+                    own *= 1 if HAS_FP8 else 256
+                    group_sums = multiply(widen_fp8(left, HAS_FP8), right, None)
+                else:
+                    codes = right.to(tl.float8e4nv, bitcast=True)
+                    group_sums = tl.dot(left.to(tl.float8e4nv, bitcast=True), codes)
+                sums += group_sums * own[:, None]
+    if source_scales is not None:
+        sums *= tl.load(source_scales + (rows if CHOICE_STRIDE else rows // TOP_K))[None, :]
     if factors is not None:
         sums *= tl.load(factors + weight_rows)[:, None]
 

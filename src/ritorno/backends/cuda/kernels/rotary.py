@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ritorno.backends.cuda.kernels.shared import kernel, live_count, load_floats
+from ritorno.backends.cuda.kernels.shared import clamped, kernel, live_count, load_floats
 
 
 @kernel
@@ -49,7 +49,7 @@ def _rotate_heads(
 ) -> None:
     """Each of the first TURNED dimensions is made of itself and its partner. Interleaved pairs come
     out as two halves, which leaves products of heads as they were. With `scales`, the target is a
-    cache of bytes."""
+    cache of int8."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dimensions = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
     in_head = dimensions < SIZE
@@ -80,6 +80,8 @@ def _rotate_heads(
         tl.store(scales + heads * (2 * TARGET_STRIDE // SIZE), step, mask=heads < HEADS)
         step = step.to(tl.float32)
         values = tl.floor(tl.where(step > 1e-30, values / tl.maximum(step, 1e-30), 0.0) + 0.5)
+    elif target.dtype.element_ty.is_fp8():
+        values = clamped(values, -448.0, 448.0)
     tl.store(target + heads * TARGET_STRIDE + dimensions, values, mask=(heads < HEADS) & in_head)
 
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from ritorno.backends.cuda.kernels.target import vendor, wait_for_earlier_kernels
+
 # Triton would compile a kernel again for each kind of value that these take from step to step.
 STEP_ARGUMENTS = ["skipped", "capacity"]
 kernel = triton.jit(do_not_specialize=STEP_ARGUMENTS)
@@ -10,6 +12,8 @@ kernel = triton.jit(do_not_specialize=STEP_ARGUMENTS)
 
 @triton.jit
 def live_count(total: tl.tensor, skipped: tl.tensor, capacity: tl.tensor) -> tl.tensor:
+    """Every kernel of a step calls this before any other load, and so it also does the waiting."""
+    wait_for_earlier_kernels()
     return tl.minimum(tl.maximum(tl.load(total) - skipped, 0), capacity)
 
 
@@ -27,8 +31,12 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def multiply(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """Add left x right to the sums, in the type of `right`. Three TF32 products make up one of
-    float32, which keeps its accuracy on tensor cores."""
-    return tl.dot(left.to(right.dtype), right, sums, input_precision="tf32x3")
+    float32, which keeps its accuracy on tensor cores. AMD's multiply float32 as it is."""
+    if vendor() == "hip":
+        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+    else:
+        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="tf32x3")
+    return sums
 
 
 @triton.jit

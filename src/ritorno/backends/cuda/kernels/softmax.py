@@ -35,9 +35,9 @@ def _load_part(
     dimensions = FIRST + tl.arange(0, WIDTH)[None, :]
     cells = heads[:, None] + dimensions
     if exists is not None:
-        values = tl.load(cells, mask=exists[:, None] & (dimensions < SIZE), other=0)
+        values = tl.load(cells, mask=exists[:, None] & (dimensions < SIZE), other=0.0)
     elif FIRST + WIDTH > SIZE:
-        values = tl.load(cells, mask=dimensions < SIZE, other=0)
+        values = tl.load(cells, mask=dimensions < SIZE, other=0.0)
     else:
         values = tl.load(cells)
     return values
@@ -94,9 +94,9 @@ def add_keys(
     scales: tl.tuple = None,
     biases: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
-    """With no `visible`, every row sees every key. With `scales`, keys and values are bytes."""
+    """With no `visible`, every row sees every key. Keys and values of int8 have `scales`."""
     peaks, totals, sums, tail_sums = state
-    if scales is not None:
+    if keys[0].dtype.primitive_bitwidth == 8:
         keys = _widened(keys, queries[0].dtype)
         values = _widened(values, queries[0].dtype)
     scores = multiply(queries[0], tl.trans(keys[0]), None)

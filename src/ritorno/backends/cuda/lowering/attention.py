@@ -159,7 +159,7 @@ def paged_attention(op: launches.PagedAttention, device: Resources) -> list[Call
         _tiles_for(name, key_size, size, out.dtype, device.gpu)
         for name in ("decode attention", "prefill attention")
     )
-    if cache.blocks.dtype is DType.INT8 and not device.gpu.is_hopper:  # Widening would spill.
+    if cache.blocks.dtype.itemsize == 1 and not device.gpu.is_hopper:  # Widening would spill.
         long = replace(long, columns=max(16, long.columns // 2))
     short_shares, long_shares = (
         max(1, tile.programs * device.gpu.multiprocessors // heads) for tile in (short, long)
@@ -228,13 +228,21 @@ def paged_attention(op: launches.PagedAttention, device: Resources) -> list[Call
     return [*calls, merge]
 
 
+def rotate_segments(op: launches.SegmentAttention, device: Resources) -> tuple[list[Call], Buffer]:
+    """Return any call that rotates, and the buffer whose rows then start with queries and keys."""
+    out = op.out
+    if not op.angles:
+        return [], op.projected
+    rotated = device.scratch(out.rows, 2 * out.columns, out.dtype)
+    size = out.columns // op.heads
+    return [_rotate(out, size, rotated, op.projected, Rotation(op.angles))], rotated
+
+
 @LOWERINGS.register
 def segment_attention(op: launches.SegmentAttention, device: Resources) -> list[Call]:
-    out, rotated, size = op.out, op.projected, op.out.columns // op.heads
-    tile, calls = _tiles_for("encoder attention", size, size, out.dtype, device.gpu), []
-    if op.angles:
-        rotated = device.scratch(out.rows, 2 * out.columns, out.dtype)
-        calls.append(_rotate(out, size, rotated, op.projected, Rotation(op.angles)))
+    out, size = op.out, op.out.columns // op.heads
+    tile = _tiles_for("encoder attention", size, size, out.dtype, device.gpu)
+    calls, rotated = rotate_segments(op, device)
     attend = kernel_call(
         segments.segment_attention,
         (tiles(out.rows, tile.rows) + op.offsets.rows - 1, op.heads),

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ritorno.backends import launches
 from ritorno.backends.buffers import Buffer, DType, Matrix, WeightFormat
@@ -29,6 +29,10 @@ _ROW_CLASSES = {
     sys.maxsize: "product of more rows",
 }
 _LEAST_ROUNDS = 4  # For one split of the inputs.
+_MOST_PREFETCHING_ROWS = 64
+_PREFETCHED_BYTES = 16 * 2**20  # Of one matrix. They must stay in the L2 cache until they are used.
+
+Product = TypeVar("Product", launches.Linear, launches.GroupedLinear)
 
 
 def _epilogue_arguments(op: launches.Linear | launches.GroupedLinear) -> dict[str, Any]:
@@ -89,6 +93,34 @@ def _splits(rows: int, weight: Matrix, gpu: Gpu) -> int:
     return max(1, min(tile.programs * gpu.multiprocessors // programs, most))
 
 
+def _prefetched_bytes(rows: int, weight: Matrix, split_inputs: int) -> int:
+    """Return how much of each split of a weight's row to fetch before the input is ready."""
+    itemsize, splits = weight.data.dtype.itemsize, tiles(weight.inputs, split_inputs)
+    if rows > _MOST_PREFETCHING_ROWS or weight.format.is_coded or weight.inputs * itemsize % 16:
+        return 0
+    shortest = (weight.inputs - (splits - 1) * split_inputs) * itemsize
+    return min(shortest, _PREFETCHED_BYTES // (weight.stored_rows * splits)) // 256 * 256
+
+
+def _with_fp8_source(op: Product, device: Resources) -> tuple[list[Call], Product, Buffer]:
+    """Return the call that rounds the op's source, the op on those codes, and their scales."""
+    source, inputs = op.source, op.weight.inputs
+    codes = device.scratch(source.rows, source.columns, DType.BYTE)
+    scales = device.scratch(source.rows, source.columns // inputs, DType.FLOAT32)
+    call = kernel_call(
+        products.round_to_fp8,
+        (source.rows, scales.columns),
+        op.out,
+        codes=codes,
+        scales=scales,
+        source=source,
+        INPUTS=inputs,
+        STRIDE=stride_of(source),
+        num_warps=min(max(power_of_two(inputs) // 1024, 1), 16),
+    )
+    return [call], replace(op, source=codes), scales
+
+
 def _product(
     op: launches.Linear | launches.GroupedLinear,
     tile: Tiles,
@@ -97,8 +129,10 @@ def _product(
     splits: int = 1,
     pairs: Buffer | None = None,
     counts: Buffer | None = None,
+    source_scales: Buffer | None = None,
 ) -> Call:
     weight, epilogue = op.weight, _epilogue_arguments(op)
+    split_inputs = tiles(weight.inputs, splits * tile.depth) * tile.depth
     return kernel_call(
         products.product,
         (row_tiles * tiles(weight.stored_rows, tile.columns), splits),
@@ -108,6 +142,7 @@ def _product(
         **tile.options,
         out=op.out,
         source=op.source,
+        source_scales=source_scales,
         pairs=pairs,
         counts=counts,
         INPUTS=weight.inputs,
@@ -118,7 +153,8 @@ def _product(
         TOP_K=op.out.columns // epilogue["OUTPUTS"],
         CHOICE_STRIDE=0 if op.source.columns == weight.inputs else weight.inputs,
         SPLITS=splits,
-        SPLIT_INPUTS=tiles(weight.inputs, splits * tile.depth) * tile.depth,
+        SPLIT_INPUTS=split_inputs,
+        PREFETCHED_BYTES=0 if pairs else _prefetched_bytes(op.out.rows, weight, split_inputs),
         BLOCK_ROWS=tile.rows,
         BLOCK_OUTPUTS=tile.columns,
         BLOCK_INPUTS=tile.depth,
@@ -138,6 +174,13 @@ def _finish(op: launches.Linear, sums: Buffer, splits: int = 1) -> Call:
     )
 
 
+def _takes_fp8_inputs(rows: int, weight: Matrix, gpu: Gpu) -> bool:
+    """With few rows a product waits for memory, so rounding them would gain nothing."""
+    is_allowed = weight.format is WeightFormat.FP8 and weight.allows_fp8_inputs
+    is_fast = gpu.has_fp8 and weight.dtype is not DType.FLOAT32
+    return is_allowed and is_fast and rows > _MOST_PREFETCHING_ROWS
+
+
 def _split_product(op: launches.Linear, device: Resources) -> list[Call]:
     out, weight, gpu = op.out, op.weight, device.gpu
     split_rows = [
@@ -145,12 +188,15 @@ def _split_product(op: launches.Linear, device: Resources) -> list[Call]:
     ]
     sums = device.scratch(max(split_rows, default=0), weight.stored_rows, DType.FLOAT32)
     tile, splits = _tiles_for(out.rows, weight, gpu), _splits(out.rows, weight, gpu)
-    row_tiles = tiles(out.rows, tile.rows)
+    row_tiles, calls, scales = tiles(out.rows, tile.rows), list[Call](), None
+    if _takes_fp8_inputs(out.rows, weight, gpu):
+        calls, op, scales = _with_fp8_source(op, device)
     if splits == 1:
-        return [_product(op, tile, row_tiles, gpu)]
+        return [*calls, _product(op, tile, row_tiles, gpu, source_scales=scales)]
     sums = replace(sums, rows=out.rows, live=out.live)
     plain = launches.Linear(sums, op.source, weight, bias=None)
-    return [_product(plain, tile, row_tiles, gpu, splits), _finish(op, sums, splits)]
+    product = _product(plain, tile, row_tiles, gpu, splits, source_scales=scales)
+    return [*calls, product, _finish(op, sums, splits)]
 
 
 @LOWERINGS.register
@@ -209,9 +255,14 @@ def grouped_linear(op: launches.GroupedLinear, device: Resources) -> list[Call]:
         BLOCK=_COLUMNS,
     )
     # A busy expert has about twice the mean, and each that is chosen has one tile with room left.
-    tile = _tiles_for(2 * rows * top_k // count, op.weight, device.gpu)
+    busy_rows, calls, scales = 2 * rows * top_k // count, list[Call](), None
+    tile = _tiles_for(busy_rows, op.weight, device.gpu)
+    if _takes_fp8_inputs(busy_rows, op.weight, device.gpu):
+        calls, op, scales = _with_fp8_source(op, device)
     row_tiles = min(count, rows * top_k) + rows * top_k // tile.rows
-    product = _product(op, tile, row_tiles, device.gpu, pairs=pairs, counts=counts)
+    product = _product(
+        op, tile, row_tiles, device.gpu, pairs=pairs, counts=counts, source_scales=scales
+    )
     previous = device.previous
     is_listed = (
         isinstance(previous, launches.GroupedLinear)
@@ -220,7 +271,7 @@ def grouped_linear(op: launches.GroupedLinear, device: Resources) -> list[Call]:
         and previous.routing.storage is op.routing.storage
         and previous.weight.data.rows == count
     )
-    return [product] if is_listed else [listing, product]
+    return [*calls, product] if is_listed else [listing, *calls, product]
 
 
 @LOWERINGS.register

@@ -201,7 +201,7 @@ def delta_rule(op: launches.DeltaRule, device: Resources) -> list[Call]:
         return [stepped]
 
     tile = _tiles_for("delta rule", block_key, out.dtype, device.gpu)
-    spare = min(moves.rows, _SPARE_SEQUENCES)
+    spare, is_float32 = min(moves.rows, _SPARE_SEQUENCES), out.dtype is DType.FLOAT32
     chunks = {
         **tile.options,
         "matrices": device.scratch(out.rows * heads, 2 * tile.rows, out.dtype),
@@ -216,7 +216,7 @@ def delta_rule(op: launches.DeltaRule, device: Resources) -> list[Call]:
         **inputs,
         **gates,
         **chunks,
-        PRECISION="tf32x3" if out.dtype is DType.FLOAT32 else "tf32",
+        PRECISION="ieee" if device.gpu.is_amd else "tf32x3" if is_float32 else "tf32",
     )
     walk = kernel_call(
         delta_chunks.walk_chunks, (heads * shape.strips, spare), moves, **inputs, **states, **chunks
