@@ -19,6 +19,7 @@ from ritorno.core.flag_values import ALIASES
 from ritorno.core.vllm_flags import FOREIGN_FLAGS
 from ritorno.frontend.stop_strings import StopStrings
 from ritorno.server.batch import local_answerer, run_batch
+from ritorno.server.options import NamedConfig
 from tests.support.batches import request_lines
 from tests.support.sweeps import sweep
 
@@ -87,8 +88,8 @@ BATCHES = st.builds(
 @pytest.fixture(scope="module")
 def run(tiny):
     config = EngineConfig.from_flags(str(tiny), max_model_len=64)
-    with local_answerer(config, []) as answer:
-        yield lambda *files: run_batch(*files, config, [], contextlib.nullcontext(answer))
+    with local_answerer([NamedConfig(config, [])]) as answer:
+        yield lambda *files: run_batch(*files, None, contextlib.nullcontext(answer))
 
 
 @sweep(250)

@@ -14,6 +14,7 @@ from ritorno.backends import host
 from ritorno.checkpoint import weight_cache
 from ritorno.checkpoint.matrices import MatrixLoader
 from tests.support.checkpoints import random_prompt
+from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
 
 
@@ -97,7 +98,7 @@ def flipped(at):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda _: b"", lambda data: data[:-1], *map(flipped, (0, 32, 36, 4096, 50_000, -1))],
+    [lambda _: b"", lambda data: data[:-1], *map(flipped, (0, 1024, 1028, 4096, 50_000, -1))],
 )
 def test_a_damaged_file_is_made_again(start, cache, damage):
     reply, _ = start(pack_weights=True)
@@ -120,6 +121,25 @@ def test_the_limit_drops_the_file_used_longest_ago_and_what_a_killed_writer_left
 
     assert used.exists() and not unused.exists()
     assert len([*cache.iterdir()]) == 2
+
+
+def test_the_next_start_removes_a_killed_writers_file_and_not_a_living_ones(start, cache):
+    start()
+    (partial := cache / "left.partial").write_bytes(b"half")
+    with weight_cache._writing_lock():
+        start()
+    assert partial.exists()
+    assert (start()[1], partial.exists()) == (False, False)
+
+
+def test_the_cache_is_announced_listed_and_cleared(start, cache, model, capsys, caplog):
+    caplog.set_level("INFO", "ritorno")
+    start()
+    assert f"GB of weights to {cache}" in caplog.text
+    assert "the memory goes to 0.00 GB of weights" in caplog.text
+    assert str(model) in ritorno(capsys, "cache", "list").out
+    assert ritorno(capsys, "cache", "clear").code == 0
+    assert not [*cache.iterdir()]
 
 
 @pytest.mark.parametrize("limit", [0, 1000])

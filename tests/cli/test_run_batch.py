@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import save_adapter
 from tests.support.batches import replies, request_lines
+from tests.support.checkpoints import edited_copy
 from tests.support.command import patched, ritorno, wait_for
 from tests.support.heavy import chained_schema
 
@@ -15,10 +17,10 @@ LINES = request_lines(4)
 
 @pytest.fixture
 def run(capsys, tiny, tmp_path):
-    def run(data, output="out.jsonl", flags=()):
+    def run(data, output="out.jsonl", flags=(), model=tiny):
         (tmp_path / "in.jsonl").write_bytes(data if isinstance(data, bytes) else data.encode())
         files = "-i", tmp_path / "in.jsonl", "-o", tmp_path / output
-        return ritorno(capsys, "run-batch", *files, "--model", tiny, *flags)
+        return ritorno(capsys, "run-batch", *files, "--model", model, *flags)
 
     return run
 
@@ -65,24 +67,44 @@ def test_a_killed_run_resumes_with_no_line_lost_or_repeated(run, tiny, tmp_path)
     assert "0 answered, 0 failed, 31 kept" in run(text).err
 
 
-def test_an_output_of_format_1_resumes(run, tmp_path):
-    stored = (Path(__file__).parent / "batch_output_format_1.jsonl").read_bytes()
+@pytest.mark.parametrize("name", ["", "_with_errors", "_with_digests"])
+def test_a_releases_output_opens_whole_and_its_answers_are_set_aside(run, tmp_path, name):
+    """No release recorded which weights an answer came from."""
+    stored = (Path(__file__).parent / f"batch_output_format_1{name}.jsonl").read_bytes()
     (tmp_path / "out.jsonl").write_bytes(stored)
-    assert "2 answered, 0 failed, 2 kept" in run("\n".join(LINES)).err
-    assert (tmp_path / "out.jsonl").read_bytes().startswith(stored)
+    assert "4 answered, 0 failed, 0 kept" in run("\n".join(LINES)).err
+    answers = [line for line in stored.splitlines() if not json.loads(line)["error"]]
+    assert (tmp_path / "out.jsonl.replaced").read_bytes().splitlines() == answers
 
 
-def test_a_refusal_of_format_1_is_kept_until_its_line_is_repaired(run, tmp_path):
-    stored = (Path(__file__).parent / "batch_output_format_1_with_errors.jsonl").read_bytes()
-    (tmp_path / "out.jsonl").write_bytes(stored)
-    broken = [
-        LINES[0],
-        LINES[1].replace("/v1/chat", "/v2/chat"),
-        LINES[2].replace('"n": 2', '"n": 0'),
-    ]
-    assert "0 answered, 1 failed, 2 kept" in run("\n".join(broken)).err
-    assert "2 answered, 0 failed, 1 kept" in run("\n".join(LINES[:3])).err
-    assert [isinstance(reply, list) for _, reply in replies(tmp_path / "out.jsonl")] == [True] * 3
+def test_answers_are_kept_for_a_copy_and_not_after_a_change_in_place(run, tiny, tmp_path):
+    model, adapter = edited_copy(tiny, tmp_path / "model"), save_adapter(tiny, tmp_path / "lora")
+    (template := tmp_path / "template").write_text("{{ messages[0].content }}")
+    lines = "\n".join([LINES[0].replace('"seed"', '"model": "tuned", "seed"'), *LINES[1:]])
+    flags = "--enable-lora", "--lora-modules", f"tuned={adapter}", "--chat-template", template
+    run(lines, flags=flags)
+
+    def kept():
+        return int(run(lines, flags=flags, model=model).err.split()[-4])
+
+    assert kept() == 4
+    save_adapter(tiny, adapter, seed=1)
+    assert kept() == 3
+    template.write_text("{{ messages[0].content }}?")
+    assert kept() == 0
+    file = model / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    assert [kept(), kept()] == [0, 4]
+
+
+def test_damaged_text_spoils_only_its_line(run, tmp_path):
+    text = "\n".join([LINES[0], LINES[1].replace("fox", "\ud800"), LINES[2]])
+    assert "2 answered, 1 failed" in run(text.encode("utf-16", "surrogatepass")).err
+    assert replies(tmp_path / "out.jsonl")[1][1]["message"].startswith("line 2: ")
+
+
+def test_requests_spread_over_lines_are_named_as_such(run):
+    assert "spread over several lines" in run(json.dumps(json.loads(LINES[0]), indent=2)).err
 
 
 def test_a_record_is_kept_only_for_the_same_request(run, tmp_path):
@@ -120,7 +142,7 @@ def test_a_heavy_line_costs_only_itself(run, tmp_path):
 
     heavy = [
         line("choices", prompt="a", n=128, max_tokens=100, ignore_eos=True),
-        line("grammar", prompt="a", guided_json=chained_schema(12_000)),
+        line("grammar", prompt="a", structured_outputs={"json": chained_schema(12_000)}),
         line("types", prompt=[1.0] * 300_000),
     ]
     assert "5 answered, 2 failed" in run("\n".join([*heavy, *LINES])).err

@@ -1,11 +1,11 @@
 """Keeps a model's matrices on disk as the kernels want them, so that the next start maps them.
 
-A file is the digest of everything that the matrices depend on, a record for each matrix, and then
-their bytes. Only the installation that wrote a file can match its digest, so it has no version.
+A file is the digest of everything that the matrices depend on, the model's name, a record for each
+matrix, and then their bytes. Only the installation that wrote a file can match its digest, so it
+has no version.
 """
 
 import contextlib
-import hashlib
 import itertools
 import logging
 import mmap
@@ -13,20 +13,21 @@ import os
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
-import msgspec
 import numpy as np
 
 from ritorno.backends.buffers import Matrix, WeightFormat
 from ritorno.backends.interface import HostArray
-from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.digests import digest, stamp
+from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.core.units import readable_bytes
+from ritorno.core.cache_folder import cache_folder
+from ritorno.core.errors import CheckpointError
+from ritorno.core.units import gigabytes
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ DEFAULT_LIMIT_BYTES = 20 << 30
 _LEAST_BYTES = 64 << 20  # Less than this loads in no time anyway.
 _SPARE_DISK_BYTES = 1 << 30
 _DATA_ALIGNMENT_BYTES = 4096
-_ABANDONED_SECONDS = 3600
+_KEY_BYTES, _NAME_BYTES = 32, 992
+_NAME_MARK = b"model:"
 # A matrix that was to be packed is plain if its values do not pack.
 _RECORD = np.dtype([("checksum", "<u4"), ("is_plain", "<u4")])
 _PACKAGE = Path(__file__).parents[1]
@@ -61,32 +63,34 @@ class HostMatrices(Protocol):
         """Make these the matrix's bytes. They may be mapped from a file."""
 
 
-def cache_folder() -> Path:
-    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("RITORNO_CACHE_DIR") or Path(usual, "ritorno"), "weights")
+class Entry(NamedTuple):
+    file: Path
+    nbytes: int
+    used: float
+    model: str
 
 
 class WeightCache:
     """The entry of one set of matrices, which have been declared and not yet loaded."""
 
     def __init__(
-        self, backend: HostMatrices, checkpoint: Checkpoint, matrices: Matrices, limit_bytes: int
+        self, backend: HostMatrices, identity: ModelIdentity, matrices: Matrices, limit_bytes: int
     ) -> None:
-        self._backend, self._limit_bytes = backend, limit_bytes
+        self._backend, self._identity, self._limit_bytes = backend, identity, limit_bytes
         self._matrices = [*matrices.values()]
-        files = [file.resolve() for file in checkpoint.tensor_files()]
+        files = [file.resolve() for file in identity.checkpoint.tensor_files()]
         forms = [
             (tensors, one.data.rows, one.gated, one.dtype.label, one.format.label, one.groups)
             for tensors, one in matrices.items()
         ]
         # The name leaves out what changes over time, so that a stale file is replaced.
-        name = _digest(files, backend.layout_name, forms)
-        self._path = cache_folder() / f"{name.hex()[:32]}.weights"
+        name = digest(files, backend.layout_name, forms)
+        self._path = cache_folder("weights") / f"{name.hex()[:32]}.weights"
         code = [*_PACKAGE.glob("checkpoint/**/*.py"), *_PACKAGE.glob("backends/*.py")]
         code += _PACKAGE.glob("backends/cpu/*.py")
-        stamps = [_stamp(file) for file in (*files, backend.layout_file, *sorted(code))]
-        self._key = _digest(name, stamps, checkpoint.config.values)
-        self._records_end = len(self._key) + len(matrices) * _RECORD.itemsize
+        self._layout = digest(name, [stamp(file) for file in (backend.layout_file, *sorted(code))])
+        self._stamps = {file: stamp(file) for file in files}
+        self._records_end = _KEY_BYTES + _NAME_BYTES + len(matrices) * _RECORD.itemsize
         self._data_start = self._records_end + -self._records_end % _DATA_ALIGNMENT_BYTES
         self.writer: threading.Thread | None = None
 
@@ -116,23 +120,32 @@ class WeightCache:
         if nbytes > self._limit_bytes:
             logger.info(
                 "the weights are not cached: %s is over --weight-cache-bytes",
-                readable_bytes(nbytes),
+                gigabytes(nbytes),
             )
             return
         records = [
             (self._backend.checksum_bytes(part), matrix.format is WeightFormat.PLAIN)
             for matrix, part in zip(self._matrices, parts, strict=True)
         ]
-        header = (self._key + np.array(records, _RECORD).tobytes()).ljust(self._data_start, b"\0")
+        name = _NAME_MARK + os.fsencode(self._identity.checkpoint.name)
+        header = name[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0") + np.array(records, _RECORD).tobytes()
+        logger.info(
+            "writing %s of weights to %s, so that the next start is faster; see `ritorno cache`",
+            gigabytes(nbytes),
+            self._path.parent,
+        )
         self.writer = threading.Thread(
             target=self._write, args=(header, parts, nbytes), name="ritorno-weights", daemon=False
         )
         self.writer.start()
 
+    def _key(self) -> bytes:
+        return digest(self._layout, self._identity.weights)
+
     def _contents(self, whole: HostArray) -> list[tuple[WeightFormat, HostArray]] | None:
-        if len(whole) < self._data_start or whole[: len(self._key)].tobytes() != self._key:
+        if len(whole) < self._data_start or whole[:_KEY_BYTES].tobytes() != self._key():
             return None
-        records = whole[len(self._key) : self._records_end].view(_RECORD).tolist()
+        records = whole[_KEY_BYTES + _NAME_BYTES : self._records_end].view(_RECORD).tolist()
         found, end = [], self._data_start
         for matrix, (checksum, is_plain) in zip(self._matrices, records, strict=True):
             if is_plain:
@@ -146,53 +159,69 @@ class WeightCache:
     def _write(self, header: bytes, parts: Sequence[HostArray], nbytes: int) -> None:
         folder = self._path.parent
         try:
+            header = (self._key() + header).ljust(self._data_start, b"\0")
+            if any(stamp(file) != before for file, before in self._stamps.items()):
+                raise OSError("the checkpoint changed while it was read")
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._path.unlink(missing_ok=True)
-            _trim(folder, self._limit_bytes - nbytes)
-            if shutil.disk_usage(folder).free < nbytes + _SPARE_DISK_BYTES:
-                raise OSError("the disk is nearly full")
-            # A reader that has the old file mapped keeps it, and none ever sees half of the new.
-            descriptor, partial = tempfile.mkstemp(".partial", dir=folder)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.writelines(itertools.chain([header], (part.data for part in parts)))
-                os.replace(partial, self._path)
-            finally:
-                Path(partial).unlink(missing_ok=True)
-        except OSError as problem:
+            with _writing_lock():
+                self._path.unlink(missing_ok=True)
+                _trim(self._limit_bytes - nbytes)
+                if shutil.disk_usage(folder).free < nbytes + _SPARE_DISK_BYTES:
+                    raise OSError("the disk is nearly full")
+                # A reader that has the old file mapped keeps it, and none sees half of the new.
+                descriptor, partial = tempfile.mkstemp(".partial", dir=folder)
+                try:
+                    with open(descriptor, "wb") as file:
+                        file.writelines(itertools.chain([header], (part.data for part in parts)))
+                    os.replace(partial, self._path)
+                finally:
+                    Path(partial).unlink(missing_ok=True)
+        except (OSError, CheckpointError) as problem:
             logger.warning("the weights cannot be cached in %s: %s", folder, problem)
 
 
 def open_cache(
-    backend: object, checkpoint: Checkpoint, matrices: Matrices, limit_bytes: int
+    backend: object, identity: ModelIdentity, matrices: Matrices, limit_bytes: int
 ) -> WeightCache | None:
+    with contextlib.suppress(OSError):
+        remove_abandoned()
     nbytes = sum(matrix.data.storage.nbytes for matrix in matrices.values())
     if not limit_bytes or nbytes < _LEAST_BYTES or not isinstance(backend, HostMatrices):
         return None
-    return WeightCache(backend, checkpoint, matrices, limit_bytes)
+    return WeightCache(backend, identity, matrices, limit_bytes)
 
 
-def _digest(*values: object) -> bytes:
-    def plain(value: object) -> object:
-        return getattr(value, "values", None) or repr(value)  # A config may nest others.
+def entries() -> list[Entry]:
+    """List the cached files, the last used first."""
+    found = []
+    for file in cache_folder("weights").glob("*.weights"):
+        # Another process may be deleting it.
+        with contextlib.suppress(FileNotFoundError), file.open("rb") as opened:
+            name = opened.read(_KEY_BYTES + _NAME_BYTES)[_KEY_BYTES:].rstrip(b"\0")
+            name = name.removeprefix(_NAME_MARK) if name.startswith(_NAME_MARK) else b""
+            status = file.stat()
+            found.append(
+                Entry(file, status.st_size, status.st_mtime, name.decode(errors="replace"))
+            )
+    return sorted(found, key=lambda entry: -entry.used)
 
-    return hashlib.sha256(msgspec.json.encode(values, enc_hook=plain)).digest()
+
+def remove_abandoned() -> None:
+    """Delete what killed writers left. A living one holds the lock."""
+    if partials := [*cache_folder("weights").glob("*.partial")]:
+        with contextlib.suppress(TimeoutError), _writing_lock(seconds=0):
+            for file in partials:
+                file.unlink(missing_ok=True)
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
-    """The change time shows an edit even if the modification time was put back."""
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _writing_lock(seconds: float = -1) -> contextlib.AbstractContextManager[object]:
+    from filelock import FileLock  # Only here, since it would delay every start.
+
+    return FileLock(cache_folder("weights.lock"), seconds)
 
 
-def _trim(folder: Path, most_bytes: int) -> None:
-    """Delete what killed writers left, and then the files used longest ago until the rest fit."""
-    files = []
-    for file in [*folder.glob("*.weights"), *folder.glob("*.partial")]:
-        with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
-            files.append((file, file.stat()))
-    for file, status in sorted(files, key=lambda one: -one[1].st_mtime):
-        if (file.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS) or (
-            (most_bytes := most_bytes - status.st_size) < 0 and file.suffix == ".weights"
-        ):
-            file.unlink(missing_ok=True)
+def _trim(most_bytes: int) -> None:
+    """Delete the files that were used longest ago, until the rest fit."""
+    for entry in entries():
+        if (most_bytes := most_bytes - entry.nbytes) < 0:
+            entry.file.unlink(missing_ok=True)

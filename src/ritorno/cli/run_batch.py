@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.cli.serve import Engines, ModelNames, RayAddress
+from ritorno.cli.serve import Engines, ModelNames, ModelsOfConfig, RayAddress, named_configs
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RitornoError
 
@@ -24,17 +24,19 @@ def run_batch(
     served_model_name: ModelNames = None,
     data_parallel_size: Engines = 1,
     ray_address: RayAddress = None,
+    models_of_config: ModelsOfConfig = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
     from ritorno.cluster.batches import cluster_answerer
     from ritorno.server import batch
 
-    names = served_model_name or []
-    if data_parallel_size > 1 or ray_address:
+    names, is_cluster = served_model_name or [], bool(data_parallel_size > 1 or ray_address)
+    models = named_configs(config, names, models_of_config, is_cluster)
+    if is_cluster:
         answerer = cluster_answerer(config, names, data_parallel_size, ray_address)
     else:
-        answerer = batch.local_answerer(config, names)
-    tally = batch.run_batch(input_file, output_file, config, names, answerer)
+        answerer = batch.local_answerer(models)
+    tally = batch.run_batch(input_file, output_file, config.seed, answerer)
     print(
         f"{tally.answered:,} answered, {tally.failed:,} failed, {tally.kept:,} kept from before",
         file=sys.stderr,

@@ -17,7 +17,9 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, EngineError, RitornoError
 from ritorno.server.batch import Answerer, answer_lines
 from ritorno.server.batch_lines import Line, Result
+from ritorno.server.batch_resume import Digests
 from ritorno.server.errors import describe
+from ritorno.server.options import NamedConfig
 from ritorno.server.routes import errors_at
 from ritorno.server.startup import load_served_model
 
@@ -40,7 +42,7 @@ class Worker:
             self._problem = str(problem)
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
-        outcome = self._problem or [*answer_lines(*self._served, iter(pickle.loads(row["block"])))]
+        outcome = self._problem or [*answer_lines([self._served], iter(pickle.loads(row["block"])))]
         return {"block": pickle.dumps(outcome)}
 
 
@@ -49,7 +51,21 @@ def cluster_answerer(
     config: EngineConfig, names: Sequence[str], engines: int, address: str | None
 ) -> Iterator[Answerer]:
     with connected(config, engines, address) as placement:
-        yield lambda lines: _answer(lines, placement, names or [config.model], engines)
+        import ray
+
+        names = names or [config.model]
+        task = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_digests)
+        if isinstance(digests := ray.get(task.remote(NamedConfig(placement.config, names))), str):
+            raise ConfigError(digests)
+        yield Answerer(digests, lambda lines: _answer(lines, placement, names, engines))
+
+
+def _digests(model: NamedConfig) -> Digests | str:
+    """Runs on a node, since this process may not have the model's files."""
+    try:
+        return Digests([model])
+    except RitornoError as problem:
+        return str(problem)
 
 
 def _answer(

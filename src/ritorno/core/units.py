@@ -6,3 +6,7 @@ def readable_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:,.1f} {unit}"
     return f"{count:,.0f} bytes"
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB"

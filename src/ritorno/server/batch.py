@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RitornoError
 from ritorno.core.progress import progress_bar
 from ritorno.engine.engine import Engine
@@ -17,15 +17,19 @@ from ritorno.server.batch_lines import Line, Result, read_lines
 from ritorno.server.batch_output import BatchOutput, error_message
 from ritorno.server.batch_resume import Digests, records_to_keep
 from ritorno.server.errors import describe
+from ritorno.server.options import NamedConfig
 from ritorno.server.routes import MODEL_ROUTES
-from ritorno.server.served_model import ServedModel
-from ritorno.server.startup import load_served_model
+from ritorno.server.served_model import ServedModel, pick_model
+from ritorno.server.startup import load_served_models
 
 logger = logging.getLogger(__name__)
 
 _LEAST_LINES = 8  # Run together however many choices they have, so that none waits for one alone.
 
-Answerer = Callable[[Iterator[Line]], Iterator[Result]]
+
+class Answerer(NamedTuple):
+    digests: Digests
+    answer: Callable[[Iterator[Line]], Iterator[Result]]
 
 
 @dataclass
@@ -39,20 +43,16 @@ class Tally:
 
 
 def run_batch(
-    source_path: Path,
-    target: Path,
-    config: EngineConfig,
-    names: Sequence[str],
-    answerer: AbstractContextManager[Answerer],
+    source_path: Path, target: Path, seed: int | None, answerer: AbstractContextManager[Answerer]
 ) -> Tally:
-    digests, tally = Digests(config, names), Tally()
+    tally = Tally()
     with closing(BatchInput(source_path)) as source:
         if target.exists() and target.samefile(source_path):
             raise ConfigError("the output is the input")
-        with closing(BatchOutput(target)) as output:
+        with closing(BatchOutput(target)) as output, answerer as (digests, answer):
             if output.stored:
                 source.make_repeatable()
-            entries = read_lines(source, config.seed) if output.stored else ()
+            entries = read_lines(source, seed) if output.stored else ()
             kept = records_to_keep(output.stored, entries, digests)
             done = set(kept.values())
             tally.kept, tally.has_answer = len(kept), any(one.status == 200 for one in kept)
@@ -73,7 +73,7 @@ def run_batch(
                 tick()
 
             def unanswered() -> Iterator[Line]:
-                for entry in read_lines(source, config.seed):
+                for entry in read_lines(source, seed):
                     if entry.number not in done:
                         request_digests[entry.number] = digests.of_request(entry)
                         if isinstance(entry, Line):
@@ -81,11 +81,12 @@ def run_batch(
                         else:
                             record(entry)
 
-            with answerer as answer, progress_bar("Requests", left) as tick:
-                output.keep_only(kept)  # Only now, so that a mistyped model changes nothing.
+            with progress_bar("Requests", left) as tick:
+                output.keep_only(kept)
                 if stale := sum(one.status == 200 and one not in kept for one in output.stored):
                     logger.warning(
-                        "%d answers were to other requests or from other settings; they are in %s",
+                        "%d answers are not known to be from this model and these requests; they "
+                        "are now in %s, and their requests run again",
                         stale,
                         output.replaced_path,
                     )
@@ -94,16 +95,21 @@ def run_batch(
     return tally
 
 
-def answer_lines(engine: Engine, model: ServedModel, lines: Iterator[Line]) -> Iterator[Result]:
-    """Reads only so far ahead as keeps the engine's steps full."""
-    choices: dict[int, tuple[Line, Answer, int]] = {}
+def answer_lines(
+    served: Sequence[tuple[Engine, ServedModel]], lines: Iterator[Line]
+) -> Iterator[Result]:
+    """Reads only so far ahead as keeps the engines' steps full."""
+    models = [model for _, model in served]
+    most_choices = 2 * sum(engine.limits.max_num_seqs for engine, _ in served)
+    choices: dict[tuple[Engine, int], tuple[Line, Answer, int]] = {}  # By request id.
     unfinished: dict[int, int] = {}  # For each line that is running, how many of its choices are.
     while True:
-        while len(choices) < 2 * engine.limits.max_num_seqs or len(unfinished) < _LEAST_LINES:
+        while len(choices) < most_choices or len(unfinished) < _LEAST_LINES:
             if not (line := next(lines, None)):
                 break
             route = MODEL_ROUTES[line.route]
             try:
+                engine, model = served[pick_model(models, line.body.get("model"), route.tasks)]
                 answer = route.answer(line.body, model)
             except Exception as problem:  # Even a fault of ours must cost only this line.
                 if not isinstance(problem, RitornoError):
@@ -115,20 +121,21 @@ def answer_lines(engine: Engine, model: ServedModel, lines: Iterator[Line]) -> I
                 continue
             line = line._replace(body={})
             for index, reply in enumerate(answer.replies):
-                choices[reply.request.id] = line, answer, index
+                choices[engine, reply.request.id] = line, answer, index
             unfinished[line.number] = len(answer.replies)
             engine.add(*(reply.request for reply in answer.replies))
         if not choices:
             return
-        for event in engine.step():
-            if event.request_id not in choices:
+        events = ((one, event) for one, _ in served if one.is_busy for event in one.step())
+        for engine, event in events:
+            if (engine, event.request_id) not in choices:
                 continue
-            owner, answer, index = choices[event.request_id]
+            owner, answer, index = choices[engine, event.request_id]
             reply = answer.replies[index]
             if not reply.add(event).finish_reason:
                 continue
             for ended in answer.replies if reply.failure else [reply]:
-                if choices.pop(ended.request.id, None):
+                if choices.pop((engine, ended.request.id), None):
                     engine.abort(ended.request.id)
                     unfinished[owner.number] -= 1
             if not unfinished[owner.number]:
@@ -139,5 +146,6 @@ def answer_lines(engine: Engine, model: ServedModel, lines: Iterator[Line]) -> I
 
 
 @contextmanager
-def local_answerer(config: EngineConfig, names: Sequence[str]) -> Iterator[Answerer]:
-    yield partial(answer_lines, *load_served_model(config, names, engine_number=None))
+def local_answerer(models: Sequence[NamedConfig]) -> Iterator[Answerer]:
+    served = load_served_models(models, engine_number=None)
+    yield Answerer(Digests(models), partial(answer_lines, served))

@@ -2,11 +2,14 @@
 
 import codecs
 import io
+import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import msgspec
 
@@ -15,19 +18,28 @@ from ritorno.core.request_limits import MAX_BODY_BYTES
 
 _BLANKS = "\ufeff \t\r\n"
 
+# Damaged text becomes a byte that is not UTF-8, so that its own line, and no other, is refused.
+codecs.register_error(
+    "ritorno.spoil", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
+)
+
 
 class BatchInput:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._naming_faults():
             self._file: io.BufferedReader | io.BufferedRandom = path.open("rb")
-            start = self._file.peek(2)
-        is_wide = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # Bytes that are no text pass through, and spoil only their own line.
-        self._codec = ("utf-16", "replace") if is_wide else ("utf-8-sig", "surrogateescape")
+            start = self._file.peek(4)
+        self._encoding = json.detect_encoding(start)
         self._array: list[msgspec.Raw] | None = None
-        if start.decode(self._codec[0], "replace").lstrip(_BLANKS).startswith("["):
+        if (text := start.decode(self._encoding, "replace").lstrip(_BLANKS)).startswith("["):
             self._array = self._read_array()
+        elif re.match(r'\{\s*\n\s*"', text):
+            self.close()
+            raise ConfigError(
+                f"{path} has a request spread over several lines; put each on one line, as "
+                "`jq -c` does, or put them all in one JSON array"
+            )
 
     @property
     def can_repeat(self) -> bool:
@@ -78,7 +90,7 @@ class BatchInput:
         with self._naming_faults():
             if self.can_repeat:
                 self._file.seek(0)
-            text = io.TextIOWrapper(self._file, *self._codec)
+            text = io.TextIOWrapper(self._file, self._encoding, "ritorno.spoil")
             try:
                 yield text
             finally:

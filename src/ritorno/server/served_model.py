@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ritorno.checkpoint.digests import digest
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
 from ritorno.frontend.adapters import Adapters
 from ritorno.frontend.conversation import Conversation
@@ -22,12 +24,24 @@ def not_served(asked: str, names: Sequence[str]) -> RequestError:
 @dataclass(frozen=True)
 class ServedModel:
     names: Sequence[str]
-    root: str
+    config: EngineConfig
     text: TextModel
     builder: RequestBuilder
-    fingerprint: str
+    identity: bytes
+    """The digest of all that its replies' bits depend on."""
     responses: ResponseStore
     adapters: Adapters
+
+    def for_client(self, client: int | None) -> "ServedModel":
+        """With caches and stored responses that no other API key shares."""
+        if client is None:
+            return self
+        builder, responses = self.builder.for_client(client), self.responses.for_client(client)
+        return replace(self, builder=builder, responses=responses)
+
+    @property
+    def fingerprint(self) -> str:
+        return f"fp_{self.identity.hex()[:10]}"
 
     @property
     def task(self) -> str:
@@ -42,7 +56,8 @@ class ServedModel:
     def for_name(self, asked: str | None) -> "ServedModel":
         """With the adapter that the name may be of."""
         if adapter := self.adapters.get(asked):
-            return replace(self, builder=self.builder.with_adapter(adapter))
+            builder = self.builder.with_adapter(adapter)
+            return replace(self, builder=builder, identity=digest(self.identity, adapter.digest))
         if asked and asked not in self.names:
             raise not_served(asked, self.names)
         return self
@@ -53,8 +68,19 @@ class ServedModel:
         params, chat = self.text.params(**sampling), self.text.chat
         most = self.builder.max_model_len
         room = min(params.max_tokens or 1, most // 2)
-        prompt = chat.prompt(conversation, most, room)
+        prompt = chat.prompt(conversation, most, room, client=self.builder.client)
         return chat.replies(conversation, prompt, params, self.builder, must_fit)
 
     def counted(self, conversation: Conversation) -> Prompt:
-        return self.text.chat.prompt(conversation, self.builder.max_model_len, only_counts=True)
+        most, client = self.builder.max_model_len, self.builder.client
+        return self.text.chat.prompt(conversation, most, only_counts=True, client=client)
+
+
+def pick_model(models: Sequence[ServedModel], name: object, tasks: Sequence[str] = ()) -> int:
+    """With no name, pick the first model that does the first of the tasks that any does."""
+    if not name or not isinstance(name, str):
+        return next((at for task in tasks for at, one in enumerate(models) if one.task == task), 0)
+    for at, model in enumerate(models):
+        if model.serves(name):
+            return at
+    raise not_served(name, [model.names[0] for model in models])

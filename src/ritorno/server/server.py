@@ -12,7 +12,7 @@ from ritorno.engine.thread import EngineThread
 from ritorno.server.engine_client import EngineClient
 from ritorno.server.intake import Intake
 from ritorno.server.metrics import Metrics
-from ritorno.server.served_model import ServedModel, not_served
+from ritorno.server.served_model import ServedModel, pick_model
 
 
 class Hosted(NamedTuple):
@@ -46,14 +46,7 @@ class Server:
         return next((client.error for _, client in self.hosted if client.error), None)
 
     def pick(self, name: object, tasks: Sequence[str] = ()) -> Hosted:
-        """With no name, the first model that does the first of the tasks that any does."""
-        if not name or not isinstance(name, str):
-            able = (one for task in tasks for one in self.hosted if one.model.task == task)
-            return next(able, self.hosted[0])
-        for hosted in self.hosted:
-            if hosted.model.serves(name):
-                return hosted
-        raise not_served(name, [model.names[0] for model, _ in self.hosted])
+        return self.hosted[pick_model([model for model, _ in self.hosted], name, tasks)]
 
     async def drain(self, seconds: float) -> None:
         self.draining.set()

@@ -1,7 +1,6 @@
 """Starts the server, with the weights loading while the HTTP stack is imported."""
 
 import gc
-import hashlib
 import logging
 import socket
 import sys
@@ -9,11 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from ritorno.checkpoint.digests import digest
+from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.core.request_limits import MAX_STORED_RESPONSE_BYTES
 from ritorno.engine.engine import Engine
-from ritorno.engine.startup import load_engines
+from ritorno.engine.startup import load_engines, naming_model
 from ritorno.frontend.checkpoints import checked_checkpoint
 from ritorno.server.options import NamedConfig, ServerOptions
 from ritorno.server.response_store import ResponseStore
@@ -73,7 +74,10 @@ def load_served_models(
     counts = Counter(name for config, names in models for name in (*{*names}, *config.adapters))
     for name in (name for name, count in counts.items() if count > 1):
         raise ConfigError(f"two models or adapters have the name {name!r}; see --served-model-name")
-    located = [(config, checked_checkpoint(config)) for config, _ in models]
+    located = []
+    for config, _ in models:
+        with naming_model(config, len(models)):
+            located.append((config, checked_checkpoint(config)))
     loading = start_thread(lambda: load_engines(located), "ritorno-loader")
     try:
         from importlib import metadata
@@ -83,17 +87,24 @@ def load_served_models(
         from ritorno.server.served_model import ServedModel
 
         meanwhile()
-        texts = [TextModel(*one) for one in located]
+        texts = []
+        for config, checkpoint in located:
+            with naming_model(config, len(models)):
+                texts.append(TextModel(config, checkpoint))
+                if pooling := texts[-1].pooling:
+                    pooling.require_template()  # A request cannot bring one.
+        identities = [ModelIdentity(*one).whole for one in located]
     finally:
         engines = loading.result()
     stored_bytes = 0 if engine_number is None else MAX_STORED_RESPONSE_BYTES
     responses, served = ResponseStore(stored_bytes, engine_number or 0), []
-    for (config, names), engine, text in zip(models, engines, texts, strict=True):
+    for at, (engine, text) in enumerate(zip(engines, texts, strict=True)):
+        config, names = models[at]
         logger.info("%s: %s", config.model, (text.pooling or text.chat).describe())
-        bits = f"{metadata.version('ritorno')} {engine.arithmetic}"
-        fingerprint = f"fp_{hashlib.sha256(bits.encode()).hexdigest()[:10]}"
-        builder, adapters = text.request_builder(engine), Adapters(config, engine)
-        model = ServedModel(names, config.model, text, builder, fingerprint, responses, adapters)
+        identity = digest(identities[at], metadata.version("ritorno"), engine.arithmetic)
+        with naming_model(config, len(models)):
+            builder, adapters = text.request_builder(engine), Adapters(*located[at], engine)
+        model = ServedModel(names, config, text, builder, identity, responses, adapters)
         served.append((engine, model))
     return served
 
