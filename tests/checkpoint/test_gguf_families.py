@@ -9,8 +9,12 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
+from ritorno import RitornoError
 from ritorno.checkpoint.gguf.architectures import ARCHITECTURES
+from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ritorno.checkpoint.gguf.file import Stored
+from ritorno.checkpoint.model_config import recording_reads
+from ritorno.models.registry import family_of
 from tests.support import gguf_files
 from tests.support.checkpoints import edited_copy, random_prompt, save_tiny_checkpoint
 from tests.support.device import CUDA
@@ -53,12 +57,15 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
     mapped = Stored.mapped
     monkeypatch.setattr(Stored, "mapped", lambda self: used.add(self.name) or mapped(self))
     has_head = "nextn_predict_layers" in HEADERS[family]["metadata"]
-    tokens = dict.fromkeys(["boi_token_id", "eoi_token_id", "image_token_id"], IMAGE_TOKEN)
+    with recording_reads() as read:
+        config = GgufCheckpoint(tmp_path / "model.gguf").config
+        family_of(config).config.parse(config)
+    tokens = {key: IMAGE_TOKEN for key in read if re.match("(boi|eoi|image)_token_", key)}
 
     logprobs = scores(
         tmp_path / "model.gguf",
         speculative_config={"method": "mtp"} if has_head else None,
-        hf_overrides=tokens | dict.fromkeys(["boi_token_index", "eoi_token_index"], IMAGE_TOKEN),
+        hf_overrides=tokens,
         enforce_eager=True,
     )
 
@@ -68,6 +75,26 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
             name for name in written if not name.endswith(("q_norm.weight", "k_norm.weight"))
         }
     assert written - used == set()
+
+
+def test_a_layer_past_the_block_count_is_refused(tiny, tmp_path):
+    tensors = gguf_files.llama_tensors(gguf_files.load(tiny))
+    with pytest.raises(RitornoError, match=r"the tensor blk\.1\."):
+        scores(convert(tiny, tmp_path / "model.gguf", "llama", tensors, block_count=1))
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "size", "layers", "scalar"),
+    [(5376, 32, 128, 40, 168), (3840, 16, 256, 62, 256)],
+)
+def test_gemma_3s_query_scale_follows_its_shapes(
+    tiny, tmp_path, width, heads, size, layers, scalar
+):
+    keys = {"embedding_length": width, "attention.head_count": heads, "block_count": layers}
+    keys["attention.key_length"] = keys["attention.value_length"] = size
+    tensors = {"token_embd.weight": np.zeros((2, width), np.float32)}
+    file = convert(tiny, tmp_path / "model.gguf", "gemma3", tensors, **keys)
+    assert GgufCheckpoint(file).config.values["query_pre_attn_scalar"] == scalar
 
 
 def test_no_architecture_is_left_out():

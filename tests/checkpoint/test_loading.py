@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import huggingface_hub
@@ -157,6 +158,7 @@ def fetched(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: os.listdir(tiny))
     return fetched
 
 
@@ -176,15 +178,6 @@ def test_what_cannot_run_is_refused_before_the_weights_are_fetched(capsys, fetch
     outcome = ritorno(capsys, "generate", "org/tiny", "--revision", "v2", "--prompt", "a", *flags)
     assert (outcome.code, message in outcome.err) == (1, True)
     assert "model.safetensors" not in fetched
-
-
-def test_an_adapters_files_are_named_in_the_log(tiny, tmp_path, caplog):
-    (edited_copy(tiny, tmp_path) / "adapter_config.json").write_text("{}")
-    assert reply(tmp_path) == reply(tiny)
-    assert caplog.text.count("adapter's files") == 1
-    (tmp_path / "config.json").unlink()
-    with pytest.raises(CheckpointError, match="an adapter alone"):
-        reply(tmp_path)
 
 
 def test_a_hub_name_is_downloaded_once_and_then_found_offline(tiny, fetched):

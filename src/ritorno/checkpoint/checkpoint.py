@@ -1,7 +1,10 @@
 """Everything that the engine and the front end read of a model, however it is stored."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.schemes.registry import Quantization
@@ -13,10 +16,18 @@ class Checkpoint(ABC):
 
     name: str
     """What messages call it."""
+    may_lack_modules = False
+    """Whether its repository may have sentence-transformers files that could not be fetched."""
+
+    overrides: Mapping[str, Any]
 
     @property
     @abstractmethod
-    def config(self) -> ModelConfig: ...
+    def saved_config(self) -> ModelConfig: ...
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return self.saved_config.overridden(self.overrides)
 
     @property
     @abstractmethod
@@ -29,6 +40,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensor_files(self) -> list[Path]:
         """List the files that the tensors' values depend on, beside the config."""
+
+    @abstractmethod
+    def settings_files(self) -> list[Path]:
+        """List the files of its tokenizer, templates, defaults, images and pooling."""
 
     def sentence_modules(self) -> list[tuple[str, str]]:
         """The class and the folder of each of its sentence-transformers modules, in order."""

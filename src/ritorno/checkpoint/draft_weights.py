@@ -18,7 +18,7 @@ class DraftWeights(DeviceWeights):
     _rounds_again = True
 
     def __init__(self, target: DeviceWeights, format: WeightFormat) -> None:
-        super().__init__(target._backend, target._source, target._dtype, renames=target._renames)
+        super().__init__(target._backend, target.source, target._dtype, renames=target._renames)
         self._target, self._format = target, format
         self._available_bytes -= target.nbytes
         self._cached = target._cached

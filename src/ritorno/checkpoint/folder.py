@@ -18,6 +18,20 @@ from ritorno.core.fields import read_json_object, read_text
 
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE = "modules.json"
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+NEEDED_FILES = ["config.json", *_TOKENIZER_FILES]
+OPTIONAL_FILES = [
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    MODULES_FILE,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+]
 
 
 class _Module(msgspec.Struct):
@@ -29,12 +43,11 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.name = str(folder)
         self.folder = folder
-        self._overrides = overrides or {}
+        self.overrides = overrides or {}
 
     @cached_property
-    def config(self) -> ModelConfig:
-        values = read_json_object(self.folder / "config.json", CheckpointError)
-        return ModelConfig(values).overridden(self._overrides)
+    def saved_config(self) -> ModelConfig:
+        return ModelConfig(read_json_object(self.folder / "config.json", CheckpointError))
 
     @cached_property
     def quantization(self) -> Quantization | None:
@@ -52,6 +65,15 @@ class FolderCheckpoint(Checkpoint):
             *self.folder.glob(MODELOPT_FILE),
             *self._dense_files().values(),
         ]
+
+    def settings_files(self) -> list[Path]:
+        files = [self.folder / name for name in (*_TOKENIZER_FILES, *OPTIONAL_FILES)]
+        return [file for file in (*files, *self.module_files()) if file.is_file()]
+
+    def module_files(self) -> list[Path]:
+        """List those that its sentence-transformers modules need, whether or not they exist."""
+        folders = (one for kind, one in self.sentence_modules() if one and kind != "Normalize")
+        return [self.folder / folder / "config.json" for folder in folders]
 
     def sentence_modules(self) -> list[tuple[str, str]]:
         if not (path := self.folder / MODULES_FILE).is_file():

@@ -4,13 +4,20 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.folder import MODELOPT_FILE, MODULES_FILE, FolderCheckpoint
+from ritorno.checkpoint.folder import (
+    MODELOPT_FILE,
+    MODULES_FILE,
+    NEEDED_FILES,
+    OPTIONAL_FILES,
+    FolderCheckpoint,
+)
 from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, INDEX_FILE, WHOLE_FILE, weight_files
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
@@ -19,21 +26,8 @@ logger = logging.getLogger(__name__)
 
 _TAGGED = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
 _ADAPTER_CONFIG = "adapter_config.json"
-_NEEDED_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_OTHER_FILES = [
-    INDEX_FILE,
-    MODELOPT_FILE,
-    _ADAPTER_CONFIG,
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/tool_use.jinja",
-    "*processor_config.json",
-    MODULES_FILE,
-    "*sentence_*.json",
-    "[0-9]_*/config.json",
-    f"[0-9]_*/{WHOLE_FILE}",
-]
+_OPTIONAL_FILES = [*OPTIONAL_FILES, INDEX_FILE, MODELOPT_FILE, _ADAPTER_CONFIG]
+_SMALL_FILES = [*NEEDED_FILES, *_OPTIONAL_FILES, "[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"]
 
 
 @dataclass(frozen=True)
@@ -59,9 +53,9 @@ def locate(
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[Checkpoint], object] = lambda checkpoint: None,
 ) -> Checkpoint:
-    """A complete copy in the hub's cache is used as it is, with no request to the network. `check`
-    sees the checkpoint before any weights are downloaded, and may refuse it."""
-    folder, is_downloading = Path(model).expanduser(), False
+    """A copy in the hub's cache that is known to be complete is used with no request to the
+    network. `check` sees the checkpoint before any weights are downloaded, and may refuse it."""
+    folder, is_downloading, is_cached = Path(model).expanduser(), False, False
     if hub.revision and folder.exists():
         kind = "folder" if folder.is_dir() else "file"
         raise ConfigError(f"--revision applies to hub names, and {model} is a {kind}")
@@ -77,16 +71,24 @@ def locate(
             raise CheckpointError(f"{model} is a folder of GGUF files; give one of them")
     elif not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"the folder {model!r} does not exist")
-    elif not _is_complete(folder := _cached_snapshot(model, hub), need_weights):
+    elif not _is_complete(folder := cached_snapshot(model, hub), need_weights):
         logger.info("downloading %s", model)
         # The weights come last, so that their presence shows a finished download.
-        folder, is_downloading = _download(model, hub, _NEEDED_FILES + _OTHER_FILES), True
-    _notice_adapter(model, folder)
+        folder, is_downloading = _download(model, hub, _SMALL_FILES), True
+    else:
+        is_cached = True
+    unknown = _fill_in(model, hub, folder) if is_downloading or is_cached else []
+    if not (folder / "config.json").is_file() and (folder / _ADAPTER_CONFIG).is_file():
+        raise CheckpointError(
+            f"{model} is an adapter alone; serve its base with --enable-lora and --lora-modules"
+        )
     if is_downloading and not (folder / "config.json").is_file():
         raise CheckpointError(
             f"{model} has no config.json; if it has GGUF files, name one as in {model}:Q4_K_M"
         )
-    check(checkpoint := FolderCheckpoint(folder, overrides))
+    checkpoint = FolderCheckpoint(folder, overrides)
+    checkpoint.may_lack_modules = MODULES_FILE in unknown
+    check(checkpoint)
     if is_downloading and need_weights:
         _download(model, hub, [file.name for file in weight_files(folder)])
         if not all(file.is_file() for file in weight_files(folder)):  # The index may be stale.
@@ -100,9 +102,18 @@ def locate_tokenizer(name: str, hub: Hub) -> Checkpoint:
     if not folder.is_dir():
         if name.endswith(".gguf") or _TAGGED.fullmatch(name):
             return _locate_gguf(name, hub, None)
-        if not ((folder := _cached_snapshot(name, hub)) / "tokenizer.json").is_file():
-            folder = _download(name, hub, _NEEDED_FILES + _OTHER_FILES)
+        if not ((folder := cached_snapshot(name, hub)) / "tokenizer.json").is_file():
+            folder = _download(name, hub, _SMALL_FILES)
+        _fill_in(name, hub, folder)
     return FolderCheckpoint(folder)
+
+
+def texts_of(config: EngineConfig, checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint whose tokenizer and chat template are used."""
+    if not (config.tokenizer or config.tokenizer_revision):
+        return checkpoint
+    hub = Hub.of(config, config.tokenizer_revision)
+    return locate_tokenizer(config.tokenizer or config.model, hub)
 
 
 def locate_adapter(path: str, hub: Hub) -> Path:
@@ -111,7 +122,7 @@ def locate_adapter(path: str, hub: Hub) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         raise CheckpointError(f"the adapter's folder {path[:200]!r} does not exist")
     files = [_ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-    folder = _cached_snapshot(path, hub)
+    folder = cached_snapshot(path, hub)
     is_cached = all((folder / name).is_file() for name in files)
     return folder if is_cached else _download(path, hub, files)
 
@@ -126,7 +137,7 @@ def _locate_gguf(model: str, hub: Hub, overrides: Mapping[str, Any] | None) -> C
     if not (tagged := _TAGGED.fullmatch(model)):
         raise CheckpointError(f"the file {model!r} does not exist")
     repository, tag = tagged.groups()
-    root = _cached_snapshot(repository, hub)
+    root = cached_snapshot(repository, hub)
     cached = [str(one.relative_to(root)) for one in root.rglob("*.gguf")]
     if not (shards := choice.model_files(cached, tag)) or not {*shards} <= {*cached}:
         with _from_hub(repository):
@@ -143,17 +154,37 @@ def _locate_gguf(model: str, hub: Hub, overrides: Mapping[str, Any] | None) -> C
     return GgufCheckpoint(root / shards[0], overrides, root)
 
 
-def _notice_adapter(model: str, folder: Path) -> None:
-    if not any((folder / name).is_file() for name in (_ADAPTER_CONFIG, ADAPTER_WEIGHTS)):
-        return
-    if not (folder / "config.json").is_file():
-        raise CheckpointError(
-            f"{model} is an adapter alone; serve its base with --enable-lora and --lora-modules"
-        )
-    logger.warning("the adapter's files in %s are applied only if --lora-modules names them", model)
+def _fill_in(model: str, hub: Hub, folder: Path) -> list[str]:
+    """Fetch the small files that another program left out of a cached snapshot. Return those that
+    may exist and could not be asked for."""
+    # Where the hub's library notes the files that a commit does not have.
+    absent = folder.parents[1] / ".no_exist" / folder.name
+    unknown = [
+        name for name in _OPTIONAL_FILES if not any((at / name).exists() for at in (folder, absent))
+    ]
+    cached = FolderCheckpoint(folder)
+    if not unknown and all(file.is_file() for file in cached.module_files()):
+        return []
+    try:
+        with _from_hub(model):
+            from huggingface_hub import list_repo_files
+
+            names = list_repo_files(model, revision=folder.name, token=hub.token)
+    except CheckpointError as problem:
+        logger.debug("%s", problem)
+        return unknown
+    wanted = (name for name in names if any(fnmatch(name, one) for one in _SMALL_FILES))
+    if missing := [name for name in wanted if not (folder / name).exists()]:
+        logger.info("downloading %s from %s", ", ".join(missing), model)
+        _download(model, replace(hub, revision=folder.name), missing)
+    with suppress(OSError):  # The cache may be read-only.
+        for name in {*unknown} - {*names}:
+            (absent / name).parent.mkdir(parents=True, exist_ok=True)
+            (absent / name).touch()
+    return []
 
 
-def _cached_snapshot(model: str, hub: Hub) -> Path:
+def cached_snapshot(model: str, hub: Hub) -> Path:
     # The cache's documented layout. The library's own look-up would import its HTTP stack, which
     # takes a sixth of the server's start-up.
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -168,7 +199,7 @@ def _cached_snapshot(model: str, hub: Hub) -> Path:
 
 
 def _is_complete(folder: Path, need_weights: bool) -> bool:
-    files = [folder / name for name in _NEEDED_FILES]
+    files = [folder / name for name in NEEDED_FILES]
     if need_weights:
         files += weight_files(folder)
     return all(file.is_file() for file in files)
@@ -194,6 +225,8 @@ def _from_hub(model: str) -> Iterator[None]:
         yield
     except Exception as problem:  # The hub's errors have no common base but this one.
         reason = " ".join(str(problem).split())
+        if getattr(getattr(problem, "response", None), "status_code", None) in (401, 403):
+            reason = f"if it is gated or private, set HF_TOKEN to a token with access: {reason}"
         raise CheckpointError(
             f"{model!r} is not a folder, and downloading it failed: {reason}"
         ) from None

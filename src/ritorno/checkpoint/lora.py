@@ -1,10 +1,9 @@
 """Reads a PEFT adapter, and fits it to the linear layers of a model."""
 
-import logging
 import math
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +12,13 @@ import numpy as np
 from ritorno.backends.adapters import PackedAdapter, pack
 from ritorno.backends.interface import HostArray
 from ritorno.backends.launches import AdapterSlots
+from ritorno.checkpoint.digests import digest, file_digest
 from ritorno.checkpoint.model_config import ModelConfig, Positive
 from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, SafetensorsSource
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import read_json_object
 from ritorno.core.messages import Adapter
-
-logger = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -61,8 +59,13 @@ class AdapterSite:
 
 
 def load_adapter(
-    name: str, folder: Path, sites: Sequence[AdapterSite], max_rank: int, base: str
+    name: str,
+    folder: Path,
+    sites: Sequence[AdapterSite],
+    max_rank: int,
+    difference_from: Callable[[str], str | None],
 ) -> Adapter:
+    """`difference_from` gets the name of the model that the adapter was made for."""
     try:
         settings = ModelConfig(
             read_json_object(folder / ADAPTER_CONFIG, CheckpointError), ADAPTER_CONFIG
@@ -75,11 +78,18 @@ def load_adapter(
         except CheckpointError as problem:
             origin = f"; it was made for {stated!r}" if stated else ""
             raise CheckpointError(f"{problem}{origin}") from None
+        if stated and (difference := difference_from(stated)):
+            raise CheckpointError(
+                f"it was made for {stated!r}, and {difference}; to apply it all the same, delete "
+                f"base_model_name_or_path from {ADAPTER_CONFIG}"
+            )
     except CheckpointError as problem:
         raise CheckpointError(f"the adapter {name!r}: {problem}") from None
-    if stated and Path(stated).name.lower() != Path(base).name.lower():
-        logger.warning("the adapter %r fits %s, but was made for %r", name, base, stated)
-    return Adapter(name, str(folder), uuid.uuid4().bytes, rows)
+    return Adapter(name, str(folder), uuid.uuid4().bytes, adapter_digest(folder), rows)
+
+
+def adapter_digest(folder: Path) -> bytes:
+    return digest([file_digest(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)])
 
 
 def _require_plain_lora(settings: ModelConfig) -> None:
@@ -113,27 +123,30 @@ def _read_modules(
     if not halves:
         raise CheckpointError("it has no weights")
     alphas = settings.get("alpha_pattern", dict[str, float], {})
+    ranks = settings.get("rank_pattern", dict[str, float], {})
     modules = {}
     for module, pair in halves.items():
         if len(pair) != 2 or not len(pair["A"]) == pair["B"].shape[1] > 0:
             raise CheckpointError(f"{module} lacks a lora_A and a lora_B of one rank")
         if not all(np.isfinite(half).all() for half in pair.values()):
             raise CheckpointError(f"{module} has weights that are not finite")
-        rank, alpha = (
-            len(pair["A"]),
-            _alpha(module, alphas, settings.get("lora_alpha", Positive, 8)),
-        )
+        rank = len(pair["A"])
+        if (stated := _for_module(module, ranks, settings.get("r", int, rank))) != rank:
+            raise CheckpointError(f"{module} has rank {rank}, and {ADAPTER_CONFIG} says {stated:g}")
+        alpha = _for_module(module, alphas, settings.get("lora_alpha", Positive, 8))
         scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
         modules[module] = pair["A"], pair["B"] * np.float32(scale)
     return modules
 
 
-def _alpha(module: str, patterns: Mapping[str, float], usual: float) -> float:
+def _for_module(module: str, patterns: Mapping[str, float], usual: float) -> float:
     try:
         found = (one for key, one in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
         return next(found, usual)
     except re.error as problem:
-        raise CheckpointError(f"alpha_pattern has a key that is no pattern: {problem}") from None
+        raise CheckpointError(
+            f"a key of alpha_pattern or rank_pattern is no pattern: {problem}"
+        ) from None
 
 
 def _fitted(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
@@ -16,6 +18,17 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0)]
 
 _DTYPES = {dtype.label: dtype for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)}
+_read_keys: ContextVar[set[str] | None] = ContextVar("read_keys", default=None)
+
+
+@contextmanager
+def recording_reads() -> Iterator[set[str]]:
+    """Collect the keys that are asked of any settings, whether or not they are there."""
+    token = _read_keys.set(keys := set[str]())
+    try:
+        yield keys
+    finally:
+        _read_keys.reset(token)
 
 
 class ModelConfig:
@@ -39,7 +52,7 @@ class ModelConfig:
         return ModelConfig(values, self.file_name)
 
     def section(self, key: str, is_optional: bool = False) -> "ModelConfig":
-        if isinstance(given := self.values.get(key), ModelConfig):
+        if isinstance(given := self.unchecked(key), ModelConfig):
             return given
         values = self.get(key, dict[str, Any], {} if is_optional else None)
         return ModelConfig(values, f"{key} in {self.file_name}")
@@ -51,8 +64,13 @@ class ModelConfig:
     def replace(self, **values: Any) -> "ModelConfig":
         return ModelConfig({**self.values, **values}, self.file_name)
 
+    def unchecked(self, key: str) -> Any:
+        if (keys := _read_keys.get()) is not None:
+            keys.add(key)
+        return self.values.get(key)
+
     def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
+        return self.unchecked(key) is not None
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         if self.has(key):

@@ -58,6 +58,8 @@ class Pooling:
     default_prompt: str | None = None
     max_length: int | None = None
     lower_case: bool = False
+    matryoshka_dimensions: tuple[int, ...] | None = None
+    """The lengths that a vector may be cut to. Empty allows any, and None allows none."""
 
 
 def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool) -> Pooling | None:
@@ -75,6 +77,12 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
         if config.pooler_config:
             raise ConfigError("--pooler-config is for a model that pools; add --runner pooling")
         return None
+    if checkpoint.may_lack_modules and not has_classifier:
+        raise CheckpointError(
+            f"the pooling of {config.model} is not known: the hub cannot be reached, and its cache "
+            "may lack the model's sentence-transformers files; start once with the hub in reach, "
+            f"or if there are no such files, give the folder {checkpoint.name} as the model"
+        )
     values: dict[str, Any] = {"task": "embed", "activates": not modules}
     values["modes"] = ("mean",) if is_encoder else ("lasttoken",)
     if has_classifier and config.convert != "embed":
@@ -86,12 +94,15 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
         values["activates"] = _has_sigmoid(model, shared)
     own = checkpoint.settings_in("sentence_bert_config.json")
     stated = checkpoint.tokenizer_settings.get("model_max_length", float, 0.0)
+    lengths = model.get("matryoshka_dimensions", tuple[int, ...], ())
+    is_matryoshka = model.flag("is_matryoshka")
     return Pooling(
         **values | _overrides(config.pooler_config or {}),
         prompts=shared.get("prompts", dict[str, str], {}),
         default_prompt=shared.get("default_prompt_name", str, "") or None,
         max_length=own.get("max_seq_length", int, int(min(stated, 2**31 - 1))) or None,
         lower_case=own.flag("do_lower_case"),
+        matryoshka_dimensions=lengths if lengths or is_matryoshka else None,
     )
 
 
@@ -119,6 +130,8 @@ def _module(
     if kind == "Transformer" and not folder:
         return {}
     if kind == "Pooling":
+        if not settings.values:
+            raise CheckpointError(f"modules.json names {folder}, which has no config.json")
         old = zip(get_args(Mode), _OLD_MODE_KEYS.split(), strict=True)
         listed = tuple(mode for mode, key in old if settings.flag(f"pooling_mode_{key}"))
         modes = settings.get("pooling_mode", Mode | tuple[Mode, ...], listed or "mean")

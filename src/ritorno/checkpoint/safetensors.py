@@ -70,6 +70,7 @@ class SafetensorsSource(TensorSource):
         for file in files or weight_files(folder):
             self._tensors |= _read_header(file)
         self._buffer = np.empty(_READ_BYTES, np.uint8)
+        self._checked: set[str] = set()
         self._mappings: dict[Path, mmap.mmap] = {}
 
     def include(self, file: Path, prefix: str) -> None:
@@ -80,6 +81,12 @@ class SafetensorsSource(TensorSource):
 
     def has(self, name: str) -> bool:
         return name in self._tensors
+
+    def unread(self) -> list[str]:
+        return [name for name in self._tensors if name not in self._checked]
+
+    def is_zero(self, name: str) -> bool:
+        return not self._mapped_bytes(name).any()
 
     def value_count(self) -> int:
         return sum(math.prod(tensor.entry.shape) for tensor in self._tensors.values())
@@ -99,6 +106,7 @@ class SafetensorsSource(TensorSource):
         entry = self.entry(name)
         if entry.dtype != "I64" or len(data := self._mapped_bytes(name)) != 8 * count:
             raise CheckpointError(f"the tensor {name} must be {count} values of I64")
+        self._checked.add(name)
         return [int(value) for value in data.view(np.int64)]
 
     def entry(self, name: str) -> Entry:
@@ -118,6 +126,7 @@ class SafetensorsSource(TensorSource):
         begin, end = entry.data_offsets
         if end - begin != math.prod(shape) * _DTYPES[entry.dtype].itemsize:
             raise CheckpointError(f"the tensor {name} has {end - begin:,} bytes, not its shape's")
+        self._checked.add(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[HostArray, DType]]:
         tensor = self._tensors[name]

@@ -148,6 +148,14 @@ class TensorSource(ABC):
     def shape_of(self, name: str) -> Shape | None:
         return None
 
+    def unread(self) -> list[str]:
+        """List its tensors that have not been checked, under the names that its files give."""
+        return []
+
+    def is_zero(self, name: str) -> bool:
+        """For a name that `unread` gave."""
+        return False
+
     def value_count(self) -> int:
         """Count the values of all its tensors, or return 0 if that is not known."""
         return 0

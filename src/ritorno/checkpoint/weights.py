@@ -21,7 +21,7 @@ from ritorno.backends.buffers import (
 )
 from ritorno.backends.interface import Backend, as_float32
 from ritorno.backends.launches import AdapterSlots
-from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.lora import AdapterSite, module_key
 from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded, read_runs
 from ritorno.checkpoint.recipes import format_in
@@ -165,7 +165,7 @@ class DeviceWeights(Weights):
         self.nbytes = 0
         self.width_multiple = backend.width_multiple
         self._backend = backend
-        self._source = source
+        self.source = source
         self._dtype = dtype
         self._quantization = quantization
         self._is_delicate = False
@@ -175,7 +175,7 @@ class DeviceWeights(Weights):
         self._available_bytes = backend.available_bytes()
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._vectors: dict[VectorSpec, Buffer] = {}
-        self._cached: tuple[Checkpoint, int] | None = None
+        self._cached: tuple[ModelIdentity, int] | None = None
         self._sites: dict[tuple[Tensor, ...], AdapterSite] = {}
         self._adapter_slots = self._adapter_rank = 0
 
@@ -209,15 +209,15 @@ class DeviceWeights(Weights):
             self._quantization = usual
 
     def has(self, name: str) -> bool:
-        return self._source.has(self._saved_name(name))
+        return self.source.has(self._saved_name(name))
 
     def shape_of(self, name: str) -> Shape | None:
-        return self._source.shape_of(self._saved_name(name))
+        return self.source.shape_of(self._saved_name(name))
 
     def differ(self, one: Tensor, other: Tensor) -> bool:
         def checksum(tensor: Tensor) -> int:
             total = 0
-            for values, _ in self._source.read(tensor.name, tensor.shape):
+            for values, _ in self.source.read(tensor.name, tensor.shape):
                 total = zlib.crc32(values.data, total)
             return total
 
@@ -226,7 +226,7 @@ class DeviceWeights(Weights):
         return len({*map(checksum, self._as_saved([one, other]))}) > 1
 
     def integers(self, name: str, count: int) -> list[int]:
-        return self._source.integers(self._saved_name(name), count)
+        return self.source.integers(self._saved_name(name), count)
 
     @contextmanager
     def at_least_8_bits(self) -> Iterator[None]:
@@ -271,9 +271,9 @@ class DeviceWeights(Weights):
         return buffer
 
     def table(self, *parts: Tensor) -> RowTable | Matrix:
-        if len(parts) == 1 and is_coded(self._source, *self._as_saved(parts)):
+        if len(parts) == 1 and is_coded(self.source, *self._as_saved(parts)):
             return self.matrix(MatrixSpec(parts, is_table=True))
-        mapped = [self._source.mapped(self._saved_name(one.name), one.shape) for one in parts]
+        mapped = [self.source.mapped(self._saved_name(one.name), one.shape) for one in parts]
         dtype, *others = {dtype for _, dtype in mapped}
         if others:
             raise CheckpointError(f"the tensor {parts[0].name} and its other parts differ in dtype")
@@ -286,22 +286,22 @@ class DeviceWeights(Weights):
         self._backend.write(buffer, np.array(values, np.int64).view(np.int32))
         return buffer
 
-    def cache_on_disk(self, checkpoint: Checkpoint, limit_bytes: int) -> None:
-        """Have `load` use the weight cache. The source must be this checkpoint's."""
-        self._cached = checkpoint, limit_bytes
+    def cache_on_disk(self, identity: ModelIdentity, limit_bytes: int) -> None:
+        """Have `load` use the weight cache. The source must be this model's."""
+        self._cached = identity, limit_bytes
 
     def load(self) -> None:
         cache = None
         if self._cached:
             cache = open_cache(self._backend, self._cached[0], self._matrices, self._cached[1])
         if not (cache and cache.load()):
-            loader = MatrixLoader(self._backend, self._source, self._rounds_again)
+            loader = MatrixLoader(self._backend, self.source, self._rounds_again)
             for tensors, matrix in self._matrices.items():
                 loader.load(matrix, tensors)
             if cache:
                 cache.save()
         for spec, buffer in self._vectors.items():
-            runs = (run for tensor in spec.tensors for run in read_runs(self._source, tensor))
+            runs = (run for tensor in spec.tensors for run in read_runs(self.source, tensor))
             values = np.concatenate([as_float32(run, dtype).ravel() for run, dtype, _ in runs])
             values = values + np.float32(spec.plus) if spec.plus else values
             rows = np.zeros(spec.shape, np.float32)
@@ -319,13 +319,13 @@ class DeviceWeights(Weights):
         """A checkpoint's integers and 4-bit floats are never quantized a second time."""
         if spec.is_exact:
             return None
-        if self._quantization and not any(is_coded(self._source, one) for one in spec.tensors):
+        if self._quantization and not any(is_coded(self.source, one) for one in spec.tensors):
             traits = spec.is_table, self._is_delicate
             return Coding.of(format_in(self._quantization, spec.tensors[0], *traits))
-        return common_coding(self._source, spec.tensors, spec.experts)
+        return common_coding(self.source, spec.tensors, spec.experts)
 
     def _plain_dtype(self, tensors: Sequence[Tensor]) -> DType:
-        own, *others = {self._source.exact_dtype(one.name) for one in tensors}
+        own, *others = {self.source.exact_dtype(one.name) for one in tensors}
         if not (self._keeps_dtypes and own):
             return self._dtype
         return DType.FLOAT32 if others else own
@@ -334,20 +334,20 @@ class DeviceWeights(Weights):
         names = [name]
         for ours, theirs in self._renames:
             names += [one.replace(ours, theirs, 1) for one in names if ours in one]
-        return next(filter(self._source.has, names), name)
+        return next(filter(self.source.has, names), name)
 
     def _as_saved(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Check the tensors, and return them under the checkpoint's own names."""
         saved = tuple(replace(tensor, name=self._saved_name(tensor.name)) for tensor in tensors)
         for tensor in saved:
-            self._source.check(tensor.name, tensor.shape)
+            self.source.check(tensor.name, tensor.shape)
         return saved
 
     def _count(self, tensors: Sequence[Tensor], dtype: DType, format: WeightFormat) -> None:
         self.nbytes += format.bytes_for(sum(one.rows * one.columns for one in tensors), dtype)
         if self.nbytes > self._available_bytes:
             label = format.label if format.is_coded else self._quantization or self._dtype.label
-            whole = format.bytes_for(self._source.value_count(), dtype)
+            whole = format.bytes_for(self.source.value_count(), dtype)
             needed = "about" if whole > self.nbytes else "at least"
             raise CheckpointError(
                 f"the model is too large: in {label} its weights need {needed} "

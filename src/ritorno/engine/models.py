@@ -3,12 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from ritorno.backends.buffers import DType, WeightFormat
 from ritorno.backends.interface import Backend
+from ritorno.checkpoint.account import check_overrides, check_settings, check_tensors
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.draft_weights import DraftWeights
+from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.locate import Hub, locate
+from ritorno.checkpoint.lora import ADAPTER_CONFIG
+from ritorno.checkpoint.model_config import recording_reads
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import TensorSource
 from ritorno.checkpoint.weight_cache import DEFAULT_LIMIT_BYTES, HostMatrices
@@ -30,6 +35,7 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
 
     def check(checkpoint: Checkpoint) -> None:
         _require_supported(config, checkpoint, Role.TARGET)
+        _require_named_adapter(config, checkpoint)
         if config.stated_scheme and not checkpoint.quantization:
             raise ConfigError(
                 f"--quantization {config.stated_scheme} names a checkpoint's own scheme, and this "
@@ -54,6 +60,7 @@ def build_models(
     if config.enable_lora:
         weights.make_room_for_adapters(config.max_loras, config.max_lora_rank)
     target = build_model(config, checkpoint, weights, Role.TARGET)
+    _require_place_for_tensors(checkpoint, weights, target)
     if speculation and speculation.method is Method.MTP:
         return target, build_model(config, checkpoint, weights, Role.MTP_HEAD), [weights]
     if speculation and speculation.method is Method.SELF:
@@ -71,6 +78,7 @@ def build_models(
         own = _locate_drafter(config, speculation, need_weights=config.load_format != "dummy")
         own_weights = _device_weights(backend, config, own)
         drafter = build_model(config, own, own_weights, Role.DRAFT_MODEL, target.model.vocab_size)
+        _require_place_for_tensors(own, own_weights, drafter)
         _require_same_tokens(drafter, own, target, checkpoint)
     return target, drafter, [weights, own_weights]
 
@@ -108,8 +116,38 @@ def build_model(
 
 
 def _require_supported(config: EngineConfig, checkpoint: Checkpoint, role: Role) -> None:
-    build_model(config, checkpoint, Weights(), role)
-    _ = checkpoint.quantization  # Reading it refuses a scheme that cannot run.
+    with recording_reads() as read:
+        model = build_model(config, checkpoint, Weights(), role).model
+        _ = checkpoint.quantization  # Reading it refuses a scheme that cannot run.
+    if role is not Role.MTP_HEAD:
+        check_overrides(checkpoint.overrides, checkpoint.saved_config.values, read)
+        check_settings(checkpoint.config, read, is_causal=not model.is_bidirectional)
+
+
+def _require_place_for_tensors(
+    checkpoint: Checkpoint, weights: DeviceWeights, built: BuiltModel
+) -> None:
+    configs = checkpoint.config.text(), checkpoint.saved_config.text()
+    keys = "num_hidden_layers", "n_layer"
+    drops_layers = any(configs[0].unchecked(key) != configs[1].unchecked(key) for key in keys)
+    has_encoder, pools = bool(built.model.encoder), bool(built.pooler)
+    check_tensors(weights.source, checkpoint.config, has_encoder, pools, drops_layers)
+
+
+def _require_named_adapter(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    """Such a folder's weights may be the base, or may have the adapter merged in already."""
+    if not checkpoint.settings_in(ADAPTER_CONFIG).values:
+        return
+    folder = Path(checkpoint.name).resolve()
+    paths = config.adapters.values()
+    if not any(
+        path == config.model or Path(path).expanduser().resolve() == folder for path in paths
+    ):
+        raise CheckpointError(
+            f"{config.model} holds both a model and an adapter, so it is not clear which is meant; "
+            f"--enable-lora --lora-modules NAME={config.model} serves each under its own name, or "
+            f"move {ADAPTER_CONFIG} away to serve the model alone"
+        )
 
 
 def _locate_drafter(
@@ -162,7 +200,8 @@ def _device_weights(
     if (limit := config.weight_cache_bytes) and not isinstance(backend, HostMatrices):
         logger.warning("--weight-cache-bytes has no effect: the model runs on a GPU")
     if not is_dummy:
-        weights.cache_on_disk(checkpoint, DEFAULT_LIMIT_BYTES if limit is None else limit)
+        limit = DEFAULT_LIMIT_BYTES if limit is None else limit
+        weights.cache_on_disk(ModelIdentity(config, checkpoint), limit)
     return weights
 
 

@@ -13,7 +13,9 @@ from ritorno.checkpoint.model_config import Count, Size
 from ritorno.core.errors import CheckpointError
 
 _SIGMOID_GATING = 2
-_LARGEST_GEMMA3_LAYERS = 62
+# The width, the heads and the head size of Gemma 3 27B, which alone scales its queries by the width
+# for each head. No file states the scale, and pruned or merged models have other depths.
+_LARGEST_GEMMA3 = 5376, 32, 128
 
 
 def _nothing_more(header: Header) -> Settings:
@@ -93,8 +95,9 @@ def _qwen4(header: Header) -> Settings:
 
 def _gemma3(header: Header) -> Settings:
     scalar = header.size("attention.key_length")
-    if header.layers == _LARGEST_GEMMA3_LAYERS:
-        scalar = header.size("embedding_length") // header.size("attention.head_count")
+    width, heads = header.size("embedding_length"), header.size("attention.head_count")
+    if (width, heads, scalar) == _LARGEST_GEMMA3:
+        scalar = width // heads
     settings = {"query_pre_attn_scalar": scalar, "rope_parameters": header.ropes_by_kind()}
     if not header.get("attention.sliding_window", Count, 0):
         return settings | {"sliding_window_pattern": 1}

@@ -39,7 +39,7 @@ class GgufCheckpoint(Checkpoint):
     ) -> None:
         """A repository's vision file is in its `root`, and its shards may be in a folder."""
         self.name = str(path)
-        self._overrides = overrides or {}
+        self.overrides = overrides or {}
         self._file = file = GgufFile(path)
         self._architecture, self._text = text_settings(file)
         self._architecture_name = file.metadata.get("general.architecture", str)
@@ -51,13 +51,12 @@ class GgufCheckpoint(Checkpoint):
         self._usual_type = max(sizes, key=lambda type: (type in FORMATS, sizes[type]))
 
     @cached_property
-    def config(self) -> ModelConfig:
+    def saved_config(self) -> ModelConfig:
         settings = self._text
         if self._vision:
             settings = self._vision.wrap(self._architecture_name, settings, self._vocabulary.added)
         dtype = FLOATS.get(self._usual_type, DType.BFLOAT16)
-        config = ModelConfig(settings | {"dtype": dtype.label}, self._file.name)
-        return config.overridden(self._overrides)
+        return ModelConfig(settings | {"dtype": dtype.label}, self._file.name)
 
     @property
     def quantization(self) -> Quantization | None:
@@ -79,6 +78,9 @@ class GgufCheckpoint(Checkpoint):
 
     def tensor_files(self) -> list[Path]:
         return self._file.paths + (self._vision.file.paths if self._vision else [])
+
+    def settings_files(self) -> list[Path]:
+        return self._file.paths[:1]
 
     def read_tokenizer(self) -> str:
         return self._vocabulary.tokenizer()

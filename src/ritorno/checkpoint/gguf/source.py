@@ -69,9 +69,18 @@ class GgufSource(TensorSource):
         `multipliers` are the only integers that a family asks for."""
         self._files, self._find = files, find
         self._factors, self._multipliers = factors, multipliers
+        self._stored = {name: one for file in files for name, one in file.tensors.items()}
+        self._checked: set[str] = set()
 
     def has(self, name: str) -> bool:
         return self._find(name) is not None
+
+    def unread(self) -> list[str]:
+        scales = {self._factors[name].name for name in self._checked & self._factors.keys()}
+        return [name for name in self._stored if name not in self._checked and name not in scales]
+
+    def is_zero(self, name: str) -> bool:
+        return not self._stored[name].read().any()
 
     def value_count(self) -> int:
         return sum(math.prod(one.shape) for file in self._files for one in file.tensors.values())
@@ -92,6 +101,7 @@ class GgufSource(TensorSource):
                 f"the tensor {first.name} has the shape {list(first.shape)}; the file's metadata "
                 f"implies {list(shape)} for {name}"
             )
+        self._checked.update(part.name for part in view.parts)
 
     def read(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, DType]]:
         view = self._view(name)

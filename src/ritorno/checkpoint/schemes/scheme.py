@@ -80,6 +80,12 @@ class QuantizedSource(TensorSource):
     def shape_of(self, name: str) -> Shape | None:
         return self._files.shape_of(name)
 
+    def unread(self) -> list[str]:
+        return self._files.unread()
+
+    def is_zero(self, name: str) -> bool:
+        return self._files.is_zero(name)
+
     def value_count(self) -> int:
         return self._files.value_count()
 
