@@ -26,16 +26,15 @@ def test_the_default_cache_grows_to_hold_a_length_that_was_asked_for(tiny, megab
         LLM(tiny, max_model_len=1 << 20, **LONG_CONTEXT)
 
 
-def test_images_shrink_to_fit_the_memory(tiny_family, megabytes, caplog):
+def test_an_image_that_does_not_fit_the_memory_is_refused_and_not_shrunk(tiny_family, megabytes):
     def prompt_tokens(**flags):
         llm = LLM(tiny_family("qwen2_5_vl"), max_model_len=20_000, **LONG_CONTEXT, **flags)
         return len(llm.chat(asking(picture(600, 600)), exact(1))[0].prompt_token_ids)
 
     megabytes(50)
     assert 250 < prompt_tokens() < 350  # As the checkpoint's max_pixels has it.
-    assert "holds an image of" not in caplog.text
-    assert 1000 < prompt_tokens(mm_processor_kwargs={"max_pixels": 10**6}) < 75 * 75
-    assert "holds an image of" in caplog.text
+    with pytest.raises(RitornoError, match="it takes 5,625 tokens; the limit is"):
+        prompt_tokens(mm_processor_kwargs={"max_pixels": 10**6})
 
 
 def test_too_little_memory_for_the_weights_gives_both_sizes(tiny, megabytes):

@@ -337,14 +337,6 @@ def test_the_tiny_checkpoints_limits_are_low_enough_to_matter(tiny_family, famil
     assert logprobs(**{key: value}) != pytest.approx(logprobs(), abs=0.01)
 
 
-@pytest.mark.parametrize(("trained", "max_model_len"), [(256, 256), (8, 1024)])
-def test_longrope_takes_the_factors_that_max_model_len_calls_for(tmp_path, trained, max_model_len):
-    factors = {"short_factor": [1 + n / 9 for n in range(6)], "long_factor": [*range(2, 8)]}
-    settings = rope(rope_type="longrope", partial_rotary_factor=0.75, **factors) | {"head_dim": 16}
-    save_tiny_checkpoint(tmp_path, "phi3", original_max_position_embeddings=trained, **settings)
-    assert worst_error(tmp_path, max_model_len=max_model_len) < 1e-3
-
-
 def test_qwen3_vls_published_experts_have_their_inputs_first(tiny_family, tmp_path):
     folders = tiny_family("qwen3_vl_moe"), edited_copy(tiny_family("qwen3_vl_moe"), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -105,7 +105,7 @@ def test_too_long_a_text_is_refused_unless_it_may_be_cut(embedder):
 
 
 def test_fewer_dimensions_are_the_first_ones_normalized_again(embedder):
-    llm = LLM(embedder)
+    llm = LLM(embedder, hf_overrides={"is_matryoshka": True})
     whole = np.array(vectors(llm, "a")[0][:5])
     assert_allclose(vectors(llm, "a", dimensions=5)[0], whole / np.linalg.norm(whole), atol=1e-6)
 

@@ -70,7 +70,7 @@ def result_word(name: str) -> int:
 
 def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32]:
     """The header, the logit biases, the stop tokens, and the tokens of `logprob_token_ids`."""
-    params = request.params
+    params, most_listed = request.params, min(vocab_size, MAX_TOP_LOGPROBS)
     biases = np.array(list((params.logit_bias or {}).items()), _BIAS)
     stops = np.array(sorted(request.stop_tokens), np.int32)
     named = np.array(params.logprob_token_ids or (), np.int32)
@@ -79,8 +79,8 @@ def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32
         len(request.prompt),
         len(request.prompt) + min(params.min_tokens, request.max_tokens),
         params.top_k if 0 < params.top_k < vocab_size else 0,
-        min(params.logprobs or 0, vocab_size) if params.wants_logprobs else -1,
-        -1 if params.prompt_logprobs is None else min(params.prompt_logprobs, vocab_size),
+        min(params.logprobs or 0, most_listed) if params.wants_logprobs else -1,
+        -1 if params.prompt_logprobs is None else min(params.prompt_logprobs, most_listed),
         len(biases),
         len(stops),
         len(named),

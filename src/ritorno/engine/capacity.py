@@ -9,6 +9,7 @@ from dataclasses import replace
 from ritorno.backends.interface import Defaults
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import ConfigError
+from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.units import readable_bytes
 from ritorno.runner.costs import Costs
 
@@ -39,6 +40,7 @@ def usual_limits(config: EngineConfig, costs: Costs, defaults: Defaults) -> Limi
         scored_tokens=defaults.scored_tokens,
         adapter_slots=config.max_loras * config.enable_lora,
         chunk_tokens=config.long_prefill_token_threshold or None,
+        keeps_logits=not 0 <= config.max_logprobs <= MAX_TOP_LOGPROBS,
     )
 
 

@@ -1,7 +1,8 @@
 """Builds engines from flags and checkpoints."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -12,7 +13,7 @@ from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import CheckpointError, ConfigError, GraphError
 from ritorno.core.speculation import DrafterFacts
-from ritorno.core.units import readable_bytes
+from ritorno.core.units import gigabytes, readable_bytes
 from ritorno.engine.capacity import resolve_limits, usual_limits
 from ritorno.engine.engine import Engine
 from ritorno.engine.image_capacity import (
@@ -86,12 +87,10 @@ def load_engines(models: Sequence[tuple[EngineConfig, Checkpoint]]) -> list[Engi
     memory_bytes = 0
     for config, checkpoint in models:
         beside = declared[0].backend if declared else None
-        backend = create_backend(config, dtype_of(checkpoint.config, config.dtype), beside)
-        memory_bytes = memory_bytes or backend.available_bytes()
-        try:
+        with naming_model(config, len(models)):
+            backend = create_backend(config, dtype_of(checkpoint.config, config.dtype), beside)
+            memory_bytes = memory_bytes or backend.available_bytes()
             declared.append(_declare(config, checkpoint, backend))
-        except CheckpointError as problem:
-            raise CheckpointError(f"{config.model}: {problem}") if models[1:] else problem from None
     if len(declared) == 1:
         return [_load(declared[0], memory_bytes)]
     needs = [model.least_bytes() for model in declared]
@@ -102,10 +101,20 @@ def load_engines(models: Sequence[tuple[EngineConfig, Checkpoint]]) -> list[Engi
             + "; ".join(f"{model.config.model} needs {size}" for model, size in each)
         )
     shares = [_ENCODER_SHARE if one.target.model.is_bidirectional else 1 for one in declared]
-    return [
-        _load(model, need + int(spare * share / sum(shares)))
-        for model, need, share in zip(declared, needs, shares, strict=True)
-    ]
+    engines = []
+    for model, need, share in zip(declared, needs, shares, strict=True):
+        with naming_model(model.config, len(models)):
+            engines.append(_load(model, need + int(spare * share / sum(shares))))
+    return engines
+
+
+@contextmanager
+def naming_model(config: EngineConfig, models: int) -> Iterator[None]:
+    """Say which of several models an error is about."""
+    try:
+        yield
+    except (CheckpointError, ConfigError) as problem:
+        raise type(problem)(f"{config.model}: {problem}") if models > 1 else problem from None
 
 
 def _declare(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> _Declared:
@@ -156,7 +165,9 @@ def _for_pooling(limits: Limits, target: BuiltModel) -> Limits:
     if not target.pooler:
         return limits
     is_encoder = target.model.is_bidirectional
-    return replace(limits, vector_size=target.pooler.width, takes_whole_texts=is_encoder)
+    return replace(
+        limits, vector_size=target.pooler.width, takes_whole_texts=is_encoder, keeps_logits=False
+    )
 
 
 def _load(declared: _Declared, memory_bytes: int) -> Engine:
@@ -174,12 +185,13 @@ def _load(declared: _Declared, memory_bytes: int) -> Engine:
         cache_bytes = max(available_bytes - plan(reserved), 0)
     limits = resolve_limits(config, _max_positions(config, target), costs, cache_bytes, defaults)
     limits = _for_pooling(limits, target)
+    limits = replace(limits, short_rope_length=target.blueprint.short_rope_length)
     spare_bytes = available_bytes - costs.total_bytes(limits)
     if encoder:
         most = most_item_tokens(limits, encoder.shape)
         item_tokens = fitting_item_tokens(encoder.shape, most, plan, spare_bytes)
         if item_tokens < min(most, usual_item_tokens(config, encoder.shape)):
-            logger.warning("the memory left holds an image of %d tokens at most", item_tokens)
+            logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
         limits = replace(limits, images=image_limits(config, limits, encoder.shape, item_tokens))
 
     for weights in all_weights:
@@ -200,6 +212,11 @@ def _load(declared: _Declared, memory_bytes: int) -> Engine:
             f"{readable_bytes(spare_bytes)}; lower --max-num-batched-tokens, --max-model-len or "
             "--kv-cache-memory-bytes"
         )
+    logger.info(
+        "%s: the memory goes to %s of weights, %s of caches and %s for a step",
+        config.model,
+        *map(gigabytes, (weight_bytes, costs.total_bytes(limits), step_bytes)),
+    )
     runner.capture(config)
     if config.verify_graphs:
         _require_sound_graphs(runner)

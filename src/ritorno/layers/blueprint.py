@@ -20,6 +20,8 @@ class Blueprint:
     """For a drafter: the target's, to which its embedding is padded or cut."""
     needs_logits: bool = True
     """False for a model that only pools, whose checkpoint may have no LM head."""
+    short_rope_length: int | None = None
+    """For LongRoPE, if a sequence can be longer: the most tokens that take the short factors."""
     caches: list[KvSpec] = field(default_factory=list)
     """A shared cache is not listed, since it takes no memory."""
     pooled: list[PooledSpec] = field(default_factory=list)

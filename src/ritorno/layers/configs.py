@@ -57,10 +57,11 @@ class RopeConfig(Config):
 def rope_settings(given: ModelConfig) -> ModelConfig:
     """Gather the rotary settings from wherever they were written."""
     outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    values = {key: given.values.get(key) for key in outer}
+    values = {key: given.unchecked(key) for key in outer}
     for section in ("rope_parameters", "rope_scaling"):
         if inner := given.get(section, dict[str, Any], {}):
-            values |= inner | {"rope_type": inner.get("rope_type", inner.get("type"))}
+            older = ModelConfig(inner).unchecked("type")
+            values |= inner | {"rope_type": inner.get("rope_type", older)}
     return ModelConfig(values, f"the rope settings of {given.file_name}")
 
 
@@ -159,7 +160,7 @@ def rope_by_kind(given: ModelConfig, full: dict[str, Any], sliding: dict[str, An
 
     return ModelConfig(
         {
-            "full_attention": settings("full_attention", full, given.values.get("rope_scaling")),
+            "full_attention": settings("full_attention", full, given.unchecked("rope_scaling")),
             "sliding_attention": settings("sliding_attention", sliding, None),
         }
     )

@@ -61,7 +61,7 @@ class LanguageModel(Model):
         return ops.linear(hidden, self._lm_head)
 
     def angles(self, ops: Ops, step: StepInputs) -> Buffer | None:
-        return self._rope.angles(ops, step.positions) if self._rope else None
+        return self._rope.angles(ops, step) if self._rope else None
 
     def embed(self, ops: Ops, step: StepInputs, scale: float = 1) -> Buffer:
         """An image's tokens take the encoder's outputs, which are not scaled."""

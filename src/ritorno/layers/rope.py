@@ -9,6 +9,7 @@ from ritorno.backends.ops import MAX_HEAD_SIZE, Ops
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, RopeByKind, RopeConfig
+from ritorno.layers.step_inputs import StepInputs
 
 
 class Rope:
@@ -38,6 +39,7 @@ class Rope:
         theta = rope.rope_theta or config.rope_theta
         frequencies = [theta ** (-2 * index / size) for index in range(size // 2)]
         factor, kept, self._scale = 1.0, [0.0] * len(frequencies), 1.0
+        long_frequencies: list[float] = []
         if kind in ("linear", "llama3", "yarn"):
             factor = rope.factor or self.max_positions / trained
         if kind == "linear":
@@ -53,9 +55,12 @@ class Rope:
             factor, turning = rope.factor or 1, int(share * size // 2)
             frequencies[turning:] = [0] * (size // 2 - turning)
         elif kind == "longrope":
-            # It is chosen once, so that a token's key does not depend on what follows it.
-            is_long = (blueprint.max_model_len or self.max_positions) > trained
-            frequencies = _divided(frequencies, rope, "long_factor" if is_long else "short_factor")
+            if (blueprint.max_model_len or self.max_positions) > trained:
+                is_alone = not axis_of and blueprint.short_rope_length in (None, trained)
+                rope.require(is_alone, "rope_type", "it needs one axis and one trained length")
+                blueprint.short_rope_length = trained
+                long_frequencies = _divided(frequencies, rope, "long_factor")
+            frequencies = _divided(frequencies, rope, "short_factor")
             stretch = max(rope.factor or self.max_positions / trained, 1)
             self._scale = rope.attention_factor or math.sqrt(1 + math.log(stretch, max(trained, 2)))
         frequencies = [
@@ -64,9 +69,18 @@ class Rope:
         ]
         self.axes = 3 if axis_of else 1
         axis_of = [*axis_of, *[0] * len(frequencies)][: len(frequencies)]
-        self._frequencies = by_axis(blueprint.weights, frequencies, axis_of, self.axes)
+        self._has_two_sets = bool(long_frequencies)
+        if long_frequencies:
+            self._frequencies = blueprint.weights.constant(frequencies, long_frequencies)
+        else:
+            self._frequencies = by_axis(blueprint.weights, frequencies, axis_of, self.axes)
 
-    def angles(self, ops: Ops, positions: Buffer) -> Buffer:
+    def angles(self, ops: Ops, step: StepInputs) -> Buffer:
+        positions = step.long_rope_positions if self._has_two_sets else step.positions
+        assert positions is not None
+        return self.angles_at(ops, positions)
+
+    def angles_at(self, ops: Ops, positions: Buffer) -> Buffer:
         return ops.rope_angles(positions, self._frequencies, self._scale)
 
 

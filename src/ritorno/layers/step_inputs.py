@@ -45,6 +45,9 @@ class StepInputs:
     """For each token of an image, how many of that image follow it, if they may see each other."""
     previous_hidden: Buffer | None = None
     """For an MTP head: the final hidden state of the token before each."""
+    long_rope_positions: Buffer | None = None
+    """A token's position is in the first of two columns if its sequence is short, and otherwise in
+    the second. The other has 0."""
     text_offsets: Buffer | None = None
     """For an encoder: where each text begins, and where the last one ends."""
     token_types: Buffer | None = None

@@ -173,7 +173,7 @@ class Gemma3(LanguageModel):
                 self.encoder = _encoder(config, weights, settings)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        angles = {kind: rope.angles(ops, step.positions) for kind, rope in self._ropes.items()}
+        angles = {kind: rope.angles(ops, step) for kind, rope in self._ropes.items()}
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
         for layer, kind in self._layers:
             hidden = layer(ops, hidden, step, angles[kind])

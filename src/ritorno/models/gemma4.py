@@ -254,7 +254,7 @@ class Gemma4(LanguageModel):
                 self.encoder = vision.encoder(weights, settings, shape, self.hidden_size)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        angles = {key: rope.angles(ops, step.positions) for key, rope in self._ropes.items()}
+        angles = {key: rope.angles(ops, step) for key, rope in self._ropes.items()}
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
         inputs = self._inputs(ops, step.tokens, hidden) if self._inputs else []
         for (layer, turning), own_input in itertools.zip_longest(self._layers, inputs):

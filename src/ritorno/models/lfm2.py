@@ -201,7 +201,7 @@ class Lfm(LanguageModel):
         self._norm = config.norm(blueprint.weights, "model.embedding_norm")  # It is the final one.
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        angles = {kind: rope.angles(ops, step.positions) for kind, rope in self._ropes.items()}
+        angles = {kind: rope.angles(ops, step) for kind, rope in self._ropes.items()}
         hidden = self.embed(ops, step)
         for layer, kind in self._layers:
             hidden = layer(ops, hidden, step, angles.get(kind))

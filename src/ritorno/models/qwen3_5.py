@@ -59,7 +59,7 @@ class Qwen35Config(AttentionConfig):
 
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
-        outer = {key: given.values.get(key) for key in ("vision_config", "image_token_id")}
+        outer = {key: given.unchecked(key) for key in ("vision_config", "image_token_id")}
         text = text_settings(given).replace(**outer, has_encoder=given.has("vision_config"))
         return super().respell(text)
 

@@ -244,7 +244,7 @@ class _IndexedAttention:
         )
         queries, keys = self._input(ops, source).split_columns(heads * size, size)
         means = ops.causal_conv(keys, *step.states[self._state], self._mean_taps, None)
-        at_start = Rotation(self._rope.angles(ops, cache.group_starts))
+        at_start = Rotation(self._rope.angles_at(ops, cache.group_starts))
         ops.scatter(
             ops.rope(self._key_norm(ops, means), at_start, size), cache.slots, cache.keys.rows
         )

@@ -17,6 +17,7 @@ from ritorno.runner.components.component import BuiltModel, Component, Role, Row
 from ritorno.runner.components.heads import Head
 from ritorno.runner.components.images import GridPositions, ImageEmbeddings, LaterImageTokens
 from ritorno.runner.components.kv_caches import KvCaches
+from ritorno.runner.components.long_rope import LongRopePositions
 from ritorno.runner.components.mtp import HiddenStateReader, HiddenStateWriter
 from ritorno.runner.components.pooled_caches import PooledCaches
 from ritorno.runner.components.pooling import WholeTexts
@@ -36,6 +37,7 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         ImageEmbeddings: built.model.encoder,
         LaterImageTokens: built.model.encoder and built.model.encoder.shape.is_seen_whole,
         GridPositions: built.model.position_axes > 1,
+        LongRopePositions: built.blueprint.short_rope_length,
         HiddenStateWriter: drafter and drafter.role is Role.MTP_HEAD,
         HiddenStateReader: built.role is Role.MTP_HEAD,
     }

@@ -11,6 +11,7 @@ import numpy as np
 from ritorno.backends.interface import Backend, HostArray, as_float32
 from ritorno.backends.sampling import decode_logprobs, decode_tokens, not_finite_rows
 from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import Chunk, Step, StepResult
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
@@ -22,6 +23,7 @@ from ritorno.runner.components.pooling import PoolingHead
 from ritorno.runner.costs import Costs
 from ritorno.runner.draft_passes import draft_passes
 from ritorno.runner.images import ImageRunner
+from ritorno.runner.long_lists import lengthened
 from ritorno.runner.network import Network, components_of
 from ritorno.runner.synthetic import warm_up_chunks
 from ritorno.runner.tables import RequestTables
@@ -134,6 +136,7 @@ class Runner:
         unmasked_drafts = self._load_masks(chunks, masks(sampled_drafts))
         mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
         listed, read = self._logprobs_wanted(chunks), self.target.read_results(chunks)
+        long_lists = self._read_long_lists(listed)
 
         def collect() -> StepResult:
             entries, vocab_size = read(), self.target.model.vocab_size
@@ -141,12 +144,17 @@ class Runner:
                 entry: decode_logprobs(entries[entry], min(count, vocab_size), named)
                 for entry, count, named in listed
             }
+            not_finite = not_finite_rows(entries)
+            for entry, count, read_logits in long_lists:
+                if entry not in not_finite:
+                    (logits,) = as_float32(read_logits(), self.backend.activation_dtype)
+                    logprobs[entry] = lengthened(logprobs[entry], logits, min(count, vocab_size))
             return StepResult(
                 decode_tokens(entries),
                 logprobs,
                 _is_state_lost(mismatches),
                 sampled_drafts(),
-                not_finite_rows(entries),
+                not_finite,
                 unmasked_drafts,
             )
 
@@ -201,6 +209,18 @@ class Runner:
                 elif params.wants_logprobs:
                     wanted.append((entry, params.logprobs or 0, params.logprob_token_ids or ()))
         return wanted
+
+    def _read_long_lists(
+        self, listed: Sequence[tuple[int, int, Sequence[int]]]
+    ) -> list[tuple[int, int, Callable[[], HostArray]]]:
+        """Start copying the logits of the entries that list more tokens than the sampler does."""
+        assert isinstance(self._head, SamplingHead)
+        kept = self._head.kept_logits
+        return [
+            (entry, count, self.backend.read(kept.slice(entry, entry + 1)))
+            for entry, count, named in listed
+            if kept and count > MAX_TOP_LOGPROBS and not named
+        ]
 
     def _load_warm_up(self, key: GraphKey) -> None:
         if self.images and key.kind is Kind.ENCODER:

@@ -9,6 +9,7 @@ from ritorno.backends.interface import Backend, HostArray
 from ritorno.backends.sampling import SETTINGS_WORDS, encode_settings
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest
+from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.runner.step_layout import StepLayout
 
@@ -17,7 +18,9 @@ def table_bytes(limits: Limits, vocab_size: int) -> int:
     history, blocks, settings, masks = (
         rows * columns for rows, columns in _shapes(limits, vocab_size)
     )
-    return (history + blocks * len(limits.windows) + settings + masks) * DType.INT32.itemsize
+    logits = limits.logit_rows(limits.max_num_batched_tokens) * vocab_size * limits.keeps_logits
+    words = history + blocks * len(limits.windows) + settings + masks + logits
+    return words * DType.INT32.itemsize
 
 
 def _shapes(limits: Limits, vocab_size: int) -> list[tuple[int, int]]:
@@ -47,8 +50,11 @@ class RequestTables:
         self.masks = backend.allocate(*masks, DType.INT32)
         """Of this step's logits that follow a grammar."""
         self.rows_with_logprobs: set[int] = set()
+        self.rows_with_long_lists: set[int] = set()
+        """Those that list more tokens than the sampler does."""
         self._host_tables = {one: np.zeros(blocks, np.int32) for one in limits.windows}
         self._block_counts = np.zeros(blocks[0], np.int32)
+        self.admitted_lengths = np.zeros(blocks[0], np.int32)
 
     def update(self, chunks: Sequence[Chunk]) -> None:
         for chunk in [one for one in chunks if one.new_blocks or one.admission or one.draft_tokens]:
@@ -75,9 +81,13 @@ class RequestTables:
         if admission := chunk.admission:
             request, params = admission.request, admission.request.params
             self.requests[row], self._block_counts[row] = request, 0
+            self.admitted_lengths[row] = len(admission.tokens)
             self.rows_with_logprobs.discard(row)
             if params.wants_logprobs or params.prompt_logprobs is not None:
                 self.rows_with_logprobs.add(row)
+            self.rows_with_long_lists.discard(row)
+            if max(params.logprobs or 0, params.prompt_logprobs or 0) > MAX_TOP_LOGPROBS:
+                self.rows_with_long_lists.add(row)
             write(self.history, np.array(admission.tokens, np.int32), row)
             if self._limits.vector_size is None:
                 write(self.settings, encode_settings(request, self._vocab_size), row)

@@ -85,11 +85,11 @@ class Scheduler:
     def add(self, *requests: EngineRequest) -> None:
         """Add the choices of all the prompts of one client's request, which share its turn."""
         sequences: list[Sequence] = []
-        prefill_tokens = len(requests)
+        prefill_tokens, short_length = len(requests), self._limits.short_rope_length
         for _, choices in itertools.groupby(requests, lambda request: id(request.prompt)):
             digests: list[bytes] = []
             first = len(sequences)
-            sequences += (Sequence(request, digests) for request in choices)
+            sequences += (Sequence(request, digests, short_length) for request in choices)
             is_scored = sequences[first].request.params.prompt_logprobs is not None
             prefill_tokens += sequences[-1].length * (_SCORED_TOKEN_COST if is_scored else 1)
         if sequences:
@@ -114,6 +114,10 @@ class Scheduler:
         if self.images:
             self.images.begin_step()
         self._adapters.begin_step()
+        if self._limits.short_rope_length:
+            for sequence in [one for one in self.running if one.length > one.furthest]:
+                if sequence.can_decode():
+                    self._release(sequence)
         self.kv.slide_windows(self.running)
         decoding = self.waiting.decode_turns([one for one in self.running if one.can_decode()])
         block_size = self._limits.block_size
@@ -253,7 +257,7 @@ class Scheduler:
         }
         for sequence, wanted in planner.plan([*decoding], step_tokens, budget, self.kv).items():
             chunk = step.chunks[at := decoding[sequence]]
-            if count := min(wanted, self.kv.room(sequence) - chunk.end):
+            if count := min(wanted, min(self.kv.room(sequence), sequence.furthest) - chunk.end):
                 self.kv.grow(sequence, chunk.end + count)
                 chunk = chunk._replace(
                     new_blocks=chunk.new_blocks + self.kv.take_new_blocks(sequence)
@@ -294,6 +298,8 @@ class Scheduler:
         sequence, block_size = group.waiting[0], self._limits.block_size
         if sequence.uncollected or sequence.awaits_mask or _waits_for_scores(sequence, group):
             return None
+        if sequence.length > sequence.furthest:
+            sequence.take_long_rope()
         if self._limits.takes_whole_texts and sequence.length > self._tokens_left:
             return None
         if not self._adapters.can_start(sequence.request.adapter):

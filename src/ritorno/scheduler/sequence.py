@@ -1,6 +1,7 @@
 """A request's progress. There are no phases: it is simply computed up to some position."""
 
 import hashlib
+import sys
 from array import array
 from functools import cached_property
 
@@ -11,7 +12,9 @@ from ritorno.scheduler.allocators import HeldBlocks
 
 
 class Sequence:
-    def __init__(self, request: EngineRequest, prompt_digests: list[bytes]) -> None:
+    def __init__(
+        self, request: EngineRequest, prompt_digests: list[bytes], short_length: int | None = None
+    ) -> None:
         """The choices of one prompt share `prompt_digests`, so that they hash it once."""
         self.request = request
         self.tokens = request.prompt  # Copied before the first token is appended.
@@ -46,6 +49,13 @@ class Sequence:
         self.awaits_mask = False
         """Whether its guide has yet to say which tokens may come next."""
         self._digests = prompt_digests
+        self._has_long_rope = short_length is not None and len(self.tokens) > short_length
+        self.furthest = short_length if short_length and not self._has_long_rope else sys.maxsize
+        """The length past which what it has cached is of no use to it."""
+
+    def take_long_rope(self) -> None:
+        """For one that is not running, and has grown past `furthest`."""
+        self._has_long_rope, self.furthest, self._digests = True, sys.maxsize, []
 
     @property
     def length(self) -> int:
@@ -67,7 +77,7 @@ class Sequence:
         digests = self._digests
         while len(digests) < count:
             start = len(digests) * block_size
-            parent = digests[-1] if digests else self.salt_digest
+            parent = digests[-1] if digests else self.salt_digest + b"long" * self._has_long_rope
             tokens = array("i", self.tokens[start : start + block_size])
             digest = hashlib.sha256(parent + tokens.tobytes())
             for item in self.images_in(start, start + block_size):

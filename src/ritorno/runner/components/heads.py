@@ -10,7 +10,7 @@ from ritorno.backends.sampling import RESULT_WORDS
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.self_check import State
 from ritorno.layers.language_model import LanguageModel
-from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
+from ritorno.runner.components.component import BuiltModel, Component, Contents, Role, Shared, Views
 from ritorno.runner.step_buffer import Padding, Section
 from ritorno.runner.step_layout import StepLayout
 
@@ -32,6 +32,11 @@ class SamplingHead(Head):
         rows = limits.logit_rows(limits.max_num_batched_tokens)
         self.results = shared.backend.allocate(rows, RESULT_WORDS, DType.INT32)
         self._mask_rows: dict[int, range] = {}
+        self.kept_logits: Buffer | None = None
+        """A row for each result, which is written only for requests that list many tokens."""
+        if limits.keeps_logits and built.role is Role.TARGET:
+            dtype = shared.backend.activation_dtype
+            self.kept_logits = shared.backend.allocate(rows, built.model.vocab_size, dtype)
 
     def load_masks(self, masks: Mapping[int, Sequence[bytes]]) -> None:
         """For the next step alone: by row, the masks of its last logit positions."""
@@ -46,7 +51,10 @@ class SamplingHead(Head):
 
     def sections(self) -> Mapping[str, Section]:
         capacity = self._shared.limits.logit_rows
-        return {
+        kept = (
+            {"kept_rows": Section(Padding.NO_SLOT, capacity=capacity)} if self.kept_logits else {}
+        )
+        return kept | {
             "logit_rows": Section(capacity=capacity),
             "logit_indices": Section(capacity=capacity),
             "mask_rows": Section(Padding.NO_SLOT, capacity=capacity),
@@ -59,7 +67,11 @@ class SamplingHead(Head):
             for row, masked in self._mask_rows.items():
                 mask_rows[ends[row] - len(masked) : ends[row]] = masked
             self._mask_rows.clear()
-        return {
+        kept = {}
+        if self.kept_logits:
+            is_kept = np.isin(layout.output_rows, [*self._shared.tables.rows_with_long_lists])
+            kept["kept_rows"] = np.where(is_kept, np.arange(len(is_kept)), NO_SLOT)
+        return kept | {
             "logit_rows": layout.output_rows,
             "logit_indices": layout.output_positions + 1,
             "mask_rows": mask_rows,
@@ -71,8 +83,11 @@ class SamplingHead(Head):
         assert isinstance(model, LanguageModel)
         for start in range(0, outputs.rows, self._group_rows):
             group = start, min(start + self._group_rows, outputs.rows)
+            logits = model.logits(ops, outputs.slice(*group))
+            if self.kept_logits:
+                ops.scatter(logits, views["kept_rows"].slice(*group), self.kept_logits)
             ops.sample(
-                model.logits(ops, outputs.slice(*group)),
+                logits,
                 views["logit_rows"].slice(*group),
                 views["logit_indices"].slice(*group),
                 tables.settings,
