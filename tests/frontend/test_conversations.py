@@ -3,8 +3,9 @@
 import json
 import uuid
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
+import jsonschema
 import pydantic
 import pytest
 
@@ -77,7 +78,11 @@ def test_the_template_for_tools_is_used_when_there_are_tools(tiny, tmp_path):
     settings = edited_copy(tiny, tmp_path) / "tokenizer_config.json"
     settings.write_text(json.dumps({"chat_template": templates}))
     assert rendered(tmp_path, None, said("user")) == "plain"
-    assert rendered(tmp_path, None, said("user"), [TOOL]) == "f"
+    with pytest.raises(RequestError, match="name it with --tool-call-parser"):
+        rendered(tmp_path, None, said("user"), [TOOL])
+    templates[1]["template"] += "<tool_call>{{ tools[0].function.description + '.' }}"
+    settings.write_text(json.dumps({"chat_template": templates}))
+    assert rendered(tmp_path, None, said("user"), [TOOL]) == "f<tool_call>."
 
 
 def test_earlier_calls_suit_the_template(tiny):
@@ -123,14 +128,54 @@ class Odd(pydantic.BaseModel):
     counts: dict[Literal["x", "y"], bool]
 
 
-def test_what_a_grammar_cannot_enforce_is_logged_and_refused_only_if_strict(tiny, caplog):
-    llm, constraint = small_llm(tiny), {"json": Odd.model_json_schema()}
-    (result,) = llm.generate("a", exact(300, structured_outputs=constraint))
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+def only(key):
+    closed = {"type": "object", "additionalProperties": False}
+    return closed | {"properties": {key: {"type": "null"}}, "required": [key]}
+
+
+@pytest.mark.parametrize(
+    ("branches", "overlap"),
+    [
+        ([{"type": "boolean"}, {"const": "a"}, {"enum": ["b", 1]}], False),
+        ([only("a"), only("b")], False),
+        ([{"type": "integer"}, {"type": "number"}], True),
+        ([{"const": 1}, {"const": 1.0}], True),
+        ([only("a"), {"type": "object"}], True),
+    ],
+)
+def test_one_of_is_kept_to_or_refused(tiny, branches, overlap):
+    llm, params = small_llm(tiny), exact(30, structured_outputs={"json": {"oneOf": branches}})
+    if overlap:
+        with pytest.raises(RequestError, match="oneOf whose branches may overlap"):
+            llm.generate("a", params)
+    else:
+        value = json.loads(llm.generate("a", params)[0].outputs[0].text)
+        jsonschema.validate(value, {"oneOf": branches})
+
+
+def test_a_discriminated_union_always_has_its_tag(tiny):
+    pet = pydantic.TypeAdapter(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")])
+    constraint = {"json": pet.json_schema()}
+    text = small_llm(tiny).generate("a", exact(8, structured_outputs=constraint))[0].outputs[0].text
+    assert '{"kind": "'.startswith(text[:10])
+
+
+def test_what_a_grammar_cannot_enforce_is_refused(tiny):
+    llm, schema = small_llm(tiny), Odd.model_json_schema()
+    with pytest.raises(RequestError, match=r"lookaround.*uniqueItems"):
+        llm.generate("a", exact(structured_outputs={"json": schema}))
+    del schema["properties"]["tags"]["uniqueItems"], schema["properties"]["data"]["pattern"]
+    (result,) = llm.generate("a", exact(300, structured_outputs={"json": schema}))
     value = json.loads(result.outputs[0].text)
     assert uuid.UUID(value["id"]).version == 4 and value["counts"].keys() <= {"x", "y"}
-    assert "uniqueItems" in caplog.text and "lookaround" in caplog.text
-    with pytest.raises(RequestError, match=r"strict.*lookaround.*uniqueItems"):
-        llm.generate("a", exact(structured_outputs=constraint | {"strict": True}))
     record = {"type": "object", "propertyNames": {"type": "string"}, "required": ["a"]}
     compact = {"json": record, "strict": True, "disable_any_whitespace": True}
     text = llm.generate("a", exact(structured_outputs=compact))[0].outputs[0].text

@@ -113,7 +113,7 @@ def test_parameters_that_were_changed_are_checked_again(llm):
     params.max_tokens = 3
     assert len(llm.generate("the", params)[0].outputs[0].token_ids) == 3
     params.logprobs = 1000
-    with pytest.raises(RitornoError, match="logprobs must be"):
+    with pytest.raises(RitornoError, match="--max-logprobs is 20"):
         llm.generate("the", params)
 
 

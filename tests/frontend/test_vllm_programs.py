@@ -93,7 +93,7 @@ def test_the_variables_of_vllm(tiny, tiny_family, monkeypatch):
 
 
 def test_limits_and_claims_that_do_not_hold_are_refused(tiny):
-    with pytest.raises(RitornoError, match="logprobs is 20; --max-logprobs is 5"):
+    with pytest.raises(RitornoError, match="logprobs asks for 20; --max-logprobs is 5"):
         small_llm(tiny, max_logprobs=5).generate("a", exact())
     with pytest.raises(RitornoError, match="--quantization awq names a checkpoint's own scheme"):
         small_llm(tiny, quantization="awq")

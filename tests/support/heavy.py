@@ -61,7 +61,11 @@ PAST_A_LIMIT = {
     "objects": (CHAT, lambda: chat(unknown=[{}] * 600_000), "524,288 strings, arrays"),
     "nesting in a call": (CHAT, lambda: call_with("[" * 10**5), "100 levels"),
     "objects in a call": (CHAT, lambda: call_with(json.dumps([{}] * 600_000)), "524,288"),
-    "nesting in a schema": (CHAT, lambda: chat(guided_json="[" * 10**5), "100 levels"),
+    "nesting in a schema": (
+        CHAT,
+        lambda: chat(structured_outputs={"json": "[" * 10**5}),
+        "100 levels",
+    ),
     "characters": (COMPLETIONS, lambda: {"prompt": "the fox " * 750_000}, "1,048,576"),
     "characters of a chat": (
         CHAT,
@@ -89,5 +93,5 @@ PAST_A_LIMIT = {
     "biases": (CHAT, lambda: chat(logit_bias=dict.fromkeys(range(1025), 1)), "1,024"),
     "named tokens": (CHAT, lambda: chat(logprobs=True, logprob_token_ids=[1] * 257), "256"),
     "salt": (CHAT, lambda: chat(cache_salt="a" * 1025), "1,024"),
-    "grammar": (CHAT, lambda: chat(guided_regex="a" * (2**20 + 1)), "1,048,576"),
+    "grammar": (CHAT, lambda: chat(structured_outputs={"regex": "a" * (2**20 + 1)}), "1,048,576"),
 }

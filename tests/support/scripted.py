@@ -56,8 +56,8 @@ class _Script:
         return 1 << self._tokens[min(len(tokens), len(self._tokens) - 1)]
 
 
-def scripted_maker(guides, params, maker=Guides.maker):
-    make = maker(guides, params)
+def scripted_maker(guides, params, client, maker=Guides.maker):
+    make = maker(guides, params, client)
 
     def make_scripted(prompt):
         found = [*re.finditer(r"script\((\w+)\)", prompt.text or "")]

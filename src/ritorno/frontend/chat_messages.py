@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic_core import from_json
-
 from ritorno.core.errors import RequestError
 from ritorno.core.json_input import JsonAllowance
 from ritorno.core.request_limits import MAX_MESSAGES, require_at_most
@@ -53,6 +51,8 @@ def plain_content(message: Message) -> str:
 
 def arguments_object(text: str) -> dict[str, Any]:
     """Of arguments that were cut off, as much as there is. Any other text is kept under a key."""
+    from pydantic_core import from_json  # Only here, so that the engine runs without pydantic.
+
     try:
         value = from_json(text or "{}", allow_partial="trailing-strings")
     except (ValueError, TypeError):

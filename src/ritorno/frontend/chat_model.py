@@ -10,7 +10,6 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import FinishReason, TokenEvent
 from ritorno.core.sampling_params import SamplingParams
-from ritorno.core.unused_fields import log_unused
 from ritorno.frontend.chat_messages import Image, Turn, checked_turns
 from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.conversation import Conversation, Message
@@ -24,7 +23,7 @@ from ritorno.frontend.guides import ThinkingTokens, thinking_tokens
 from ritorno.frontend.prompts import Prompts, max_characters
 from ritorno.frontend.reply import Reply, new_replies
 from ritorno.frontend.reply_reader import ReplyReader
-from ritorno.frontend.requests import Prompt, RequestBuilder
+from ritorno.frontend.requests import Prompt, RequestBuilder, salt_for
 from ritorno.frontend.template_input import TemplateInput
 from ritorno.frontend.template_traits import TemplateTraits
 from ritorno.frontend.token_cache import TokenCache
@@ -72,9 +71,11 @@ class ChatModel:
         reasoning = self.dialect.reasoning.name if self.dialect.reasoning else "none"
         shown = ", described in the system prompt"
         if self._for_tools.traits.shows_tools:
-            is_known = self.dialect.calls.signs or self._config.tool_call_parser
-            shown = "" if is_known else ", a guess, since the template's own form is not known"
-        return f"tool calls: {self.dialect.calls.name}{shown}; reasoning: {reasoning}"
+            shown = ""
+        calls = self.dialect.calls.name + shown
+        if not self._knows_dialect(self._for_tools):
+            calls = "refused, until --tool-call-parser names the template's form"
+        return f"tool calls: {calls}; reasoning: {reasoning}"
 
     def ending_tokens(self) -> list[int]:
         """Those that end a reply in the dialect, whether or not the checkpoint lists them."""
@@ -92,6 +93,7 @@ class ChatModel:
         reply_tokens: int = 1,
         only_counts: bool = False,
         template: str | None = None,
+        client: int | None = None,
     ) -> Prompt:
         """`reply_tokens` is the room that truncation leaves. A `template` replaces the model's."""
         turns = checked_turns(conversation.messages, self._prompts.has_image_tokens)
@@ -99,6 +101,8 @@ class ChatModel:
         form = self._for_tools if conversation.tools else self._plain
         if template:
             form = _Form(self.template.with_source(template), self._prompts, self._config)
+        if conversation.callable_tools and not only_counts:
+            self._require_tool_calls(form, conversation)
         text = self._render(form, conversation, turns, max_characters(max_model_len))
         prompt = self._prompts.of_text(
             text,
@@ -108,10 +112,13 @@ class ChatModel:
             conversation.image_options,
             only_counts or conversation.truncation is not None,
             self._token_cache,
-            conversation.cache_salt,
+            salt_for(client, conversation.cache_salt),
         )
-        prompt = replace(prompt, opens_message=not conversation.continues_last_message)
-        return prompt.truncated(conversation.truncation, max_model_len - reply_tokens)
+        is_new = not conversation.continues_last_message
+        prompt = replace(prompt, opens_message=is_new, cache_salt=conversation.cache_salt)
+        return prompt.truncated(
+            conversation.truncation, max_model_len - reply_tokens, self._tokenizer
+        )
 
     def replies(
         self,
@@ -123,8 +130,12 @@ class ChatModel:
     ) -> list[Reply]:
         """One for each choice, whose deltas carry events."""
         start = self._start(conversation, prompt)
-        if conversation.tool_choice == "required":
-            params = replace(params, structured_outputs=None)  # A call leaves no answer to hold.
+        if conversation.tool_choice == "required" and params.structured_outputs is not None:
+            raise RequestError(
+                "tool_choice requires a call, which leaves no answer for response_format or "
+                "structured_outputs to hold; drop one, or make tool_choice auto",
+                "tool_choice",
+            )
         grammar = self._grammar(conversation, params, start)
         prompt = replace(prompt, grammar=grammar, start=start, **self._rewrites(prompt.tokens))
         requests = builder.build(prompt, params, must_fit)
@@ -144,6 +155,24 @@ class ChatModel:
             if reply.add(TokenEvent(raw.request.id, token, None, reason, 0)).finish_reason:
                 break
         return message_of(reply.whole().events)
+
+    def _knows_dialect(self, form: _Form) -> bool:
+        """A template that shows no tools gets them in a system prompt, which states the dialect."""
+        is_named = self.dialect.calls.signs or self._config.tool_call_parser
+        return bool(is_named or not form.traits.shows_tools)
+
+    def _require_tool_calls(self, form: _Form, conversation: Conversation) -> None:
+        if not self._knows_dialect(form):
+            raise RequestError(
+                "the chat template takes tools, but the form of its calls is not one that is "
+                "known; name it with --tool-call-parser",
+                "tools",
+            )
+        if conversation.tool_choice == "auto" and not self._config.enable_auto_tool_choice:
+            message = (
+                "tool_choice cannot be auto, since the server has --no-enable-auto-tool-choice"
+            )
+            raise RequestError(message, "tool_choice")
 
     def _start(self, conversation: Conversation, prompt: Prompt) -> Start:
         if not self.dialect.reasoning:
@@ -181,6 +210,8 @@ class ChatModel:
         self, form: _Form, conversation: Conversation, turns: list[Turn], characters: int
     ) -> str:
         tools = [tool.definition for tool in conversation.tools]
+        if form.traits.needs_descriptions:
+            tools = [{**one, "function": _described(one["function"])} for one in tools]
         is_described = bool(tools) and not form.traits.shows_tools
         variables = {"tools": tools or None, **self._default_variables, **conversation.variables}
         if conversation.continues_last_message:
@@ -211,11 +242,8 @@ class ChatModel:
                 return None
         elif not any(tool.is_strict for tool in tools):
             return None
-        elif self.dialect.calls.opening or has_channels:
-            answer = "free"
         else:
-            log_unused(["tools.strict"], "in this dialect, only a required call is held to it")
-            return None
+            answer = "free"
         repeats = conversation.parallel_calls and conversation.named_tool is None
         split = self._tokenizer.split_at_added
         return reply_grammar(self.dialect, split, tools, repeats, answer, start)
@@ -237,3 +265,7 @@ def _marked(parts: Sequence[str | Image]) -> list[str | Image]:
     if parts and isinstance(parts[-1], str):
         return [*parts[:-1], parts[-1] + _CONTINUATION_MARK]
     return [*parts, _CONTINUATION_MARK]
+
+
+def _described(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    return function if function.get("description") else {**function, "description": ""}

@@ -1,7 +1,7 @@
 """A conversation, as every protocol and `LLM.chat` hand it over."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ritorno.core.errors import RequestError
@@ -10,6 +10,8 @@ from ritorno.core.request_limits import MAX_TOOLS, require_at_most
 Message = Mapping[str, Any]
 """In the form of OpenAI's Chat Completions, which is what chat templates are written for."""
 ToolChoice = Literal["none", "auto", "required"]
+FREE_FORM_KEY = "input"
+"""A tool that takes free text is shown to the model as a function of this one argument."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,13 @@ class Tool:
     is_strict: bool
     definition: Mapping[str, Any]
     """As the chat template gets it."""
+    grammar: str | None = None
+    """A Lark grammar for the text of its one argument, FREE_FORM_KEY."""
 
     @classmethod
-    def of_function(cls, function: Mapping[str, Any]) -> "Tool":
+    def of_function(cls, function: Mapping[str, Any], grammar: str | None = None) -> "Tool":
         given = {key: value for key, value in function.items() if value is not None}
-        return cls.parse({"type": "function", "function": given})
+        return replace(cls.parse({"type": "function", "function": given}), grammar=grammar)
 
     @classmethod
     def parse(cls, given: object) -> "Tool":

@@ -1,5 +1,6 @@
 """What a reply says, in terms that belong to no protocol and to no model's markup."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -38,12 +39,25 @@ class ToolCall:
     arguments: str
     """A JSON object, unless the model broke off or left its dialect."""
 
+    @property
+    def is_finished(self) -> bool:
+        return are_whole(self.arguments)
+
 
 @dataclass(frozen=True)
 class AssistantMessage:
     reasoning: str
     content: str
     calls: list[ToolCall]
+
+
+def are_whole(arguments: str) -> bool:
+    """The readers never close arguments that broke off, so only those of a whole call are JSON."""
+    try:
+        json.loads(arguments, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def joined(events: Iterable[Event]) -> list[Event]:

@@ -61,9 +61,11 @@ class Guides:
         eos_tokens: frozenset[int],
         thinking: ThinkingTokens | None,
         always_reasons: bool,
+        schema_switches: frozenset[str] = frozenset(),
     ) -> None:
         """If it `always_reasons`, a grammar waits for the reasoning in a plain completion too."""
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._schema_switches = dict.fromkeys(schema_switches, True)
         self._has_eos, self._always_reasons = bool(eos_tokens), always_reasons
         self._grammars = GrammarCache(
             lambda: Vocabulary(tokenizer.definition(), vocab_size, eos_tokens)
@@ -75,7 +77,7 @@ class Guides:
             masks = anything, anything - sum(1 << token for token in eos_tokens), 1 << thinking.end
             self._thinking = _Thinking(*thinking, *(one.to_bytes(size, "little") for one in masks))
 
-    def maker(self, params: SamplingParams) -> Callable[[Prompt], Guide | None]:
+    def maker(self, params: SamplingParams, client: int | None) -> Callable[[Prompt], Guide | None]:
         """Compile what the parameters ask for. The function returned makes a guide for a prompt."""
         budget = None if params.thinking_token_budget == -1 else params.thinking_token_budget
         if budget is not None and not self._thinking:
@@ -85,7 +87,9 @@ class Guides:
                 "thinking_token_budget",
             )
         constraint = params.structured_outputs
-        source = None if constraint is None else grammar_source(constraint)
+        source = (
+            None if constraint is None else grammar_source({**constraint, **self._schema_switches})
+        )
         bars = None
         if params.bad_words or params.allowed_token_ids is not None:
             bars = Bars(params, self._tokenizer, self._vocab_size)
@@ -93,8 +97,8 @@ class Guides:
         @functools.cache
         def grammar(outer: str | None) -> Grammar | None:
             if source:
-                return self._compiled(source._replace(outer=outer))
-            return self._compiled(GrammarSource("lark", outer)) if outer else None
+                return self._compiled(source._replace(outer=outer), client)
+            return self._compiled(GrammarSource("lark", outer), client) if outer else None
 
         def make(prompt: Prompt) -> Guide | None:
             compiled = grammar(prompt.grammar)
@@ -106,10 +110,10 @@ class Guides:
 
         return make
 
-    def _compiled(self, source: GrammarSource) -> Grammar:
+    def _compiled(self, source: GrammarSource, client: int | None) -> Grammar:
         if not self._has_eos:
             raise RequestError("structured output needs a model with an eos token", PARAM)
-        return self._grammars.compiled(source)
+        return self._grammars.compiled(source, client)
 
     def _start(self, prompt: Prompt, has_budget: bool) -> Start:
         if prompt.start:

@@ -1,9 +1,10 @@
 """The Python interface: load a model, then generate or chat."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from ritorno.core.errors import RequestError
 from ritorno.core.progress import progress_bar
@@ -24,6 +25,7 @@ from ritorno.frontend.pooling import PoolingModel, PoolingParams, paired
 from ritorno.frontend.reply import Reply, new_replies
 from ritorno.frontend.requests import Prompt
 
+T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = LoRARequest | str | Sequence[LoRARequest | str | None] | None
 
@@ -44,7 +46,7 @@ class LLM(LocalModel):
         """Continue each prompt: a text, token ids, or a mapping with "prompt" or
         "prompt_token_ids" and perhaps "cache_salt", "multi_modal_data" and "mm_processor_kwargs".
         `use_tqdm` shows a progress bar."""
-        encoded = [*map(self._encode, _batch_of(prompts))]
+        encoded = _each(self._encode, _batch_of(prompts))
         return self._run(encoded, sampling_params, lora_request, use_tqdm)
 
     def chat(
@@ -79,7 +81,7 @@ class LLM(LocalModel):
             for one in conversations
         ]
         chat, source = self._text.chat, chat_template and given_template(chat_template)
-        prompts = [chat.prompt(one, most, template=source) for one in given]
+        prompts = _each(lambda one: chat.prompt(one, most, template=source), given)
         return self._run(prompts, sampling_params, lora_request, use_tqdm, given)
 
     def embed(
@@ -96,9 +98,8 @@ class LLM(LocalModel):
         """Give each text's vector. `prompt_name` picks one of the checkpoint's own prompts."""
         pooling, most = self._pooling(), self._builder.max_model_len
         asked = pooling_params or PoolingParams()
-        self._builder.check_dimensions(
-            dimensions := asked.dimensions if dimensions is None else dimensions
-        )
+        dimensions = asked.dimensions if dimensions is None else dimensions
+        pooling.check_dimensions(dimensions, self._builder.vector_size or 0)
         texts = [*map(_content_of, _batch_of(prompts))]
         cut = _truncation(truncate_prompt_tokens)
         encoded = [
@@ -186,7 +187,9 @@ class LLM(LocalModel):
         each = zip(prompts, params, loras, strict=True)
         for _, run in itertools.groupby(each, lambda one: (id(one[1]), one[2])):
             own_prompts, (shared, *_), (own_lora, *_) = zip(*run, strict=True)
-            requests = self._builder_for(own_lora).build(own_prompts, shared)
+            builder = self._builder_for(own_lora)
+            _each(partial(builder.check, params=shared), own_prompts, len(groups), len(prompts))
+            requests = builder.build(own_prompts, shared)
             choices = new_replies(requests, self._text.tokenizer, own_prompts[0].opens_message)
             groups += (choices[at : at + shared.n] for at in range(0, len(choices), shared.n))
         self._drive([reply for group in groups for reply in group], show_progress)
@@ -198,6 +201,21 @@ class LLM(LocalModel):
             ]
             outputs.append(request_output(prompt.text, group, messages, self._text.tokenizer))
         return outputs
+
+
+def _each(
+    work: Callable[[Any], T], items: Sequence[Any], first: int = 0, total: int = 0
+) -> list[T]:
+    """Do the work on each prompt. Where there are several, an error says which it is about."""
+    results = []
+    for number, item in enumerate(items, first):
+        try:
+            results.append(work(item))
+        except RequestError as problem:
+            if (total or len(items)) == 1:
+                raise
+            raise RequestError(f"prompt {number}: {problem}", problem.param, problem.code) from None
+    return results
 
 
 def _batch_of(prompts: Any) -> Sequence[GivenPrompt]:

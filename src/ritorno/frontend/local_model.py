@@ -10,7 +10,6 @@ from typing import Any
 
 from ritorno.core.config import DEFAULT_MODEL, EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
-from ritorno.core.messages import Adapter
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.profiling import Profiler
 from ritorno.engine.startup import load_engine
@@ -35,8 +34,7 @@ class LocalModel:
         self._text = TextModel(config, checkpoint)
         self._engine = load_engine(config, checkpoint)
         self._builder = self._text.request_builder(self._engine)
-        self._adapters = Adapters(config, self._engine)
-        self._requested_adapters: dict[LoRARequest, Adapter] = {}
+        self._adapters = Adapters(config, checkpoint, self._engine)
         self._one_call_at_a_time = threading.Lock()
 
     def get_tokenizer(self) -> TokenizerView:
@@ -81,10 +79,7 @@ class LocalModel:
             if not (adapter := self._adapters.get(lora)):
                 raise RequestError(f"the adapter {lora!r} is not among lora_modules")
             return self._builder.with_adapter(adapter)
-        if lora not in self._requested_adapters:
-            adapter = self._adapters.read(lora.lora_name, os.fspath(lora.lora_path))
-            self._requested_adapters[lora] = adapter
-        return self._builder.with_adapter(self._requested_adapters[lora])
+        return self._builder.with_adapter(self._adapters.requested(lora))
 
     def _encode(self, given: GivenPrompt) -> Prompt:
         fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"prompt": given}

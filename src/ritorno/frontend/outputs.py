@@ -1,5 +1,6 @@
 """What `LLM` returns, in vLLM's shapes."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -40,6 +41,22 @@ class CompletionOutput:
 
 
 @dataclass(frozen=True)
+class RequestMetrics:
+    """A request's times, under vLLM's names. Those that end in `_ts` are of `time.monotonic`."""
+
+    num_generation_tokens: int
+    arrival_time: float
+    queued_ts: float
+    scheduled_ts: float
+    first_token_ts: float
+    last_token_ts: float
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts - self.queued_ts
+
+
+@dataclass(frozen=True)
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -48,6 +65,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
 def position_logprobs(entry: TokenLogprobs, tokenizer: Tokenizer) -> PositionLogprobs:
@@ -94,9 +112,16 @@ def request_output(
     if first.prompt_logprobs is not None:
         prompt_logprobs = [None, *(position_logprobs(e, tokenizer) for e in first.prompt_logprobs)]
     request = first.request
-    return RequestOutput(
-        str(request.id), prompt, request.prompt, prompt_logprobs, outputs, first.cached_tokens
+    metrics = RequestMetrics(
+        sum(len(reply.tokens) for reply in replies),
+        time.time() - time.monotonic() + first.made_at,
+        first.made_at,
+        first.admitted_at,
+        first.first_event_at,
+        max(reply.last_event_at for reply in replies),
     )
+    ids = str(request.id), prompt, request.prompt
+    return RequestOutput(*ids, prompt_logprobs, outputs, first.cached_tokens, metrics=metrics)
 
 
 @dataclass(frozen=True)

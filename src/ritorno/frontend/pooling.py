@@ -1,6 +1,5 @@
 """The user's side of a model that pools: texts and pairs in, and vectors and scores out."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 
 from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.pooling import Pooling
-from ritorno.core.errors import RequestError
+from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.request_limits import MAX_REQUEST_TOKENS
 from ritorno.frontend.chat_template import ChatTemplate
 from ritorno.frontend.conversation import Truncation
@@ -18,11 +17,15 @@ from ritorno.frontend.prompts import Prompts, max_characters
 from ritorno.frontend.reply import Reply, new_replies
 from ritorno.frontend.requests import Prompt, RequestBuilder
 
-logger = logging.getLogger(__name__)
-
 Text = str | Sequence[int]
 
 _TOKENIZED_AT_ONCE = 32
+_PROMPT_NAMES = (
+    ("query", "search_query"),
+    ("document", "passage", "corpus", "search_document"),
+    ("classification",),
+    ("clustering",),
+)
 _TASKS = {"embed": "embeds texts", "score": "scores pairs of texts"}
 
 
@@ -40,14 +43,47 @@ class PoolingModel:
         # As in vLLM and sentence-transformers, a reranker's template has these two roles.
         has_roles = "query" in template.source and "document" in template.source
         self._given_template, self._template = template, template if has_roles else None
-        if pooling.score_tokens and not has_roles:
-            logger.warning(
-                "the chat template has no query and document roles, so the two are only joined; "
-                "give the model's own prompt with --chat-template"
-            )
 
     def with_template(self, source: str) -> "PoolingModel":
         return PoolingModel(self._pooling, self._prompts, self._given_template.with_source(source))
+
+    def require_template(self) -> None:
+        """A language model's two logits mean something only after the question that it learnt."""
+        if self._pooling.score_tokens and not self._template:
+            raise ConfigError(
+                "the model scores by its logits, which needs the prompt that it was trained with, "
+                "and its chat template has no query and document roles; give one with "
+                "--chat-template"
+            )
+
+    def check_dimensions(self, dimensions: int | None, width: int) -> None:
+        """Only a Matryoshka model's vectors keep their meaning when they are cut."""
+        allowed = self._pooling.matryoshka_dimensions
+        if dimensions in (None, width):
+            return
+        if allowed is None:
+            raise RequestError(
+                "dimensions needs a model that was trained for it, and this one's config does not "
+                """say so; if it was, add --hf-overrides '{"is_matryoshka": true}'""",
+                "dimensions",
+            )
+        if dimensions not in (allowed or range(1, width)):
+            choices = f"one of {[*allowed]}" if allowed else f"from 1 to {width}"
+            raise RequestError(f"dimensions must be {choices}, not {dimensions}", "dimensions")
+
+    def prompt_for(self, input_type: str | None) -> str | None:
+        """Name the checkpoint's prompt for a kind of text. It may have none for a usual kind."""
+        if input_type is None or input_type in self._pooling.prompts:
+            return input_type
+        kind = next((names for names in _PROMPT_NAMES if input_type in names), None)
+        if kind is None and self._pooling.prompts:
+            return input_type  # It is refused, with the names that there are.
+        return next((name for name in kind or () if name in self._pooling.prompts), None)
+
+    def shortened(self, text: str, most: int, max_tokens: int) -> str:
+        """Keep a text's first so many tokens, or with 0 all of them."""
+        self._prompts.refuse_far_too_long(text, max_tokens, will_be_cut=True)
+        return self._tokenizer.shortened(text, most) if most else text
 
     def describe(self) -> str:
         return f"it {_TASKS[self.task]}, pooled by {' and '.join(self._pooling.modes)}"
@@ -75,7 +111,7 @@ class PoolingModel:
                 known = self._tokenizer.encode_short([*led.values()], add_special_tokens)
                 for text in some:
                     if not isinstance(text, str):
-                        yield Prompt(text).truncated(truncation, max_tokens)
+                        yield Prompt(text).truncated(truncation, max_tokens, self._tokenizer)
                         continue
                     if (tokens := known.get(led[text])) is None or len(tokens) > most:
                         cut = self._encoded(max_tokens, truncation, add_special_tokens, led[text])
@@ -96,11 +132,11 @@ class PoolingModel:
             if instruction:
                 raise RequestError("an instruction needs a reranker with a template", "instruction")
             prompts = []
-            for side, names in enumerate((("query",), ("document", "passage", "corpus"))):
-                name = next((one for one in names if one in self._pooling.prompts), None)
+            for side, name in enumerate(map(self.prompt_for, ("query", "document"))):
                 texts = [*dict.fromkeys(pair[side] for pair in pairs)]
                 prompts += self.embedding_prompts(texts, max_tokens, truncation, name)
             return prompts
+        self.require_template()
         lead = instruction or self._lead(None)
         pair = partial(self._pair, max_tokens, truncation, lead)
         return _within_limits((pair(*one) for one in pairs), max_tokens)
@@ -159,8 +195,12 @@ class PoolingModel:
             rendered = template.render(messages, {}, max_characters(max_tokens))
             return self._prompts.of_text(rendered, max_tokens, False, only_counts=bool(truncation))
 
-        prompt = prompt_of(document)
         if truncation:  # Only the document is cut, since the score is read at the template's end.
+            self._prompts.refuse_far_too_long(document, max_tokens, will_be_cut=True)
+            most = truncation.kept(max_tokens)
+            document = self._tokenizer.shortened(document, most, truncation.keeps_start)
+        prompt = prompt_of(document)
+        if truncation:
             tokens = self._tokenizer.encode(document, add_special_tokens=False)
             while tokens and (excess := len(prompt.tokens) - truncation.kept(max_tokens)) > 0:
                 tokens = tokens[:-excess] if truncation.keeps_start else tokens[excess:]
@@ -175,9 +215,9 @@ class PoolingModel:
         *texts: str,
     ) -> Prompt:
         for text in texts:
-            self._prompts.refuse_far_too_long(text, max_tokens, only_counts=bool(truncation))
+            self._prompts.refuse_far_too_long(text, max_tokens, will_be_cut=bool(truncation))
         lowered = [*map(self._cased, texts)]
-        kept = truncation.kept(max_tokens) if truncation else None
+        kept = min(truncation.kept(max_tokens), max_tokens + 1) if truncation else None
         keeps_start = not truncation or truncation.keeps_start
         tokens, types = self._tokenizer.encode_together(lowered, adds_special, kept, keeps_start)
         return Prompt(tokens, second_text=types.index(1) if 1 in types else None)

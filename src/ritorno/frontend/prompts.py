@@ -12,6 +12,7 @@ from ritorno.core.request_limits import (
     MAX_CHARACTERS_PER_TOKEN,
     MAX_COUNTED_TOKENS,
 )
+from ritorno.frontend.conversation import Truncation
 from ritorno.frontend.requests import Prompt, context_error
 from ritorno.frontend.token_cache import TokenCache
 from ritorno.frontend.tokenizer import Tokenizer, require_unicode
@@ -33,7 +34,7 @@ def max_characters(max_model_len: int) -> int:
 
 class Prompts:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._trusts_options = tokenizer, config.trust_request_mm_kwargs
         self._images, family = None, family_of(checkpoint.config)
         spec = family.images and family.images(
             family.config.parse(checkpoint.config), checkpoint.image_settings
@@ -66,6 +67,9 @@ class Prompts:
     ) -> Prompt:
         """A prompt that is far too long is refused before it is all tokenized. If the caller
         `only_counts` its tokens, or will cut them, it may be longer than the context."""
+        if image_options and not self._trusts_options:
+            name = "mm_processor_kwargs"
+            raise RequestError(f"{name} is refused by --no-trust-request-mm-kwargs", name)
         self._refuse_characters(text, max_model_len)
         check = partial(self._refuse_tokens, max_model_len, only_counts)
         if cache and not images and not add_special_tokens:
@@ -82,9 +86,21 @@ class Prompts:
         )
         return Prompt(tokens, text, items, cache_salt)
 
-    def refuse_far_too_long(self, text: str, max_model_len: int, only_counts: bool) -> None:
+    def of_cut_text(
+        self, text: str, max_model_len: int, truncation: Truncation, room: int, adds_special: bool
+    ) -> Prompt:
+        """Only about as much is tokenized as is kept. A prompt that is cut has no `text`."""
+        self.refuse_far_too_long(text, max_model_len, will_be_cut=True)
+        most, keeps_start = min(truncation.kept(room), max_model_len + 1), truncation.keeps_start
+        tokens, _ = self.tokenizer.encode_together([text], adds_special, most + 1, keeps_start)
+        if len(tokens) <= most:
+            return Prompt(tokens, text)
+        return Prompt(self.tokenizer.encode_together([text], adds_special, most, keeps_start)[0])
+
+    def refuse_far_too_long(self, text: str, max_model_len: int, will_be_cut: bool) -> None:
         self._refuse_characters(text, max_model_len)
-        self._refuse_tokens(max_model_len, only_counts, text)
+        if not will_be_cut:
+            self._refuse_tokens(max_model_len, False, text)
 
     def _refuse_characters(self, text: str, max_model_len: int) -> None:
         if len(text) > (characters := max_characters(max_model_len)):

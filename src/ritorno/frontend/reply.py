@@ -1,12 +1,13 @@
 """Turns one choice's tokens into text, piece by piece."""
 
 import codecs
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ritorno.core.messages import EngineRequest, Failure, FinishReason, TokenEvent, TokenLogprobs
-from ritorno.frontend.events import Event, joined
+from ritorno.frontend.events import Event, joined, message_of
 from ritorno.frontend.reply_reader import ReplyReader
 from ritorno.frontend.stop_strings import StopStrings
 from ritorno.frontend.tokenizer import Tokenizer
@@ -64,6 +65,8 @@ class Reply:
     ) -> None:
         """`first_choice` is the reply that scores the prompt for this one too."""
         self.request = request
+        self.made_at = time.monotonic()
+        self.admitted_at = self.first_event_at = self.last_event_at = 0.0
         self.cached_tokens = self.draft_tokens = self.accepted_tokens = self.reasoning_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.tokens: list[int] = []
@@ -88,7 +91,9 @@ class Reply:
 
     def add(self, event: TokenEvent) -> Delta:
         """If this finishes the reply and the event did not, the caller must abort the request."""
+        self.last_event_at = time.monotonic()
         if not self.tokens:
+            self.admitted_at, self.first_event_at = event.admitted_at, self.last_event_at
             self.cached_tokens = event.cached_tokens
             self.prompt_logprobs = (self._first_choice or event).prompt_logprobs
         self.vector = event.vector
@@ -118,6 +123,10 @@ class Reply:
     @property
     def has_calls(self) -> bool:
         return bool(self._reader and self._reader.calls)
+
+    @property
+    def has_cut_call(self) -> bool:
+        return self.has_calls and not all(one.is_finished for one in message_of(self._events).calls)
 
     def hides(self, token: int | None) -> bool:
         return self.request.params.skip_special_tokens and token in self._special_tokens

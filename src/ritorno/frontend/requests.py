@@ -11,13 +11,19 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import Adapter, EngineRequest, Guide, ImageItem
-from ritorno.core.request_limits import MAX_SALT_CHARACTERS, MAX_TOP_LOGPROBS, require_at_most
+from ritorno.core.request_limits import (
+    MAX_ECHOED_VALUES,
+    MAX_SALT_CHARACTERS,
+    MAX_TOP_LOGPROBS,
+    require_at_most,
+)
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.frontend.conversation import Truncation
 from ritorno.frontend.dialects.reasoning import Start
+from ritorno.frontend.tokenizer import Tokenizer
 
-GuideMaker = Callable[[SamplingParams], Callable[["Prompt"], Guide | None]]
-"""From a request's parameters, a function that makes a guide for a prompt if one is needed."""
+GuideMaker = Callable[[SamplingParams, int | None], Callable[["Prompt"], Guide | None]]
+"""From a request's parameters and client, a function that makes a prompt's guide, if any."""
 
 _USUAL_PARAMS = SamplingParams()  # Checking new ones would take a fiftieth of a short text's time.
 
@@ -40,17 +46,27 @@ class Prompt:
     unpooled_tokens: int = 0
     """These four are as in EngineRequest."""
 
-    def truncated(self, truncation: Truncation | None, room: int) -> "Prompt":
-        """`room` is what the context leaves beside the reply."""
+    def truncated(self, truncation: Truncation | None, room: int, tokenizer: Tokenizer) -> "Prompt":
+        """`room` is what the context leaves beside the reply. A BOS and its like stay."""
         if truncation is None:
             return self
         if len(self.tokens) <= (kept := truncation.kept(room)):
             return self
+        name = "truncate_prompt_tokens"
         if self.images:
-            raise RequestError("a prompt with images cannot be truncated", "truncate_prompt_tokens")
-        if truncation.keeps_start:
-            return dataclasses.replace(self, tokens=self.tokens[:kept], text=None)
-        return dataclasses.replace(self, tokens=self.tokens[-kept:])
+            raise RequestError("a prompt with images cannot be truncated", name)
+        tokens, (lead, trail) = self.tokens, tokenizer.added_to(self.tokens)
+        if kept <= lead + trail:
+            raise RequestError(f"{name} leaves no room beside {lead + trail} special tokens", name)
+        first, last = (kept - trail, trail) if truncation.keeps_start else (lead, kept - lead)
+        cut = [*tokens[:first], *tokens[len(tokens) - last :]]
+        text = None if truncation.keeps_start else self.text  # Only its end is looked at.
+        return dataclasses.replace(self, tokens=cut, text=text)
+
+
+def salt_for(client: int | None, salt: str | None) -> str | None:
+    """On a server that has keys every request has a client, so no salt can pose as another's."""
+    return salt if client is None else f"{client} {salt or ''}"
 
 
 def context_error(problem: str, max_model_len: int, param: str = "prompt") -> RequestError:
@@ -68,14 +84,18 @@ class RequestBuilder:
         seed: int | None,
         guide_maker: GuideMaker | None = None,
         max_logprobs: int = MAX_TOP_LOGPROBS,
+        takes_priorities: bool = True,
     ) -> None:
-        self._guide_maker, self._max_logprobs = guide_maker, max_logprobs
+        self._guide_maker, self._takes_priorities = guide_maker, takes_priorities
+        self.max_logprobs = vocab_size if max_logprobs < 0 else max_logprobs
+        self.client: int | None = None
+        """The number of the API key that the requests came with."""
         self.max_model_len = limits.max_model_len
         self._vocab_size = vocab_size
         self._eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
-        self._vector_size = limits.vector_size
+        self.vector_size = limits.vector_size
         self._adapter: Adapter | None = None
 
     def with_adapter(self, adapter: Adapter | None) -> "RequestBuilder":
@@ -84,9 +104,16 @@ class RequestBuilder:
         builder._adapter = adapter
         return builder
 
+    def for_client(self, client: int) -> "RequestBuilder":
+        """Its requests share no cache with another client's."""
+        builder = copy.copy(self)
+        builder.client = client
+        return builder
+
     def build_pooling(self, prompts: Sequence[Prompt], priority: int = 0) -> list[EngineRequest]:
         """A request for each prompt's vector."""
         params, requests = SamplingParams(priority=priority) if priority else _USUAL_PARAMS, []
+        self._check_priority(priority)
         for number, prompt in enumerate(prompts):
             if not (count := len(prompt.tokens)):
                 raise RequestError(f"text {number} is empty", "input")
@@ -105,6 +132,7 @@ class RequestBuilder:
                     max_tokens=1,
                     stop_tokens=frozenset(),
                     noise_key=0,
+                    cache_salt=salt_for(self.client, None),
                     adapter=self._adapter,
                     second_text=prompt.second_text,
                     unpooled_tokens=prompt.unpooled_tokens,
@@ -112,27 +140,26 @@ class RequestBuilder:
             )
         return requests
 
-    def check_dimensions(self, dimensions: int | None) -> None:
-        if dimensions is not None and not 1 <= dimensions <= (self._vector_size or 0):
-            message = f"dimensions must be from 1 to {self._vector_size}, not {dimensions}"
-            raise RequestError(message, "dimensions")
-
     def build(
         self, prompts: Prompt | Sequence[Prompt], params: SamplingParams, must_fit: bool = False
     ) -> list[EngineRequest]:
         """A request for each choice of each prompt. A `max_tokens` that overruns the context is
         refused if `must_fit`, and otherwise cut to it."""
-        if self._vector_size is not None:
+        if self.vector_size is not None:
             raise RequestError("the model gives embeddings or scores, and cannot generate", "model")
         params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
+        self._check_priority(params.priority)
         for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(params, name) or 0) > self._max_logprobs:
-                message = f"{name} is {count}; --max-logprobs is {self._max_logprobs}"
+            if (count := getattr(params, name) or 0) < 0:
+                setattr(params, name, count := self._vocab_size)
+            if count > self.max_logprobs:
+                message = f"{name} asks for {count:,}; --max-logprobs is {self.max_logprobs:,}"
                 raise RequestError(message, name)
         checked = [
             (prompt, self._max_tokens(len(prompt.tokens), params, must_fit), self._tokens(prompt))
             for prompt in ([prompts] if isinstance(prompts, Prompt) else prompts)
         ]
+        self._check_listed(checked, params)
         self.checked_ids(params.logit_bias or (), "logit_bias")
         self.checked_ids(params.logprob_token_ids or (), "logprob_token_ids")
         self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")
@@ -141,7 +168,7 @@ class RequestBuilder:
         has_grammar = any(prompt.grammar for prompt, *_ in checked)
         if not params.ignore_eos or params.structured_outputs is not None or has_grammar:
             stop_tokens |= self._eos_tokens
-        make_guide = self._guide_maker(params) if self._guide_maker else lambda _: None
+        make_guide = self._guide_maker(params, self.client) if self._guide_maker else lambda _: None
         # A prompt's first choice scores it for all of them.
         unscored = dataclasses.replace(params, prompt_logprobs=None) if params.n > 1 else params
         requests = []
@@ -155,7 +182,7 @@ class RequestBuilder:
                     max_tokens=max_tokens,
                     stop_tokens=stop_tokens,
                     noise_key=_noise_key(seed, choice),
-                    cache_salt=prompt.cache_salt,
+                    cache_salt=salt_for(self.client, prompt.cache_salt),
                     images=prompt.images,
                     guide=make_guide(prompt),
                     adapter=self._adapter,
@@ -165,6 +192,25 @@ class RequestBuilder:
                 for choice in range(params.n)
             ]
         return requests
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        """Refuse what `build` would of one prompt."""
+        self._max_tokens(len(prompt.tokens), params, must_fit=False)
+        self._tokens(prompt)
+
+    def _check_priority(self, priority: int) -> None:
+        if priority and not self._takes_priorities:
+            raise RequestError("priority must be 0, since --scheduling-policy is fcfs", "priority")
+
+    def _check_listed(
+        self, checked: Sequence[tuple[Prompt, int, list[int]]], params: SamplingParams
+    ) -> None:
+        """Long lists of log probabilities could otherwise fill the memory."""
+        own, of_prompt = params.logprobs or 0, params.prompt_logprobs or 0
+        if max(own, of_prompt) > MAX_TOP_LOGPROBS:
+            each = (own * most * params.n + of_prompt * len(ids) for _, most, ids in checked)
+            name = "logprobs" if own > of_prompt else "prompt_logprobs"
+            require_at_most(name, sum(each), MAX_ECHOED_VALUES, "values in all, with max_tokens")
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         salt = prompt.cache_salt or ""

@@ -49,6 +49,12 @@ class TemplateTraits:
         return _MARK in self._rendered([self._said("user")], [_tool(_MARK)])
 
     @cached_property
+    def needs_descriptions(self) -> bool:
+        """Whether it fails on a tool that has no description."""
+        del (tool := _tool(_MARK))["function"]["description"]
+        return self.shows_tools and not self._rendered([self._said("user")], [tool])
+
+    @cached_property
     def shows_system(self) -> bool:
         return _MARK in self._rendered([self._said("system", _MARK), self._said("user")])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.locate import Hub, locate_tokenizer
+from ritorno.checkpoint.locate import texts_of
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.core.fields import read_json_object, refuse_unknown
@@ -36,10 +36,7 @@ _DEFAULTED = {
 
 class TextModel:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        texts = checkpoint
-        if config.tokenizer or config.tokenizer_revision:
-            hub = Hub.of(config, config.tokenizer_revision)
-            texts = locate_tokenizer(config.tokenizer or config.model, hub)
+        texts = texts_of(config, checkpoint)
         self.tokenizer = Tokenizer(texts)
         self.prompts = Prompts(config, checkpoint, self.tokenizer)
         self.chat = ChatModel(config, texts, self.prompts)
@@ -47,7 +44,7 @@ class TextModel:
         self.pooling = PoolingModel(pooling, self.prompts, self.chat.template) if pooling else None
         self._seed, self._always_reasons = config.seed, config.reasoning_parser is not None
         generation = checkpoint.generation_defaults
-        self._defaults, self._max_logprobs = _defaults(config, checkpoint), config.max_logprobs
+        self._defaults, self._config = _defaults(config, checkpoint), config
         try:
             self.params()
         except RequestError as problem:
@@ -70,7 +67,12 @@ class TextModel:
         )
         self.prompts.limit_images(engine.limits)
         guides = Guides(
-            self.tokenizer, engine.vocab_size, eos_tokens, self.chat.thinking, self._always_reasons
+            self.tokenizer,
+            engine.vocab_size,
+            eos_tokens,
+            self.chat.thinking,
+            self._always_reasons,
+            self._config.schema_switches,
         )
         return RequestBuilder(
             engine.limits,
@@ -78,7 +80,8 @@ class TextModel:
             eos_tokens,
             self._seed,
             guides.maker,
-            self._max_logprobs,
+            self._config.max_logprobs,
+            self._config.scheduling_policy == "priority",
         )
 
     def tokenizer_info(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 _PIECE_CHARACTERS = 1 << 14
 # The batch call frees the interpreter, but waking its threads takes longer than so short a text.
 _SHORT_CHARACTERS = 256
+_CHARACTERS_PER_TOKEN = 6  # More than most texts have, so that a first try is usually enough.
 _TOKENS_PER_CUT = 32  # Cutting a text adds fewer tokens than this, even inside a special token.
 # The library takes a few hundred bytes for each token, so only a few long texts go at a time.
 _LONG_TEXTS = threading.Semaphore(2)
@@ -62,6 +63,10 @@ def require_unicode(text: str, offset: int = 0) -> None:
         raise RequestError(f"the prompt has a lone surrogate at character {at}", "prompt") from None
 
 
+def _turn_for(characters: int) -> contextlib.AbstractContextManager[object]:
+    return _LONG_TEXTS if characters > _PIECE_CHARACTERS else contextlib.nullcontext()
+
+
 def _may_join(token: tokenizers.AddedToken, added: Sequence[str]) -> bool:
     """Whether the text before a token may be read together with it."""
     text = token.content
@@ -84,14 +89,14 @@ class Tokenizer:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
-        self._added = added
+        self._added, self.size = added, int(self._tokenizer.get_vocab_size())
         # Some decoders drop a space at the start of a text, so a token is decoded after these.
         self._lead_in = self.encode("a", add_special_tokens=False)
         self._lead_in_length = len(self.decode(self._lead_in))
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        with _LONG_TEXTS if len(text) > _PIECE_CHARACTERS else contextlib.nullcontext():
+        with _turn_for(len(text)):
             return list(self._encoding(text, 0, len(text), add_special_tokens).ids)
 
     def encode_pieces(self, texts: Sequence[str]) -> list[list[int]]:
@@ -113,20 +118,38 @@ class Tokenizer:
     ) -> tuple[list[int], list[int]]:
         """The ids and the token types of a text or a pair. To keep within `most`, the longer text
         gives way first, and the special tokens stay."""
-        with _LONG_TEXTS if sum(map(len, texts)) > _PIECE_CHARACTERS else contextlib.nullcontext():
-            parts = [self._encoding(text, 0, len(text), False) for text in texts]
-        if most is not None:
-            added = self._tokenizer.num_special_tokens_to_add(len(parts) > 1) * adds_special
-            if (room := most - added) < len(parts):
+        if most is None:
+            with _turn_for(sum(map(len, texts))):
+                parts = [self._encoding(text, 0, len(text), False) for text in texts]
+        else:
+            added = self._tokenizer.num_special_tokens_to_add(len(texts) > 1) * adds_special
+            if (room := most - added) < len(texts):
                 name = "truncate_prompt_tokens"
                 raise RequestError(f"{name} leaves no room beside {added} special tokens", name)
+            parts = self._ends(texts, room, keeps_start)
             for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
-                part.truncate(room // left, direction="right" if keeps_start else "left")
+                # A cut keeps the rest as overflowing pieces, which would all be paired with each
+                # other. A second cut replaces those with its own, here one token.
+                for length in (room // left + 1, room // left):
+                    part.truncate(length, direction="right" if keeps_start else "left")
                 room -= len(part)
         whole = self._tokenizer.post_process(
             parts[0], parts[1] if parts[1:] else None, adds_special
         )
         return whole.ids, whole.type_ids
+
+    def shortened(self, text: str, most: int, keeps_start: bool = True) -> str:
+        """Return the text of a text's first or last so many tokens."""
+        (encoding,) = self._ends([text], most, keeps_start)
+        if len(encoding) <= most:
+            return text
+        return self.decode(encoding.ids[:most] if keeps_start else encoding.ids[-most:])
+
+    def added_to(self, tokens: Sequence[int]) -> tuple[int, int]:
+        """Count the tokens at each end that are those which the tokenizer puts around a text."""
+        lead, trail = self._around
+        has_trail = trail and list(tokens[-len(trail) :]) == trail
+        return len(lead) * (list(tokens[: len(lead)]) == lead), len(trail) * bool(has_trail)
 
     def split_at_added(self, text: str) -> list[str | int]:
         """Give the ids of a text's added tokens, and the texts between them."""
@@ -144,6 +167,38 @@ class Tokenizer:
         ]
 
     @functools.cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        encoding = self._tokenizer.encode("a")
+        own = [at for at, text in enumerate(encoding.sequence_ids) if text is not None] or [0, -1]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
+
+    def _ends(
+        self, texts: Sequence[str], tokens: int, keeps_start: bool
+    ) -> list[tokenizers.Encoding]:
+        """Tokenize enough of one end of each text to hold so many of its tokens, and if a pair
+        cannot share those equally, to show which of the two is longer."""
+        characters, enough = (
+            _CHARACTERS_PER_TOKEN * (tokens + _TOKENS_PER_CUT),
+            tokens + _TOKENS_PER_CUT,
+        )
+        while True:
+            starts = [0 if keeps_start else max(len(text) - characters, 0) for text in texts]
+            with _turn_for(sum(min(len(text), characters) for text in texts)):
+                parts = [
+                    self._encoding(text, start, start + characters, False)
+                    for text, start in zip(texts, starts, strict=True)
+                ]
+            cut = [
+                len(one) for one, text in zip(parts, texts, strict=True) if len(text) > characters
+            ]
+            needed = enough
+            if tokens % 2 and parts[1:]:
+                needed = max(enough, min(map(len, parts)) + _TOKENS_PER_CUT)
+            if min(cut, default=needed) >= needed:
+                return parts
+            characters *= 2
+
+    @functools.cached_property
     def _added_ids(self) -> tuple[dict[str, int], re.Pattern[str]]:
         """Added runs of whitespace and plain words are left out: a grammar takes those as text."""
         ids = {
@@ -157,7 +212,7 @@ class Tokenizer:
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Return where each of a text's tokens starts in it. One that the tokenizer adds starts
         where the one before it ends."""
-        with _LONG_TEXTS if len(text) > _PIECE_CHARACTERS else contextlib.nullcontext():
+        with _turn_for(len(text)):
             (encoding,) = self._tokenizer.encode_batch(
                 [text], add_special_tokens=add_special_tokens
             )

@@ -9,7 +9,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ritorno.frontend.conversation import FREE_FORM_KEY
 from ritorno.frontend.dialects.description import JSON, Literals, Tags
+from ritorno.frontend.dialects.escaped_grammar import escaped_grammar
 from ritorno.frontend.dialects.lark import ANY_TEXT, Rules, either
 from ritorno.frontend.dialects.writing import written_key, written_literal
 from ritorno.frontend.grammars.schemas import JSON_TYPES, Schema, referent, styled_schema
@@ -31,6 +33,18 @@ class ArgumentGrammar:
             return self._rules.rule(f"%json {styled_schema({'type': 'object', **self._root})}")
         objects = [one for one in self._branches(self._root) if "object" in _types(one)]
         return either(self._top_object(one, syntax) for one in objects or [{}])
+
+    def free_form(self, grammar: str, syntax: Literals | Tags) -> str:
+        """The arguments of a tool whose one text is a sentence of a Lark grammar."""
+        if isinstance(syntax, Tags):
+            before = syntax.before_key + FREE_FORM_KEY + syntax.before_value
+            after = syntax.after_value + syntax.after_argument
+        else:
+            quote, key = syntax.raw_quote or '"', written_key(FREE_FORM_KEY, syntax, True)
+            before, after = syntax.opening + key + quote, quote + syntax.closing
+            grammar = grammar if syntax.raw_quote else escaped_grammar(grammar)
+        text = self._rules.rule(f"%lark {{\n{grammar}\n}}")
+        return f"{self._rules.literal(before)} {text} {self._rules.literal(after)}"
 
     def _top_object(self, schema: Schema, syntax: Literals | Tags) -> str:
         if isinstance(syntax, Literals):

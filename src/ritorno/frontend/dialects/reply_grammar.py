@@ -1,6 +1,7 @@
 """The grammar of a reply that must, or may, call tools, or whose answer has markup around it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from ritorno.core.errors import RequestError
@@ -10,7 +11,7 @@ from ritorno.frontend.dialects.description import CallDialect, Channels, Dialect
 from ritorno.frontend.dialects.lark import ANY_TEXT, Rules, Splitter, either
 from ritorno.frontend.dialects.literals import quoted
 from ritorno.frontend.dialects.reasoning import Start
-from ritorno.frontend.grammars.schemas import enforceable, report_unenforced
+from ritorno.frontend.grammars.schemas import enforceable, refuse_unenforced
 from ritorno.frontend.grammars.source import ANSWER
 
 Answer = Literal["none", "free", "constrained"]
@@ -28,12 +29,18 @@ def reply_grammar(
     may come first."""
     rules, calls, reasoning = Rules(split), dialect.calls, dialect.reasoning
     options = []
+    if answer == "none":  # A call that is required is always held to its schema.
+        tools = [replace(tool, is_strict=True) for tool in tools]
     if tools:
         options.append(_sections(rules, calls, tools, repeats))
     answer_rule = {"free": rules.rule(ANY_TEXT), "constrained": ANSWER}.get(answer)
     if isinstance(reasoning, Channels):
         if answer_rule and start is not Start.IN_ANSWER:
             answer_rule = f"{rules.literal(reasoning.answer_header + reasoning.body)} {answer_rule}"
+    elif answer == "free" and tools and not calls.opening:
+        # A call is known only by how the reply begins, so an answer must begin otherwise.
+        answer_rule = rules.rule(_text_unlike_a_call(calls, split))
+        options[0] = f"{rules.rule(rules.literal(calls.optional_opening))}? {options[0]}"
     elif answer == "free" and tools:
         # The text runs up to the first opening, which the calls then go on from.
         opened = _sections(rules, calls, tools, repeats, is_open=True)
@@ -49,6 +56,12 @@ def reply_grammar(
     if start is Start.BEFORE_REASONING:
         thought = f"({rules.literal(opening)} {thought})?"
     return rules.grammar(f"{thought} {ending}")
+
+
+def _text_unlike_a_call(dialect: CallDialect, split: Splitter) -> str:
+    marker = split(dialect.optional_opening)[:1]  # No pattern matches an added token.
+    firsts = "\\[{" + "".join(one[0] for one in marker if isinstance(one, str))
+    return f"/\\s*([^\\s{firsts}](?s:.*))?/"
 
 
 def _sections(
@@ -83,13 +96,17 @@ def _call(rules: Rules, dialect: CallDialect, tool: Tool) -> str:
     try:
         schema, unenforced = enforceable(tool.parameters, closes_objects=True)
         grammar = ArgumentGrammar(rules, schema)
-        arguments = grammar.arguments(dialect.arguments)
+        if tool.grammar is None:
+            arguments = grammar.arguments(dialect.arguments)
+        else:
+            arguments = grammar.free_form(tool.grammar, dialect.arguments)
     except RequestError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as problem:
         message = f"the parameters of {tool.name!r} are not a valid schema: {problem}"
         raise RequestError(message, "tools") from None
-    report_unenforced(unenforced | grammar.unenforced, tool.is_strict, f"the tool {tool.name!r}")
+    if tool.is_strict:
+        refuse_unenforced(unenforced | grammar.unenforced, f"the tool {tool.name!r}")
     head = rules.literal(f'{{"name": {quoted(tool.name)}, "{dialect.arguments_key}": ')
     slots = {
         Slot.NAME: tool.name,

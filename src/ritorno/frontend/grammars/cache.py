@@ -17,17 +17,18 @@ _MAX_COMPILING = 16
 
 
 class GrammarCache:
-    """For any thread. A grammar that is not recent lives for as long as a request has it."""
+    """A thread-safe cache. A grammar that is not recent lives while a request has it."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
         self._start_afresh()
 
-    def compiled(self, source: GrammarSource) -> Grammar:
+    def compiled(self, source: GrammarSource, client: int | None = None) -> Grammar:
+        """Clients share none, since a quick answer would show that another had sent it."""
         if self._owner != os.getpid():  # A forked child must not talk to its parent's processes.
             self._start_afresh()
         with self._lock:
-            grammar = self._grammars.setdefault(source, Grammar(self._launcher, source))
+            grammar = self._grammars.setdefault((client, source), Grammar(self._launcher, source))
         try:
             grammar.compile(self._compiling)
         finally:
@@ -38,7 +39,7 @@ class GrammarCache:
         self._launcher = Launcher(self._vocabulary)
         self._lock = threading.Lock()
         self._compiling = threading.Semaphore(_MAX_COMPILING)
-        self._grammars = weakref.WeakValueDictionary[GrammarSource, Grammar]()
+        self._grammars = weakref.WeakValueDictionary[tuple[int | None, GrammarSource], Grammar]()
         self._recent: OrderedDict[Grammar, None] = OrderedDict()  # Least recently used first.
         self._owner = os.getpid()
 

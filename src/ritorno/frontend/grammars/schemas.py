@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ritorno.core.errors import RequestError
-from ritorno.core.unused_fields import log_unused
+from ritorno.frontend.grammars.one_of import are_disjoint
 
 Schema = Mapping[str, Any]
 
@@ -94,6 +94,7 @@ def enforceable(root: Schema, closes_objects: bool = False) -> tuple[Schema, set
         schema = dict(given)
         _rewrite_key_names(schema, root)
         _reduce_text_keywords(schema, dropped)
+        _check_one_of(schema, root, dropped)
         for key in _UNENFORCED & schema.keys():
             if schema.pop(key) is not False or key != "uniqueItems":
                 dropped.add(key)
@@ -136,6 +137,24 @@ def _rewrite_key_names(schema: dict[str, Any], root: Schema) -> None:
     del schema["propertyNames"]
 
 
+def _check_one_of(schema: dict[str, Any], root: Schema, dropped: set[str]) -> None:
+    """A discriminator's key is always written, even where it has a default."""
+
+    def resolve(one: Any) -> Any:
+        return referent(root, one["$ref"]) if isinstance(one, Mapping) and "$ref" in one else one
+
+    if not isinstance(branches := schema.get("oneOf"), list):
+        return
+    discriminator, required = schema.get("discriminator"), schema.get("required", [])
+    tag = discriminator.get("propertyName") if isinstance(discriminator, Mapping) else None
+    if isinstance(tag, str) and isinstance(required, list):
+        schema["required"] = required + [tag] * (tag not in required)
+    else:
+        tag = None
+    if not are_disjoint(branches, resolve, tag):
+        dropped.add("oneOf whose branches may overlap (anyOf allows that)")
+
+
 def _reduce_text_keywords(schema: dict[str, Any], dropped: set[str]) -> None:
     if isinstance(name := schema.get("format"), str) and name not in _FORMATS:
         del schema["format"]
@@ -149,10 +168,9 @@ def _reduce_text_keywords(schema: dict[str, Any], dropped: set[str]) -> None:
         dropped.add("pattern with a lookaround or a backreference")
 
 
-def report_unenforced(keywords: Collection[str], is_strict: bool, owner: str) -> None:
-    if keywords and is_strict:
+def refuse_unenforced(keywords: Collection[str], owner: str) -> None:
+    if keywords:
         raise RequestError(
-            f"{owner} is strict, and its schema has what cannot be enforced: "
-            f"{', '.join(sorted(keywords))}; remove that, or turn strict off"
+            f"the schema of {owner} has what cannot be enforced: {', '.join(sorted(keywords))}; "
+            "remove that, and check the reply for it"
         )
-    log_unused((f"schema: {keyword}" for keyword in sorted(keywords)), "no grammar enforces it")

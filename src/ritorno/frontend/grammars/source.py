@@ -8,7 +8,7 @@ from ritorno.core.errors import RequestError
 from ritorno.core.fields import convert
 from ritorno.core.json_input import JsonAllowance
 from ritorno.core.request_limits import MAX_GRAMMAR_CHARACTERS
-from ritorno.frontend.grammars.schemas import enforceable, report_unenforced, styled_schema
+from ritorno.frontend.grammars.schemas import enforceable, refuse_unenforced, styled_schema
 
 PARAM = "structured_outputs"
 ANSWER = "@answer"
@@ -64,7 +64,7 @@ def _source_of(kind: str, value: Any, switches: set[str]) -> GrammarSource:
         schema, unenforced = enforceable(
             convert(schema, dict, kind, RequestError), "disable_additional_properties" in switches
         )
-        report_unenforced(unenforced, "strict" in switches, "the response format")
+        refuse_unenforced(unenforced, "the response format")
         return GrammarSource("json", styled_schema(schema, is_compact))
     if kind == "choice":
         if not value:

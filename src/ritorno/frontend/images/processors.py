@@ -70,7 +70,7 @@ class WholeImages(Processor):
 
     def layout(self, size: Size, placeholder: str, options: Mapping[str, Any]) -> Layout:
         side, area = self.patch * self.merge, math.prod(size)
-        most = options.get("max_pixels", min(self._most, self.max_item_tokens * side**2))
+        most = options.get("max_pixels", min(self._most, MAX_IMAGE_TOKENS * side**2))
         least = options.get("min_pixels", min(self._least, most))
         if least > most:
             raise RequestError(f"min_pixels is {least:,}, above the max_pixels of {most:,}")
@@ -86,8 +86,9 @@ class WholeImages(Processor):
             grid = [math.ceil(length * math.sqrt(least / area) / side) for length in size]
         if (tokens := math.prod(grid)) > self.max_item_tokens:
             raise RequestError(
-                f"it takes {tokens:,} tokens; the limit is {self.max_item_tokens:,}; "
-                "lower max_pixels"
+                f"it takes {tokens:,} tokens; the limit is {self.max_item_tokens:,}; send a "
+                "smaller one, or set max_pixels in mm_processor_kwargs to "
+                f"{self.max_item_tokens * side**2}"
             )
         return self._as_one_item(grid[0], grid[1], placeholder)
 
@@ -110,7 +111,7 @@ class FilledBudgets(Processor):
         self._budget = spec.budget_tokens
 
     def layout(self, size: Size, placeholder: str, options: Mapping[str, Any]) -> Layout:
-        budget = options.get("max_soft_tokens", min(self._budget, self.max_item_tokens))
+        budget = options.get("max_soft_tokens", self._budget)
         if budget > self.max_item_tokens:
             raise RequestError(
                 f"max_soft_tokens is {budget:,}; this server's memory and --max-num-batched-tokens "

@@ -39,14 +39,10 @@ class ImagePrompts:
         self._defaults = self._checked(config.mm_processor_kwargs or {}, ConfigError)
 
     def limit_items(self, limits: Limits) -> None:
-        """Where memory is short, images are resized to what fits. An image that only overruns the
-        context is refused instead, as a text is."""
+        """An image that the memory cannot hold is refused, and never shrunk, since the answer would
+        then depend on what was free. One that overruns the context is refused as a text is."""
         if limits.images and limits.images.item_tokens < limits.max_model_len:
-            processor = self._processor
-            processor.max_item_tokens = limits.images.item_tokens
-            if "max_pixels" in self._defaults:
-                fitting = processor.max_item_tokens * (processor.patch * processor.merge) ** 2
-                self._defaults["max_pixels"] = min(self._defaults["max_pixels"], fitting)
+            self._processor.max_item_tokens = limits.images.item_tokens
 
     def encode(
         self,
