@@ -240,7 +240,7 @@ USER = {"role": "user", "content": "a"}
         ({"input": [USER, {"type": "function_call", "name": "f"}]}, "input[1].arguments"),
         ({"input": [{"type": "computer_call"}]}, "'computer_call'"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
-        ({"input": "a", "tools": [{"type": "web_search"}]}, "'web_search'"),
+        ({"input": "a", "tool_choice": {"type": "web_search"}}, "'web_search'"),
         ({"input": "a", "background": True}, "background"),
         ({"input": "a", "text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"messages": [USER]}, "max_tokens"),

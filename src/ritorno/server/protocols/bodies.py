@@ -30,7 +30,6 @@ _MAX_ENTRIES = {
     "stop_token_ids": limits.MAX_STOP_TOKENS,
     "tools": limits.MAX_TOOLS,
 }
-_GUIDED = ("json", "regex", "choice", "grammar")
 
 Refused = dict[str, tuple[object, ...]]
 """Keys that would change the reply and are not built, each with the values that ask for nothing."""
@@ -42,7 +41,28 @@ _REFUSED: Refused = {
     "prompt_embeds": (),
     "structural_tag": (),
     "use_beam_search": (False,),
+    # The samplers of llama.cpp and transformers. Their other fields only tune these.
+    **dict.fromkeys(("dry_multiplier", "dynatemp_range", "mirostat", "mirostat_mode"), (0,)),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "n_probs"), (0,)),
+    **dict.fromkeys(("penalty_alpha", "smoothing_factor", "top_a", "xtc_probability"), (0,)),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "length_penalty"), (1,)),
+    **dict.fromkeys(("n_cmpl", "num_beams", "repeat_penalty", "tfs_z", "typical_p"), (1,)),
+    **dict.fromkeys(("max_new_tokens", "repetition_detection"), ()),
+    "do_sample": (True,),
+    "lora": ([],),
+    "min_keep": (0, 1),
+    "samplers": ([],),
+    "top_n_sigma": (-1, 0),
 }
+_NEAREST = {
+    "do_sample": "temperature 0",
+    "lora": "the adapter's name as the model",
+    "max_new_tokens": "max_tokens",
+    "n_cmpl": "n",
+    "n_probs": "logprobs",
+    "repeat_penalty": "repetition_penalty, which covers the whole text",
+}
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 @functools.cache
@@ -165,10 +185,6 @@ class GenerationBody(SamplingFields, TruncationFields):
     cache_salt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
     # llama.cpp's names. An empty grammar is none, and a negative n_predict is as many as fit.
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
@@ -176,13 +192,14 @@ class GenerationBody(SamplingFields, TruncationFields):
 
     @property
     def token_limit(self) -> int | None:
-        n_predict = None if self.fills_context else self.n_predict
-        given = self.max_completion_tokens, self.max_tokens, n_predict
+        max_tokens = None if self.max_tokens == -1 else self.max_tokens
+        n_predict = None if (self.n_predict or 0) < 0 else self.n_predict
+        given = self.max_completion_tokens, max_tokens, n_predict
         return next((limit for limit in given if limit is not None), None)
 
     @property
     def fills_context(self) -> bool:
-        return (self.n_predict or 0) < 0
+        return (self.n_predict or 0) < 0 or self.max_tokens == -1
 
     def sampling(self, max_model_len: int) -> dict[str, Any]:
         given = self.sampling_fields()
@@ -196,9 +213,7 @@ class GenerationBody(SamplingFields, TruncationFields):
         return given
 
     def _constraint(self) -> dict[str, Any] | None:
-        guided = {kind: getattr(self, f"guided_{kind}") for kind in _GUIDED}
-        asked = [{kind: value} for kind, value in guided.items() if value is not None]
-        asked += [self.structured_outputs] if self.structured_outputs else []
+        asked = [self.structured_outputs] if self.structured_outputs else []
         asked += [{"grammar": self.grammar}] if self.grammar else []
         asked += [{"json": self.json_schema}] if self.json_schema is not None else []
         asked += self.response_format.constraints() if self.response_format else []
@@ -249,7 +264,8 @@ class _TemplateFields(RequestBody):
         if self.documents:
             variables["documents"] = self.documents
             if not chat.template_reads("documents"):
-                log_unused(["documents"], "the chat template does not read it")
+                message = "the chat template does not read documents; put them in a message"
+                raise RequestError(message, "documents")
         return Conversation(
             messages,
             [*map(Tool.parse, self.tools or ())],
@@ -295,13 +311,18 @@ Body = TypeVar("Body", bound=_Body)
 
 def parse_body(given: dict[str, Any], kind: type[Body]) -> Body:
     for key, value in given.items():
-        refused = key in kind.refused or (
-            key.startswith("guided_") and key not in kind.model_fields
-        )
-        if refused and value is not None and value not in kind.refused.get(key, ()):
-            raise RequestError(f"{key[:100]} is not supported", key[:100])
+        if key.startswith("guided_") and value is not None:
+            raise RequestError(f"{key[:100]} is not supported; use structured_outputs", key[:100])
+        if key in kind.refused and value is not None and value not in kind.refused[key]:
+            hint = f"; use {_NEAREST[key]}" if key in _NEAREST else ""
+            raise RequestError(f"{key} is not supported{hint}", key)
         if key in _MAX_ENTRIES and isinstance(value, Sized) and not isinstance(value, str):
             limits.require_at_most(key, len(value), _MAX_ENTRIES[key])
+    is_penalized = any(given.get(key) not in (None, none) for key, none in _PENALTIES.items())
+    if is_penalized and given.get("repeat_last_n") not in (None, -1):
+        raise RequestError(
+            "repeat_last_n is not supported; penalties have no window", "repeat_last_n"
+        )
     if given.get("best_of") not in (None, 1, given.get("n")):
         raise RequestError("best_of is not supported, unless it equals n", "best_of")
     try:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ritorno.core.errors import RequestError
-from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.frontend.chat_messages import plain_content
 from ritorno.frontend.events import Arguments, CallBegun, Event, Reasoning, Text
 from ritorno.frontend.reply import Delta
@@ -19,8 +18,9 @@ class ChatAnswer(ChoicesAnswer):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, model: ServedModel) -> None:
-        if not 0 <= body.top_logprobs <= MAX_TOP_LOGPROBS:
-            raise RequestError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}", "top_logprobs")
+        if not -1 <= body.top_logprobs <= model.builder.max_logprobs:
+            most = model.builder.max_logprobs
+            raise RequestError(f"top_logprobs must be from 0 to {most:,}", "top_logprobs")
         for name in ("top_logprobs", "logprob_token_ids"):
             if getattr(body, name) and not body.logprobs:
                 raise RequestError(f"{name} needs logprobs to be true", name)
@@ -54,7 +54,9 @@ class ChatAnswer(ChoicesAnswer):
             message["content"] = message["content"] or None
         fields = self.ending(index, delta)
         if delta.finish_reason == "stop" and self._calls_sent[index]:
-            fields["finish_reason"] = self._reason_after_calls
+            # Clients run the calls of a reply that has stopped, and not of one that was cut.
+            is_cut = self.replies[index].has_cut_call
+            fields["finish_reason"] = "length" if is_cut else self._reason_after_calls
         fields["delta" if self.streams else "message"] = message
         fields["logprobs"] = None
         if self._wants_logprobs:

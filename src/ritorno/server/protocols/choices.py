@@ -51,7 +51,7 @@ class ChoicesAnswer(Answer):
         self.body = GenerationBody.model_construct(**{name: getattr(body, name) for name in _KEPT})
         self.replies, self.streams = replies, body.stream
         self.tokenizer = tokenizer = model.text.tokenizer
-        self._sent_tokens = 0
+        self._sent_tokens, self._shows_cached = 0, model.config.enable_prompt_tokens_details
         self.token_name: Callable[[int], str] = tokenizer.token_text
         if body.return_tokens_as_token_ids:
             self.token_name = "token_id:{}".format
@@ -137,6 +137,8 @@ class ChoicesAnswer(Answer):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": usage.prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens}
+            if self._shows_cached
+            else None,
             "completion_tokens_details": details,
         }

@@ -45,25 +45,15 @@ class CompletionAnswer(ChoicesAnswer):
 
         prompts = _prompts(body, params, text, builder.max_model_len)
         if body.echo or body.return_token_ids or params.prompt_logprobs is not None:
-            listed = 1 + (params.prompt_logprobs or 0)
+            listed = 1 + max(params.prompt_logprobs or 0, 0)  # The builder bounds whole lists.
             require_bounded_echo(sum(len(one.tokens) for one in prompts) * params.n * listed)
         requests = builder.build(prompts, params, must_fit=body.token_limit is not None)
         self._echoes: list[tuple[str, list[int]]] = []
         """For each choice, its prompt's text, and where each of that prompt's tokens starts."""
         for prompt in prompts if body.echo else ():
-            echo, offsets = prompt.text or text.tokenizer.decode(prompt.tokens), []
-            if body.logprobs is not None and prompt.text:
-                offsets = text.tokenizer.offsets(echo, body.add_special_tokens)
-            elif body.logprobs is not None:
-                lengths = [_characters(text.tokenizer, token) for token in prompt.tokens[:-1]]
-                # A decoder may drop the first token's space.
-                first = len(echo) - sum(lengths) - _characters(text.tokenizer, prompt.tokens[-1])
-                offsets = [
-                    max(at, 0) for at in itertools.accumulate(lengths, initial=min(first, 0))
-                ]
-            self._echoes += [(echo, offsets)] * params.n
+            self._echoes += [_echo_of(prompt, body, text.tokenizer)] * params.n
         super().__init__(body, model, new_replies(requests, text.tokenizer))
-        self._listed = body.logprobs
+        self._listed = requests[0].params.logprobs
         self._offsets = [len(echo) for echo, _ in self._echoes] or [0] * len(requests)
 
     def choice(self, index: int, delta: Delta, is_first: bool) -> Json:
@@ -105,6 +95,24 @@ class CompletionAnswer(ChoicesAnswer):
         return lists
 
 
+def _echo_of(prompt: Prompt, body: CompletionBody, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """Return a prompt's text, and where its tokens start. Those that were added have no text."""
+    if prompt.text:
+        wants_offsets = body.logprobs is not None
+        return prompt.text, tokenizer.offsets(
+            prompt.text, body.add_special_tokens
+        ) if wants_offsets else []
+    was_text = isinstance(body.prompt, str) or isinstance(body.prompt[0], str)
+    lead, trail = (
+        tokenizer.added_to(prompt.tokens) if was_text and body.add_special_tokens else (0, 0)
+    )
+    own = prompt.tokens[lead : len(prompt.tokens) - trail]
+    echo, lengths = tokenizer.decode(own), [_characters(tokenizer, token) for token in own]
+    first = min(len(echo) - sum(lengths), 0)  # A decoder may drop the first token's space.
+    starts = [max(at, 0) for at in itertools.accumulate(lengths, initial=first)][:-1]
+    return echo, [0] * lead + starts + [len(echo)] * trail
+
+
 def _characters(tokenizer: Tokenizer, token: int) -> int:
     """A character counts at its first byte."""
     return sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))
@@ -119,19 +127,20 @@ def _prompts(
     if len(given) * params.n > MAX_QUEUED_REQUESTS:
         raise RequestError(f"prompts times n must be at most {MAX_QUEUED_REQUESTS:,}", "n")
     prompts, all_tokens, truncation = [], 0, body.truncation_rule()
+    room, special = max_model_len - (params.max_tokens or 1), body.add_special_tokens
     for one in given:
-        if isinstance(one, str):
-            one = text.prompts.filling_in(one, body.suffix) if body.suffix else one
-            special, is_cut = body.add_special_tokens, truncation is not None
-            prompt = text.prompts.of_text(one, max_model_len, special, only_counts=is_cut)
-        elif body.suffix:
-            raise RequestError("a prompt with a suffix must be a text", "suffix")
+        if not isinstance(one, str):
+            if body.suffix:
+                raise RequestError("a prompt with a suffix must be a text", "suffix")
+            prompt = Prompt(one).truncated(truncation, room, text.tokenizer)
         else:
-            prompt = Prompt(one)
+            one = text.prompts.filling_in(one, body.suffix) if body.suffix else one
+            if truncation:
+                prompt = text.prompts.of_cut_text(one, max_model_len, truncation, room, special)
+            else:
+                prompt = text.prompts.of_text(one, max_model_len, special)
         all_tokens += len(prompt.tokens)
-        cut = prompt.truncated(truncation, max_model_len - (params.max_tokens or 1))
-        text_left = prompt.text if cut is prompt else None
-        prompts.append(Prompt(cut.tokens, text_left, cache_salt=body.cache_salt))
+        prompts.append(Prompt(prompt.tokens, prompt.text, cache_salt=body.cache_salt))
         if len(prompts[-1].tokens) > max_model_len:
             break  # The builder refuses it, so the rest need not be tokenized.
         if all_tokens > MAX_REQUEST_TOKENS:

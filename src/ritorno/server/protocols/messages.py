@@ -3,7 +3,7 @@
 import uuid
 
 from ritorno.frontend.chat_messages import arguments_object
-from ritorno.frontend.events import CallBegun, Event, Reasoning, Text
+from ritorno.frontend.events import CallBegun, Event, Reasoning, Text, are_whole
 from ritorno.frontend.reply import Delta, Usage
 from ritorno.server.answer import Answer, Json, event_frame
 from ritorno.server.protocols.messages_input import CountTokensBody, MessagesBody
@@ -28,6 +28,7 @@ class MessagesAnswer(Answer):
         chat = model.text.chat
         self.replies = model.reply_to(body.conversation(chat), body.sampling(chat))
         self.streams, self._max_tokens = body.stream, body.max_tokens
+        self._shows_cached = model.config.enable_prompt_tokens_details
         self._shows_thinking = body.thinking.get("display") != "omitted"
         self._message = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -86,6 +87,8 @@ class MessagesAnswer(Answer):
             return
         text, self._pieces, self._block = "".join(self._pieces), [], None
         if block["type"] == "tool_use":
+            if not self.streams and not are_whole(text):
+                return  # As an object, its input would look whole.
             block["input"] = arguments_object(text)
         else:
             block[block["type"]] = text
@@ -100,6 +103,8 @@ class MessagesAnswer(Answer):
         reply = self.replies[0]
         stop = reply.stop_reason if isinstance(reply.stop_reason, str) else None
         reason = "tool_use" if reply.has_calls else "stop_sequence" if stop else "end_turn"
+        if reply.has_cut_call:
+            reason = "stop_sequence" if stop else "max_tokens"
         if reply.finish_reason == "length":
             is_full = len(reply.tokens) < self._max_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
@@ -107,9 +112,10 @@ class MessagesAnswer(Answer):
 
     def _usage(self) -> Json:
         usage = Usage.of(self.replies)
+        cached_tokens = usage.cached_tokens * self._shows_cached
         return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-            "cache_read_input_tokens": usage.cached_tokens,
+            "input_tokens": usage.prompt_tokens - cached_tokens,
+            "cache_read_input_tokens": cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
         }

@@ -132,8 +132,16 @@ def _translated(message: Item) -> list[Json]:
 def _part(block: Item) -> object:
     if block.kind == "text":
         return block.get("text", str)
+    if block.kind == "tool_reference":  # Every tool is in the prompt already.
+        return f"The tool {block.get('tool_name', str)} can now be called."
+    if block.kind == "search_result":
+        texts = (one.get("text", str) for one in block.children("content"))
+        return "\n".join([f"{block.get('title', str)} ({block.get('source', str)})", *texts])
     if block.kind not in ("image", "document"):
-        block.refuse("text, image, document, tool_use, tool_result and thinking are")
+        block.refuse(
+            "text, image, document, search_result, thinking, tool_reference, tool_use and "
+            "tool_result are"
+        )
     source = block.child("source")
     if block.kind == "document":
         if source.kind != "text":

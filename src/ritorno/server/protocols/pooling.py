@@ -1,6 +1,7 @@
 """/v1/embeddings, and the routes that score and rerank."""
 
 import base64
+import functools
 import time
 import uuid
 from collections.abc import Sequence
@@ -23,8 +24,6 @@ class _PoolingBody(TruncationFields):
         "messages": (),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
-        "max_tokens_per_doc": (0,),
-        "max_tokens_per_query": (0,),
     }
 
     priority: int = 0
@@ -35,26 +34,29 @@ class EmbeddingBody(_PoolingBody):
     input: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    prompt_name: str | None = Field(
-        None, validation_alias=AliasChoices("prompt_name", "input_type")
-    )
+    prompt_name: str | None = None
+    input_type: str | None = None
     add_special_tokens: bool = True
 
 
-class ScoreBody(_PoolingBody):
+class _PairsBody(_PoolingBody):
+    instruction: str | None = None
+    max_tokens_per_query: int = Field(0, ge=0)
+    max_tokens_per_doc: int = Field(0, ge=0)
+
+
+class ScoreBody(_PairsBody):
     queries: str | Items[str] = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
     documents: str | Items[str] = Field(
         validation_alias=AliasChoices("documents", "items", "text_2", "data_2")
     )
-    instruction: str | None = None
 
 
-class RerankBody(_PoolingBody):
+class RerankBody(_PairsBody):
     query: str
     documents: str | Items[Any]
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
-    instruction: str | None = None
 
 
 def _pooling_of(model: ServedModel) -> PoolingModel:
@@ -84,12 +86,13 @@ class EmbeddingAnswer(_PoolingAnswer):
         is_one = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
         texts = cast(list[Text], [body.input] if is_one else body.input)
         require_at_most("input", len(texts), MAX_POOLED_TEXTS, "texts")
-        model.builder.check_dimensions(body.dimensions)
-        prompts = _pooling_of(model).embedding_prompts(
+        pooling = _pooling_of(model)
+        pooling.check_dimensions(body.dimensions, model.builder.vector_size or 0)
+        prompts = pooling.embedding_prompts(
             texts,
             model.builder.max_model_len,
             body.truncation_rule("right"),
-            body.prompt_name,
+            body.prompt_name or pooling.prompt_for(body.input_type),
             body.add_special_tokens,
         )
         super().__init__(body, model, prompts)
@@ -115,16 +118,18 @@ class ScoreAnswer(_PoolingAnswer):
         if sum(len(query) for query, _ in self._pairs) > MAX_BODY_TEXT_BYTES:
             message = f"the queries of all the pairs have over {MAX_BODY_TEXT_BYTES:,} characters"
             raise RequestError(message, "query")
-        prompts = _pooling_of(model).scoring_prompts(
-            self._pairs,
-            model.builder.max_model_len,
-            body.truncation_rule("right"),
-            body.instruction,
-        )
+        pooling, most = _pooling_of(model), model.builder.max_model_len
+        cut = functools.cache(pooling.shortened)
+        self._scored = [
+            (cut(query, body.max_tokens_per_query, most), cut(text, body.max_tokens_per_doc, most))
+            for query, text in self._pairs
+        ]
+        truncation = body.truncation_rule("right")
+        prompts = pooling.scoring_prompts(self._scored, most, truncation, body.instruction)
         super().__init__(body, model, prompts)
 
     def scores(self) -> list[tuple[int, float]]:
-        return [*enumerate(self._pooling.scores(self._pairs, self.replies, self._activates))]
+        return [*enumerate(self._pooling.scores(self._scored, self.replies, self._activates))]
 
     def whole(self) -> Json:
         data = [{"object": "score", "index": at, "score": score} for at, score in self.scores()]

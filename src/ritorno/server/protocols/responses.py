@@ -5,13 +5,15 @@ import time
 import msgspec
 
 from ritorno.core.errors import RitornoError
-from ritorno.frontend.events import CallBegun, Event, Reasoning, Text
+from ritorno.frontend.chat_messages import arguments_object
+from ritorno.frontend.conversation import FREE_FORM_KEY
+from ritorno.frontend.events import CallBegun, Event, Reasoning, Text, are_whole
 from ritorno.frontend.reply import Delta, Usage
 from ritorno.server.answer import Answer, Json, encoded, event_frame
 from ritorno.server.errors import Problem
 from ritorno.server.protocols.choices import listed_logprobs
-from ritorno.server.protocols.items import Item
 from ritorno.server.protocols.responses_input import ResponsesBody
+from ritorno.server.protocols.responses_tools import Toolbox
 from ritorno.server.response_store import StoredResponse, item_id
 from ritorno.server.served_model import ServedModel
 
@@ -24,7 +26,15 @@ _KINDS = {
     "reasoning": ("rs", "reasoning_text"),
     "message": ("msg", "output_text"),
     "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
 }
+_CALLS = "function_call", "custom_tool_call"
+
+
+def count_input_tokens(body: ResponsesBody, model: ServedModel) -> Json:
+    items = body.history(model.responses), body.own_items(model.responses)
+    prompt = model.counted(body.conversation(*items, Toolbox(body.tools or []), model.text.chat))
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 
 class ResponsesAnswer(Answer):
@@ -32,16 +42,11 @@ class ResponsesAnswer(Answer):
 
     def __init__(self, body: ResponsesBody, model: ServedModel) -> None:
         self._store, self._tokenizer = model.responses, model.text.tokenizer
-        self._history: tuple[bytes, ...] = ()
-        if previous := body.previous_response_id:
-            self._history = self._store.get(previous, "previous_response_id").history
-        earlier = [
-            Item(one, "input") for turn in self._history for one in msgspec.json.decode(turn)
-        ]
-        own = body.own_items(self._store)
-        self.replies = model.reply_to(
-            body.conversation(earlier + own, model.text.chat), body.sampling()
-        )
+        self._history, own = body.history(self._store), body.own_items(self._store)
+        self._toolbox = Toolbox(body.tools or [])
+        conversation = body.conversation(self._history, own, self._toolbox, model.text.chat)
+        self.replies = model.reply_to(conversation, body.sampling())
+        self._shows_cached = model.config.enable_prompt_tokens_details
         self.streams = body.stream
         self._stores = body.store and self._store.max_bytes > 0
         self._input = [encoded(item.fields) for item in own] if self._stores else []
@@ -61,7 +66,7 @@ class ResponsesAnswer(Answer):
             "top_p": params.top_p,
             "reasoning": encoded({"effort": None, "summary": None} | body.reasoning),
             "text": encoded({"format": {"type": "text"}} | body.text),
-            "tools": encoded(body.tools or []),
+            "tools": encoded(self._toolbox.offered),
         }
         self._output: list[Json] = []
         self._item: Json | None = None  # The one that is being written.
@@ -102,7 +107,10 @@ class ResponsesAnswer(Answer):
 
     def _add(self, event: Event) -> None:
         if isinstance(event, CallBegun):
-            return self._open_item("function_call", call_id=event.id, name=event.name, arguments="")
+            name, namespace, is_custom = self._toolbox.callee(event.name)
+            call = {"call_id": event.id, "name": name, "input" if is_custom else "arguments": ""}
+            call |= {"namespace": namespace} if namespace else {}
+            return self._open_item(_CALLS[is_custom], **call)
         current, extra = self._item and self._item["type"], Json()
         if isinstance(event, Reasoning) and current != "reasoning":
             self._open_item("reasoning", summary=[], content=[])
@@ -112,23 +120,36 @@ class ResponsesAnswer(Answer):
             extra["logprobs"] = self._logprobs[self._sent_logprobs :]
             self._sent_logprobs = len(self._logprobs)
         self._pieces.append(event.text)
-        return self._emit_of_item("{}.delta", delta=event.text, **extra)
+        if current != "custom_tool_call" or isinstance(event, Text | Reasoning):
+            self._emit_of_item("{}.delta", delta=event.text, **extra)
+        return None
 
     def _open_item(self, kind: str, **fields: object) -> None:
         self._close_item("completed")
         new_id = item_id(_KINDS[kind][0], self._response["id"], len(self._output))
         self._item = {"id": new_id, "type": kind, "status": "in_progress", **fields}
         self._emit("output_item.added", output_index=len(self._output), item=self._item)
-        if kind != "function_call":
+        if kind not in _CALLS:
             self._emit_of_item("content_part.added", part=self._part("", []))
 
     def _close_item(self, status: str) -> None:
         if not (item := self._item):
             return
         text, self._pieces = "".join(self._pieces), []
+        if item["type"] in _CALLS and not are_whole(text):
+            # Agents run a call when they are told that it is done, whatever its status.
+            item |= {"arguments": text} if "arguments" in item else {}
+            self._output.append(item | {"status": "incomplete"})
+            self._item = None
+            return
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_of_item("{}.done", arguments=text, name=item["name"])
+        elif item["type"] == "custom_tool_call":
+            own = arguments_object(text).get(FREE_FORM_KEY)
+            item["input"] = own if isinstance(own, str) else text
+            self._emit_of_item("{}.delta", delta=item["input"])
+            self._emit_of_item("{}.done", input=item["input"])
         else:
             extra = Json()
             if item["type"] == "message":
@@ -146,19 +167,20 @@ class ResponsesAnswer(Answer):
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
     def _finish(self) -> Json:
-        is_cut = self.replies[0].finish_reason == "length"
+        is_too_long = self.replies[0].finish_reason == "length"
+        is_cut = is_too_long or self.replies[0].has_cut_call
         if not self._item or (self._item["type"] == "reasoning" and not is_cut):
             self._open_item("message", role="assistant", content=[])
         self._close_item(status := "incomplete" if is_cut else "completed")
         usage = Usage.of(self.replies)
         response: Json = self._response | {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_too_long else None,
             "output": self._output,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
+                    "cached_tokens": usage.cached_tokens * self._shows_cached,
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": usage.completion_tokens,
@@ -168,14 +190,15 @@ class ResponsesAnswer(Answer):
         }
         if self._stores:
             history = (*self._history, msgspec.json.encode([*self._input, *self._output]))
-            self._store.put(response["id"], StoredResponse(msgspec.json.encode(response), history))
+            stored = StoredResponse(msgspec.json.encode(response), history, len(self._output))
+            self._store.put(response["id"], stored)
         return response
 
     def _emit_of_item(self, name: str, /, **fields: object) -> None:
         assert self._item
         kind = self._item["type"]
         place = {"item_id": self._item["id"], "output_index": len(self._output)}
-        place |= {} if kind == "function_call" else {"content_index": 0}
+        place |= {} if kind in _CALLS else {"content_index": 0}
         self._emit(name.format(_KINDS[kind][1]), **place, **fields)
 
     def _emit(self, event: str, /, **fields: object) -> None:

@@ -9,15 +9,15 @@ from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES, MAX_MESSAGES, require_at_most
 from ritorno.core.unused_fields import log_unused
 from ritorno.frontend.chat_model import ChatModel
-from ritorno.frontend.conversation import Conversation, Tool, ToolChoice, Truncation
+from ritorno.frontend.conversation import FREE_FORM_KEY, Conversation, ToolChoice, Truncation
 from ritorno.server.answer import Json
 from ritorno.server.protocols.bodies import AgentBody, Items, thinking_variables
 from ritorno.server.protocols.items import Item, items_of
-from ritorno.server.response_store import ResponseStore, not_stored, place_of_item
+from ritorno.server.protocols.responses_tools import Toolbox
+from ritorno.server.response_store import ResponseStore, StoredResponse, not_stored, place_of_item
 
 LOGPROBS = "message.output_text.logprobs"
 _ROLES = ("user", "assistant", "system", "developer")
-_ONLY_FUNCTIONS = "the server runs no hosted tools, so only functions work"
 
 
 class ResponsesBody(AgentBody):
@@ -60,17 +60,24 @@ class ResponsesBody(AgentBody):
                 items[at] = Item(found[0], item.path)
         return items
 
-    def conversation(self, items: list[Item], chat: ChatModel) -> Conversation:
+    def history(self, store: ResponseStore) -> tuple[bytes, ...]:
+        previous = self.previous_response_id
+        return store.get(previous, "previous_response_id").history if previous else ()
+
+    def conversation(
+        self, history: tuple[bytes, ...], own: list[Item], toolbox: Toolbox, chat: ChatModel
+    ) -> Conversation:
+        items = [Item(one, "input") for turn in history for one in msgspec.json.decode(turn)] + own
         require_at_most("input", len(items), MAX_MESSAGES, "items")
         messages = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
         log_unused((f"include: {one}" for one in self.include if one != LOGPROBS), "it is not kept")
         log_unused(f"text.{key}" for key in self.text if key != "format")
         log_unused(f"reasoning.{key}" for key in self.reasoning if key != "effort")
         effort = Item(self.reasoning, "reasoning").get("effort", str, "") or None
-        tools, choice, named = self._tools()
+        tools, choice, named = toolbox.chosen(self.tool_choice)
         last = items[-1].fields if items else {}
         return Conversation(
-            messages + _messages(items),
+            messages + _messages(items, toolbox),
             tools,
             choice,
             named,
@@ -104,28 +111,36 @@ class ResponsesBody(AgentBody):
             form.refuse("text, json_object and json_schema are")
         return {"json_object": True}
 
-    def _tools(self) -> tuple[list[Tool], ToolChoice, str | None]:
-        tools = []
-        for tool in items_of(self.tools or [], "tools"):
-            if tool.kind != "function":
-                tool.refuse(_ONLY_FUNCTIONS)
-            tool.get("name", str)
-            keys = "name", "description", "parameters", "strict"
-            tools.append(Tool.of_function({key: tool.fields.get(key) for key in keys}))
-        if isinstance(self.tool_choice, str):
-            return tools, self.tool_choice, None
-        choice = Item(self.tool_choice, "tool_choice")
-        if choice.kind == "function":
-            return tools, "required", choice.get("name", str)
-        if choice.kind != "allowed_tools":
-            choice.refuse(_ONLY_FUNCTIONS)
-        names = {one.get("name", str) for one in choice.children("tools")}
-        is_required = choice.get("mode", str, "auto") == "required"
-        allowed = [tool for tool in tools if tool.name in names]
-        return allowed, "required" if is_required else "auto", None
+
+def input_items_of(stored: StoredResponse, response_id: str) -> list[Json]:
+    """Return the items that a response answered, each in the full form that clients read."""
+    items = [one for turn in stored.history for one in msgspec.json.decode(turn)]
+    listed = []
+    for number, given in enumerate(items[: len(items) - stored.outputs]):
+        item: Json = {"id": f"in{number}_{response_id}", "type": "message", "status": "completed"}
+        item |= {key: value for key, value in given.items() if value is not None}
+        if item["type"] == "message":
+            is_output = item["role"] == "assistant"
+            text = (
+                {"type": "output_text", "annotations": []} if is_output else {"type": "input_text"}
+            )
+            item["content"] = [
+                {**part.fields, **text} if part.kind == "text" else _with_defaults(part)
+                for part in Item(item, "input").children("content")
+            ]
+        listed.append(item)
+    return listed
 
 
-def _messages(items: list[Item]) -> list[Json]:
+def _with_defaults(part: Item) -> Json:
+    defaults: dict[str, Json] = {
+        "input_image": {"detail": "auto"},
+        "output_text": {"annotations": []},
+    }
+    return {**defaults.get(part.kind, {}), **part.fields}
+
+
+def _messages(items: list[Item], toolbox: Toolbox) -> list[Json]:
     """The reasoning, the text and the calls of one reply are items apart, and one message here."""
     messages: list[Json] = []
 
@@ -150,15 +165,19 @@ def _messages(items: list[Item]) -> list[Json]:
             parts = item.children("content") or item.children("summary")
             if text := "\n".join(part.get("text", str) for part in parts):
                 assistant("reasoning", "content", "tool_calls")["reasoning"] = text
-        elif item.kind == "function_call":
-            function = {"name": item.get("name", str), "arguments": item.get("arguments", str)}
+        elif item.kind in ("function_call", "custom_tool_call"):
+            function: Json = {"name": toolbox.name_of(item)}
+            if item.kind == "function_call":
+                function["arguments"] = item.get("arguments", str)
+            else:
+                function["arguments"] = {FREE_FORM_KEY: item.get("input", str)}
             call = {"id": item.get("call_id", str), "function": function}
             assistant().setdefault("tool_calls", []).append(call)
-        elif item.kind == "function_call_output":
+        elif item.kind in ("function_call_output", "custom_tool_call_output"):
             result = {"tool_call_id": item.get("call_id", str), "content": _parts(item, "output")}
             messages.append({"role": "tool", **result})
         else:
-            item.refuse("message, reasoning, function_call and function_call_output are")
+            item.refuse("message, reasoning, function_call, custom_tool_call and their outputs are")
     return messages
 
 
