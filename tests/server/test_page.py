@@ -77,19 +77,27 @@ def say(page, text, waits=True):
 
 
 def test_a_chat_with_an_image_shows_as_text_and_in_the_pictures(page, tiny_family, tmp_path):
-    Image.new("RGB", (60, 60), "red").save(tmp_path / "red.png")
+    Image.new("RGB", (60, 120), "red").save(tmp_path / "red.png")
     loaded = []
     page.on("request", lambda request: loaded.append(request.url))
 
     def make_the_model_write_markup(route):
-        route.continue_(post_data=route.request.post_data_json | {"guided_choice": [MARKUP]})
+        route.continue_(
+            post_data=route.request.post_data_json | {"structured_outputs": {"choice": [MARKUP]}}
+        )
 
     page.route("**/v1/chat/completions", make_the_model_write_markup)
     flags = "--api-key", "secret", "--compilation-config.cudagraph_mode", "FULL_DECODE_ONLY"
     flags += "--root-path", "llm"
     with serving(tmp_path / "log", tiny_family("qwen2_5_vl"), *flags) as (url, _):
         page.goto(f"{url}/llm")
+        page.get_by_label("API key").fill("wrong")
+        say(page, "a")
+        for banner in map(page.get_by_role, ("status", "alert")):
+            expect(banner).to_contain_text("This key is wrong.")
         page.get_by_label("API key").fill("secret")
+        expect(page.get_by_role("alert")).to_be_hidden()
+        expect(page.get_by_role("status")).to_be_empty()
         page.locator("#images").set_input_files(tmp_path / "red.png")
         page.get_by_label("Message").fill(MARKUP)
         page.keyboard.press("Enter")
@@ -98,6 +106,9 @@ def test_a_chat_with_an_image_shows_as_text_and_in_the_pictures(page, tiny_famil
         expect(page.locator("#messages img")).to_have_count(1)
         expect(page.locator("#replays")).to_contain_text("decode 1")
         expect(page.locator("#replays")).to_contain_text("encoder")
+        expect(page.locator(".assistant .content")).to_be_in_viewport()
+        replays = sum(map(int, page.locator("#replays td:nth-child(2)").all_text_contents()))
+        expect(page.locator("#summary")).to_contain_text(f"{replays} of ")
         expect(page.locator("#eager")).to_contain_text("mode The graph mode has no graphs for")
     assert page.title() == "Ritorno"
     assert all(address.startswith((f"{url}/llm", "data:")) for address in loaded)
@@ -167,6 +178,56 @@ def test_an_image_that_the_model_cannot_see_can_be_removed(page, sent, tmp_path)
     button(page, "Remove a.png").click()
     button(page, "Try again").click()
     expect(page.locator(".content")).to_have_text("Fine.")
+
+
+def test_a_message_that_is_stopped_beside_a_draft_stays_in_sight(page, sent):
+    page.route("**/v1/chat/completions", lambda route: None)
+    page.get_by_label("Message").fill("first")
+    page.get_by_label("System prompt").press("Enter")
+    expect(page.get_by_label("Message")).to_have_value("first")
+    button(page, "Send").click()
+    expect(page.get_by_text("Waiting for the first token")).to_be_visible()
+    page.get_by_label("Message").fill("second")
+    button(page, "Stop").press("Enter")
+    expect(page.locator(".message")).to_have_text(re.compile("^firstNot answered"))
+    expect(page.get_by_label("Message")).to_be_focused()
+    expect(page.get_by_label("Message")).to_have_value("second")
+
+
+def test_a_text_model_says_that_the_chat_holds_an_image(page, sent, tmp_path):
+    Image.new("RGB", (9, 9)).save(tmp_path / "a.png")
+    ending = 'data: {"choices": [{"delta": {"content": "Red."}, "finish_reason": "stop"}]}\n\n'
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=ending))
+    page.locator("option").first.evaluate("option => option.dataset.images = true")
+    page.locator("#images").set_input_files(tmp_path / "a.png")
+    say(page, "a")
+    page.get_by_label("Model").select_option(index=1)
+    say(page, "b")
+    expect(page.locator("#failure-text")).to_contain_text("This chat holds an image")
+
+
+@pytest.mark.parametrize(("scheme", "ground"), [("light", (255,) * 3), ("dark", (18,) * 3)])
+def test_coloured_text_has_enough_contrast(page, sent, scheme, ground):
+    def luminance(colour):
+        levels = [value / 255 for value in colour]
+        red, green, blue = (v / 12.92 if v < 0.04 else ((v + 0.055) / 1.055) ** 2.4 for v in levels)
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05
+
+    def colour(part, key):
+        text = page.locator(part).evaluate(f"part => getComputedStyle(part).{key}")
+        return [*map(int, re.findall(r"\d+", text))]
+
+    page.emulate_media(color_scheme=scheme)
+    say(page, script("</think>Yes."))
+    bubble = [colour(".user", key) for key in ("color", "backgroundColor")]
+    for pair in bubble, (colour("#failure", "color"), ground):
+        assert max(map(luminance, pair)) / min(map(luminance, pair)) >= 4.5
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 720), (720, 390)])
+def test_on_a_phone_send_is_in_sight(page, sent, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    expect(button(page, "Send")).to_be_in_viewport(ratio=1)
 
 
 def test_on_a_phone_all_fits_and_can_be_touched(page, sent):

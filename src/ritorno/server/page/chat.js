@@ -1,6 +1,6 @@
 // The conversation, and the form that adds to it.
 
-import { showFailure, showQuestion, showReply } from "./messages.js";
+import { decodedImages, mark, showFailure, showQuestion, showReply } from "./messages.js";
 import { Failure, byId, element, failureOf, request } from "./server.js";
 
 const BROKEN = "The connection to the server broke during the reply.";
@@ -66,8 +66,16 @@ async function stream(messages, reply, signal) {
 function setRunning(controller) {
   running = controller;
   // Stop is a button of its own, so that a double click on Send cannot land on it.
+  if (document.activeElement === byId(controller ? "send" : "stop")) byId("prompt").focus();
   byId("send").disabled = Boolean(controller);
   byId("stop").disabled = !controller;
+}
+
+function requireOnlyText(files) {
+  if (files.length) throw new Failure("This model cannot see images. Remove them, and send the message again.");
+  if (conversation.some((message) => message.role === "user" && message.content.length > 1)) {
+    throw new Failure("This chat holds an image, which this model cannot see. Pick another model, or clear the chat.");
+  }
 }
 
 async function ask(text, files) {
@@ -76,38 +84,43 @@ async function ask(text, files) {
   const { signal } = running;
   let question, reply, messages;
   try {
-    if (files.length && byId("model").selectedOptions[0]?.dataset.images === "false") {
-      throw new Failure("This model cannot see images. Remove them, and send the message again.");
-    }
+    if (byId("model").selectedOptions[0]?.dataset.images === "false") requireOnlyText(files);
     const urls = await Promise.all(files.map(dataUrl));
+    const pictures = await decodedImages(urls);
     signal.throwIfAborted();
     const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
     messages = [...conversation, { role: "user", content: [...images, { type: "text", text }] }];
-    [question, reply] = [showQuestion(text, urls), showReply()];
-    const mark = await stream(messages, reply, signal);
-    if (mark) reply.mark(mark);
+    [question, reply] = [showQuestion(text, pictures), showReply()];
+    reply.end(await stream(messages, reply, signal));
   } catch (problem) {
     if (signal.reason === "cleared") return;
     if (!signal.aborted || !reply?.text()) {
-      question?.remove();
       reply?.node.remove();
-      return giveBack(text, files, signal.aborted ? null : problem);
+      return giveBack(text, files, question, signal.aborted ? null : problem);
     }
-    reply.mark("Stopped.");
+    reply.end("Stopped.");
   } finally {
     setRunning(null);
   }
   conversation = [...messages, { role: "assistant", content: reply.text() }];
 }
 
-// A message that got no answer leaves the history. It returns to the form, unless another is there.
-function giveBack(text, files, problem) {
-  const isFormFree = !byId("prompt").value && !attached.length;
-  if (isFormFree) {
+// A message that got no answer leaves the history. It returns to the form, or if another is there,
+// it stays in the pane with a mark.
+function giveBack(text, files, question, problem) {
+  if (!byId("prompt").value && !attached.length) {
+    question?.remove();
     byId("prompt").value = text;
     attach(files);
+    retry = () => byId("composer").requestSubmit();
+  } else {
+    const kept = question ?? showQuestion(text, []);
+    mark(kept, "Not answered. The model does not see this message.");
+    retry = () => {
+      kept.remove();
+      ask(text, files);
+    };
   }
-  retry = () => (isFormFree ? byId("composer").requestSubmit() : ask(text, files));
   if (problem) showFailure(problem instanceof Failure ? problem : new Failure(BROKEN));
 }
 
@@ -125,6 +138,14 @@ byId("prompt").onkeydown = (event) => {
   event.preventDefault();
   byId("composer").requestSubmit();
 };
+
+for (const id of ["system", "temperature"]) {
+  byId(id).onkeydown = (event) => {
+    if (event.key === "Enter") event.preventDefault();
+  };
+}
+
+byId("model").onchange = () => showFailure(null);
 
 byId("images").onchange = (event) => {
   attach([...attached, ...event.target.files]);

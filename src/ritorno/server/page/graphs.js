@@ -1,5 +1,6 @@
 // The server's models, speed and graphs, which are asked for every second.
 
+import { dropShutoutBefore } from "./messages.js";
 import { Failure, UNREACHABLE, byId, element, request } from "./server.js";
 
 const POINTS = 61;
@@ -54,7 +55,9 @@ function drawModels(cards) {
 
 async function drawMetrics() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
+  const asked = performance.now();
   drawModels((await (await poll("v1/models", signal)).json()).data);
+  dropShutoutBefore(asked);
   const lines = (await (await poll("metrics", signal)).text()).split("\n");
   const values = (name) => lines.filter((line) => line.startsWith(name)).map((line) => Number(line.split(" ").pop()));
   const now = { tokens: values("vllm:generation_tokens_total").reduce((a, b) => a + b, 0), ms: performance.now() };
@@ -81,7 +84,8 @@ function drawSilence(problem) {
 async function drawReport() {
   const path = `graphs?model=${encodeURIComponent(byId("model").value)}`;
   const report = await (await poll(path, AbortSignal.timeout(20 * PATIENCE_MS))).json();
-  const { replayed, total } = report.steps;
+  const allSteps = [report.steps, report.draft_steps, report.encoder_steps].filter(Boolean);
+  const [replayed, total] = ["replayed", "total"].map((key) => allSteps.reduce((sum, one) => sum + one[key], 0));
   byId("summary").textContent =
     `${replayed} of ${total} steps were replayed. In the mode ${report.mode}, ${report.graphs.length} ` +
     `graphs were captured in ${(1000 * report.capture_seconds).toFixed(0)} ms.`;
@@ -95,9 +99,7 @@ async function drawReport() {
   });
   byId("replays").replaceChildren(...rows);
 
-  const reasons = [report.steps, report.draft_steps, report.encoder_steps].flatMap((steps) =>
-    Object.entries(steps?.eager ?? {}),
-  );
+  const reasons = allSteps.flatMap((steps) => Object.entries(steps.eager));
   const eager = reasons.map(([reason, count]) =>
     element("li", "", element("b", "", `${count} × ${reason}`), ` ${EAGER_REASONS[reason] ?? ""}`),
   );

@@ -1,6 +1,6 @@
 // The pane of messages.
 
-import { byId, element } from "./server.js";
+import { Shutout, byId, element } from "./server.js";
 
 const NEAR_END_PIXELS = 24;
 
@@ -19,30 +19,49 @@ function show(role, ...children) {
   return message;
 }
 
-export function showQuestion(text, urls) {
-  return show("user", ...urls.map((src) => Object.assign(new Image(), { src, alt: "An upload" })), text);
+// An image has no height until it is decoded, and would push the reply out of sight afterwards.
+export async function decodedImages(urls) {
+  const images = urls.map((src) => Object.assign(new Image(), { src, alt: "An upload" }));
+  await Promise.allSettled(images.map((image) => image.decode()));
+  return images;
 }
+
+export const showQuestion = (text, images) => show("user", ...images, text);
+
+export const mark = (message, note) => keepingPlace(() => message.append(element("span", "mark", note)));
 
 export function showReply() {
   const [thoughts, content] = [element("div", ""), element("span", "content")];
   const reasoning = element("details", "reasoning", element("summary", "", "Reasoning"), thoughts);
   reasoning.open = reasoning.hidden = true;
-  const node = show("assistant", reasoning, content);
+  const wait = element("span", "wait", "Waiting for the first token…");
+  const node = show("assistant", wait, reasoning, content);
   return {
     node,
     text: () => content.textContent,
     add: (delta) =>
       keepingPlace(() => {
+        if (delta.reasoning || delta.content) wait.remove();
         reasoning.hidden &&= !delta.reasoning;
         thoughts.append(delta.reasoning ?? "");
         content.append(delta.content ?? "");
       }),
-    mark: (note) => keepingPlace(() => node.append(element("span", "mark", note))),
+    end(note) {
+      wait.remove();
+      if (note) mark(node, note);
+    },
   };
+}
+
+let shutoutTime = Infinity;
+
+export function dropShutoutBefore(time) {
+  if (shutoutTime < time) showFailure(null);
 }
 
 // It lies outside the pane, so that it is in sight however long the chat is.
 export function showFailure(failure) {
+  shutoutTime = failure instanceof Shutout ? performance.now() : Infinity;
   keepingPlace(() => {
     byId("failure").hidden = !failure;
     byId("failure-text").textContent = failure?.message ?? "";

@@ -19,9 +19,13 @@ export class Failure extends Error {
   }
 }
 
-export function failureOf(error, status) {
+// Its cause is gone as soon as any request gets through.
+export class Shutout extends Failure {}
+
+export function failureOf(error, status, hadKey = false) {
   const { message = "", code } = error ?? {};
-  if (status === 401) return new Failure("The server needs its API key. Enter it at the top.");
+  if (status === 401 && hadKey) return new Shutout("This key is wrong. Correct it at the top.");
+  if (status === 401) return new Shutout("The server needs its API key. Enter it at the top.");
   if (code === "context_length_exceeded") {
     return new Failure("The conversation is too long for this model. Clear it, or write less.", message);
   }
@@ -33,13 +37,13 @@ export function failureOf(error, status) {
 
 export async function request(path, options = {}) {
   const key = byId("key").value.trim();
-  if (/[^ -~]/.test(key)) throw new Failure("The API key has a character that no key can have.");
+  if (/[^ -~]/.test(key)) throw new Shutout("The API key has a character that no key can have.");
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Failure(UNREACHABLE);
+    throw new Shutout(UNREACHABLE);
   });
   if (response.status === 401) byId("key-field").hidden = false;
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // A proxy's error is not JSON.
-  throw failureOf(body?.error, response.status);
+  throw failureOf(body?.error, response.status, Boolean(key));
 }
