@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 
 from ritorno.cluster.connection import local_environment
 from tests.support import namespace
+from tests.support.adapters import save_adapter
 from tests.support.batches import replies, request_lines
 from tests.support.checkpoints import random_prompt
 from tests.support.client import fetch, fetch_json, metrics
@@ -56,6 +58,7 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in local_environment(tmp_path_factory.mktemp("home")).items():
             patch.setenv(name, value)
+        patch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as process:
             address = process.stdout.readline().strip()
@@ -88,6 +91,14 @@ def ask(url, seed, max_tokens=20, prompt=None, **options):
     )
 
 
+def adapted(url, name):
+    """Gives an adapter's reply, or the status of its refusal. Idle engines take turns."""
+    body = {"model": name, "prompt": "a", "max_tokens": 3, "temperature": 0, "logprobs": 0}
+    answers = [fetch_json(f"{url}/v1/completions", body) for _ in range(4)]
+    (outcome,) = {str(reply["choices"]) if status == 200 else status for status, reply in answers}
+    return outcome
+
+
 def text_of(stream):
     try:
         return "".join(chunk.choices[0].text for chunk in stream)
@@ -105,6 +116,9 @@ class TestOnTwoNodes:
         with serving(tmp_path / "plain", tiny, *FLAGS) as (url, _):
             expected = [ask(url, seed, logprobs=2).choices for seed in range(12)]
             long_texts = [ask(url, seed, 4000).choices[0].text for seed in (20, 21)]
+        for seed, name in enumerate(["first", "gone", "new"]):
+            save_adapter(tiny, tmp_path / name, seed)
+        flags += "--enable-lora", "--lora-modules", f"a={tmp_path}/first", f"b={tmp_path}/gone"
         with serving(tmp_path / "log", tiny, *FLAGS, *flags) as (url, process):
             assert len({one.ppid() for one in workers(ray, "ServeReplica")}) == 2
             with ThreadPoolExecutor(12) as pool:
@@ -119,6 +133,12 @@ class TestOnTwoNodes:
             self.check_prefixes_keep_to_an_engine(url)
             self.check_many_streams_run_and_abort(url)
             self.check_stored_responses_are_found_on_either_engine(url)
+            body = {"lora_name": "a", "lora_path": f"{tmp_path}/new", "load_inplace": True}
+            before = adapted(url, "a")
+            assert fetch(f"{url}/v1/load_lora_adapter", body)[0] == 200
+            assert fetch(f"{url}/v1/unload_lora_adapter", {"lora_name": "b"})[0] == 200
+            shutil.rmtree(tmp_path / "new")
+            assert before != (replaced := adapted(url, "a"))
 
             streams = [ask(url, seed, 4000, stream=True) for seed in (20, 21)]
             workers(ray, "ServeReplica")[0].kill()
@@ -128,6 +148,7 @@ class TestOnTwoNodes:
             assert [ask(url, seed, logprobs=2).choices for seed in range(4)] == expected[:4]
             wait_for(lambda: None not in each_engine(url, "generation_tokens_total"), 120)
             assert [ask(url, seed, logprobs=2).choices for seed in range(4, 8)] == expected[4:8]
+            assert (adapted(url, "a"), adapted(url, "b")) == (replaced, 404)
 
             last = ask(url, 20, 4000, stream=True)
             process.terminate()
@@ -143,6 +164,7 @@ class TestOnTwoNodes:
             assert (
                 responses.retrieve(second.id).usage.input_tokens > 2 * first.usage.input_tokens - 20
             )
+            assert len(responses.input_items.list(second.id, limit=1).data) == 1
             responses.delete(second.id)
         body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
         assert fetch_json(f"{url}/v1/messages", body)[1]["usage"]["output_tokens"] == 2

@@ -45,7 +45,12 @@ def grammar_processes(process):
         {"prompt": "a", "n": 128},
         {"prompt": [random_prompt(200, seed) for seed in range(512)]},
         {"prompt": random_prompt(60_000)},
-        {"prompt": "a", "n": 16, "guided_grammar": AMBIGUOUS_GRAMMAR, "logit_bias": {2: -100}},
+        {
+            "prompt": "a",
+            "n": 16,
+            "structured_outputs": {"grammar": AMBIGUOUS_GRAMMAR},
+            "logit_bias": {2: -100},
+        },
     ],
     ids=["choices", "prompts", "tokens", "grammar"],
 )
@@ -79,13 +84,13 @@ def test_no_grammar_kills_the_server(server, constraint, refusal):
     status, data = fetch(f"{server[0]}/v1/completions", body)
     assert status == (400 if refusal else 200), data
     assert (refusal or "choices") in data.decode()
-    assert complete(server[0], SMALL | {"guided_choice": ["a"]})[0]["text"] == "a"
+    assert complete(server[0], SMALL | {"structured_outputs": {"choice": ["a"]}})[0]["text"] == "a"
 
 
 def test_equal_grammars_are_compiled_once(server):
     url, process, _ = server
     before = grammar_processes(process)
-    body = {"max_tokens": 2, "guided_json": {"enum": ["once"]}}
+    body = {"max_tokens": 2, "structured_outputs": {"json": {"enum": ["once"]}}}
     assert len(complete(url, body | {"prompt": ["a"] * 1000})) == 1000
     complete(url, body | {"prompt": "b"})
     assert len(grammar_processes(process) - before) == 1
@@ -125,14 +130,20 @@ def test_a_long_prefill_takes_less_of_a_shared_step_as_its_context_grows(server)
 def test_a_stalled_grammar_holds_up_nobody_and_its_reply_survives(server, ending):
     url, process, _ = server
     before = grammar_processes(process)
-    body = SMALL | {"max_tokens": 30, "n": 2, "guided_regex": f"[a-z ]{{40}}{ending}"}
+    body = SMALL | {
+        "max_tokens": 30,
+        "n": 2,
+        "structured_outputs": {"regex": f"[a-z ]{{40}}{ending}"},
+    }
     expected = complete(url, body)
     (stalled,) = grammar_processes(process) - before
     stalled.suspend()
     try:
         waiting = begin(url, body)
         wait_for(lambda: metrics(url)["vllm:num_requests_running"] == 2)
-        assert complete(url, SMALL | {"max_tokens": 20, "guided_choice": ["the lazy dog"]})
+        assert complete(
+            url, SMALL | {"max_tokens": 20, "structured_outputs": {"choice": ["the lazy dog"]}}
+        )
         assert metrics(url)["vllm:num_requests_running"] == 2
     finally:
         getattr(stalled, ending)()
@@ -148,7 +159,7 @@ def test_logits_that_are_not_finite_end_that_request_alone(tiny, tmp_path):
         beside = begin(url, sound)
         for fields in (
             {},
-            {"guided_choice": ["yes", "no"]},
+            {"structured_outputs": {"choice": ["yes", "no"]}},
             {"max_tokens": 0, "echo": True, "logprobs": 0},
         ):
             status, reply = fetch_json(f"{url}/v1/completions", {"prompt": [7, 5], **fields})

@@ -88,7 +88,13 @@ def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(tiny, tmp_p
 def test_no_prompt_reaches_the_log(tiny, tmp_path):
     with serving(tmp_path / "log", tiny) as (url, _):
         assert fetch(f"{url}/v1/completions", {"prompt": "private"})[0] == 200
-        assert fetch(f"{url}/v1/completions", {"prompt": "a", "guided_regex": "private("})[0] == 400
+        assert (
+            fetch(
+                f"{url}/v1/completions",
+                {"prompt": "a", "structured_outputs": {"regex": "private("}},
+            )[0]
+            == 400
+        )
         for field, value in (
             ("model", "it's\n'private'"),
             ("bad_words", "private"),

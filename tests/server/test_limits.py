@@ -35,7 +35,7 @@ def test_a_request_past_a_limit_is_told_which(url, name):
         (COMPLETIONS, "prompt", [[None] * 1000] * 1000),
         (CHAT, "messages", [1] * 16_000),
         (CHAT, "stop", [1] * 60_000),
-        (CHAT, "guided_choice", [1] * 1_000_000),
+        (CHAT, "structured_outputs", {"choice": [1] * 1_000_000}),
         ("/detokenize", "tokens", [None] * 1_000_000),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
@@ -102,7 +102,7 @@ def test_idle_connections_cannot_use_up_the_open_files(tiny, tmp_path, hard_limi
     with serving(tmp_path / "log", tiny, program=program) as (url, _), ExitStack() as stack:
         idle_connections(stack, url, 300)
         assert fetch(f"{url}/health")[0] == 200
-        assert fetch(url + COMPLETIONS, SMALL | {"guided_regex": "a"})[0] == 200
+        assert fetch(url + COMPLETIONS, SMALL | {"structured_outputs": {"regex": "a"}})[0] == 200
     assert ("closed the idlest" in (tmp_path / "log").read_text()) == (hard_limit == 256)
 
 

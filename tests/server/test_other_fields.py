@@ -54,7 +54,12 @@ def test_a_constraint_as_llama_cpp_spells_it(server, fields):
 
 def test_thousands_of_choices(server):
     labels = [f"label {number}" for number in range(2100)]
-    choice = chat(server, guided_choice=labels, max_tokens=20, logit_bias={THINK_END - 1: -100})
+    choice = chat(
+        server,
+        structured_outputs={"choice": labels},
+        max_tokens=20,
+        logit_bias={THINK_END - 1: -100},
+    )
     assert (choice["message"]["content"] in labels, choice["finish_reason"]) == (True, "stop")
 
 
@@ -77,7 +82,7 @@ def test_the_effort_and_the_documents_reach_the_template(server):
 
 def test_thinking_ends_at_its_budget_and_may_be_left_out(server):
     fields = {"reasoning_effort": "high", "thinking_token_budget": 5, "max_tokens": 30}
-    fields |= {"guided_choice": ["yes"], "logit_bias": {THINK_END: -100}}
+    fields |= {"structured_outputs": {"choice": ["yes"]}, "logit_bias": {THINK_END: -100}}
     choice = chat(server, **fields)
     assert choice["token_ids"].index(THINK_END) == 5
     assert choice["message"]["reasoning"] and choice["message"]["content"] == "yes"
@@ -101,9 +106,9 @@ def test_log_probabilities_of_named_tokens_by_id(server):
 
 def test_a_field_that_has_no_effect_is_logged_once_as_text(server):
     for _ in range(2):
-        chat(server, mirostat=2, stream_options={"x\nERROR y": 1})
+        chat(server, id_slot=2, stream_options={"x\nERROR y": 1})
     log = server[1].read_text()
-    assert log.count("'mirostat' has no effect") == 1
+    assert log.count("'id_slot' has no effect") == 1
     assert log.count("'stream_options.x\\nERROR y' has no effect") == 1
 
 

@@ -1,5 +1,6 @@
 """A chat model with adapters, an embedder and a reranker in one server."""
 
+import io
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +122,46 @@ def test_the_routes_that_score(several, folder):
     assert fetch_json(f"{several}/score", cosine)[1]["data"][0]["score"] == pytest.approx(1)
 
 
+def test_each_side_of_a_pair_can_be_cut_and_an_input_type_needs_no_prompt(several):
+    def score(query, document, **fields):
+        body = {"query": query, "documents": [document], **fields}
+        return fetch_json(f"{several}/v1/rerank", body)[1]["results"][0]["relevance_score"]
+
+    assert score("xyz", "zzxy", max_tokens_per_query=1, max_tokens_per_doc=2) == score("x", "zz")
+    bodies = {"input": "a"}, {"input": "a", "input_type": "query"}
+    plain, typed = (fetch_json(f"{several}/v1/embeddings", body)[1]["data"] for body in bodies)
+    assert plain == typed
+
+
+def test_the_commands_work_with_a_server_of_several_models(several, capsys, monkeypatch):
+    report = ritorno(capsys, "graphs", "report", several).out
+    assert re.findall(r"The model '(\w+)'", report) == ["chat", "embed", "rerank"]
+    plan = "graphs", "plan", several, "--max-graphs", 4
+    assert "--model picks one" in ritorno(capsys, *plan).err
+    sizes = "--random-input-len", 9, "--random-output-len", 2, "--num-prompts", 2
+    assert ritorno(capsys, "bench", "serve", "--base-url", several, *sizes).code == 0
+    assert "capture_sizes" in ritorno(capsys, *plan, "--model", "chat").out
+    monkeypatch.setattr("sys.stdin", io.StringIO("the fox\n"))
+    said = ritorno(capsys, "chat", "--url", f"{several}/v1", "--max-tokens", 5, "--temperature", 0)
+    body = {"messages": [{"role": "user", "content": "the fox"}], "max_tokens": 5, "temperature": 0}
+    (choice,) = fetch_json(f"{several}/v1/chat/completions", body)[1]["choices"]
+    assert said.out == choice["message"]["content"] + "\n"
+
+
+def test_a_batch_takes_the_servers_config(several, folder, tmp_path, capsys):
+    asked = {"completions": GREEDY | {"model": "a"}, "embeddings": {"input": "a"}}
+    lines = [{"custom_id": key, "url": f"/v1/{key}", "body": body} for key, body in asked.items()]
+    (tmp_path / "in").write_text(json.dumps(lines))
+    files = "-i", tmp_path / "in", "-o", tmp_path / "out"
+    ritorno(capsys, "run-batch", *files, "--config", folder / "config.yaml", "--threads", 2)
+    records = [*map(json.loads, (tmp_path / "out").read_text().splitlines())]
+    assert len(records) == 2
+    for record in records:
+        served = fetch_json(f"{several}/v1/{record['custom_id']}", asked[record["custom_id"]])[1]
+        key = "data" if "data" in served else "choices"
+        assert record["response"]["body"][key] == served[key]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
@@ -128,7 +169,7 @@ def test_the_routes_that_score(several, folder):
         ("embeddings", {"input": []}, 400, "text 0 is empty"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "2,048"),
         ("embeddings", {"input": [9999]}, 400, "outside the vocabulary"),
-        ("embeddings", {"input": "a", "dimensions": 73}, 400, "from 1 to 72"),
+        ("embeddings", {"input": "a", "dimensions": 73}, 400, "is_matryoshka"),
         ("embeddings", {"input": "a", "model": "chat"}, 400, "'chat' is served to generate"),
         ("completions", {"prompt": "a", "model": "embed"}, 400, "'embed' is served to embed"),
         ("completions", {"prompt": "a", "model": "z"}, 404, "'chat', 'embed', 'rerank' are"),

@@ -84,7 +84,9 @@ def test_a_required_call_is_made_once_unless_calls_may_be_parallel(client):
 
 
 def test_a_call_that_the_model_chooses_after_reasoning(client, form):
-    says = {"extra_body": {"guided_choice": [f"<think>a < b</think>\n{WRITTEN[form]}"]}}
+    says = {
+        "extra_body": {"structured_outputs": {"choice": [f"<think>a < b</think>\n{WRITTEN[form]}"]}}
+    }
     message = whole_and_streamed(client, tools=TOOLS, **says).message
     assert (message.reasoning_content, message.content) == ("a < b", None)
     assert functions(message.tool_calls) == [("time", {"city": "Oslo"})]

@@ -25,7 +25,7 @@ class Wishes(NamedTuple):
 
 def wishes_of(path: str, body: bytes | bytearray) -> Wishes:
     if path not in MODEL_ROUTES:
-        return Wishes([], engine_of(path.removeprefix("/v1/responses/")))
+        return Wishes([], engine_of(path.removeprefix("/v1/responses/").partition("/")[0]))
     try:
         given = parse_json(body, may_hold_images=True)
     except RequestError:

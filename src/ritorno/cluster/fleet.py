@@ -4,19 +4,36 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from typing import Any
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from starlette.types import Message
+from starlette.types import Message, Scope
 
 from ritorno.cluster.affinity import Affinity, Wishes
 from ritorno.core.errors import ConfigError, EngineError, RequestError
+from ritorno.core.messages import Adapter
+from ritorno.server.clients import client_of
 
 logger = logging.getLogger(__name__)
 
 _MOST_SLACK = 8
 
 Inbox = asyncio.Queue[list[Message] | EngineError | None]
+
+
+class Asked(NamedTuple):
+    """A request, as it travels to a replica."""
+
+    method: str
+    path: str
+    query: bytes
+    client: int | None
+    body: bytes
+
+    @classmethod
+    def of(cls, scope: Scope, body: bytes) -> "Asked":
+        return cls(scope["method"], scope["path"], scope["query_string"], client_of(scope), body)
 
 
 class Fleet:
@@ -31,6 +48,9 @@ class Fleet:
         self._handles = [handle.options(stream=True) for handle in handles]
         self._affinity = Affinity()
         self._slack = _MOST_SLACK
+        self._adapters: list[Adapter] | None = None
+        """What every replica serves. A new one gets these weights, since files may have changed."""
+        self._changing_adapters = asyncio.Lock()
         self._started: asyncio.Future[None] = asyncio.Future()
         self._watchers = [asyncio.create_task(self._watch(at)) for at in range(len(handles))]
 
@@ -50,9 +70,7 @@ class Fleet:
         loads = {number: len(self.up[number]) for number in self.numbers()}
         return self._affinity.choose(wishes.prefixes, loads, self._slack)
 
-    async def respond(
-        self, number: int, method: str, path: str, body: bytes
-    ) -> AsyncGenerator[Message]:
+    async def respond(self, number: int, asked: Asked) -> AsyncGenerator[Message]:
         """Raises EngineError if the replica is lost. Closing it aborts the request."""
         if number not in self.up:
             raise EngineError(f"the engine {number} was lost")
@@ -60,9 +78,7 @@ class Fleet:
 
         async def fill_inbox() -> None:
             try:
-                async with aclosing(
-                    _call(self._handles[number].respond, method, path, body)
-                ) as batches:
+                async with aclosing(_call(self._handles[number].respond, asked)) as batches:
                     async for batch in batches:
                         inbox.put_nowait(batch)
                 inbox.put_nowait(None)
@@ -80,6 +96,28 @@ class Fleet:
         finally:
             inboxes.discard(inbox)
             filling.cancel()
+
+    async def change_adapters(self, asked: Asked) -> list[Message]:
+        """One replica answers the request, and the others are then given its adapters."""
+        async with self._changing_adapters:
+            number = self.numbers()[0]
+            messages = [message async for message in self.respond(number, asked)]
+            known = {adapter.load_id for adapter in self._adapters or ()}
+            try:
+                await self._learn_adapters(number)
+            except Exception:
+                raise EngineError(f"the engine {number} was lost") from None
+            news = [
+                replace(one, rows=()) if one.load_id in known else one
+                for one in self._adapters or ()
+            ]
+            for other in self.up.keys() - {number}:
+                while other in self.up:  # If it is lost, the next gets them all when it starts.
+                    with suppress(Exception):
+                        await _result(self._handles[other].serve_adapters, news)
+                        break
+                    await asyncio.sleep(0.1)
+            return messages
 
     async def drain(self, seconds: float) -> None:
         self.draining.set()
@@ -103,7 +141,7 @@ class Fleet:
                         if isinstance(item, str):
                             why = item
                         else:
-                            self._bring_up(number, item)
+                            await self._bring_up(number, item)
             except Exception:
                 logger.debug("the engine %d was lost", number, exc_info=True)
             if not self._started.done():
@@ -112,9 +150,19 @@ class Fleet:
             self._take_down(number, f"the engine {number} was lost: {why}")
             await asyncio.sleep(1)
 
-    def _bring_up(self, number: int, max_num_seqs: int) -> None:
+    async def _learn_adapters(self, number: int) -> None:
+        known = {adapter.load_id: adapter for adapter in self._adapters or ()}
+        served = await _result(self._handles[number].adapters, {*known})
+        self._adapters = [known.get(adapter.load_id, adapter) for adapter in served]
+
+    async def _bring_up(self, number: int, max_num_seqs: int) -> None:
+        async with self._changing_adapters:
+            if self._adapters is None:
+                await self._learn_adapters(number)
+            else:
+                await _result(self._handles[number].serve_adapters, self._adapters)
+            self.up[number], self._slack = set(), min(max_num_seqs, _MOST_SLACK)
         logger.info("the engine %d is up", number)
-        self.up[number], self._slack = set(), min(max_num_seqs, _MOST_SLACK)
         if len(self.up) == len(self._handles) and not self._started.done():
             self._started.set_result(None)
 
@@ -131,3 +179,8 @@ async def _call(method: Any, *arguments: object) -> AsyncGenerator[Any]:
     except (asyncio.CancelledError, GeneratorExit):
         response.cancel()
         raise
+
+
+async def _result(method: Any, *arguments: object) -> Any:
+    (result,) = [item async for item in _call(method, *arguments)]
+    return result

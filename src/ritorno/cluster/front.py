@@ -7,10 +7,10 @@ from contextlib import aclosing
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ritorno.cluster.affinity import Wishes, wishes_of
-from ritorno.cluster.fleet import Fleet
+from ritorno.cluster.fleet import Asked, Fleet
 from ritorno.cluster.merging import merged_metrics, merged_reports, merged_sums
 from ritorno.core.errors import EngineError, RitornoError
 from ritorno.server.app import create_shell
@@ -47,8 +47,19 @@ def create_front(fleet: Fleet, options: ServerOptions) -> ASGIApp:
             request, lambda body: _Forwarded(fleet, bytes(body), wishes_of(path, body))
         )
 
+    async def change_adapters(request: Request) -> Response:
+        asked = Asked.of(request.scope, await intake.prepare(request, bytes))
+        # A client that leaves must not stop it half way.
+        return _response_of(await asyncio.shield(fleet.change_adapters(asked)))
+
     for_all = [
-        Route(route.path, _asking_all(fleet, intake, _MERGES[route.merge]), methods=[route.method])
+        Route(
+            route.path,
+            change_adapters
+            if route.merge == "adapters"
+            else _asking_all(fleet, intake, _MERGES[route.merge]),
+            methods=[route.method],
+        )
         for route in SERVER_ROUTES
         if route.merge
     ]
@@ -62,15 +73,13 @@ def _asking_all(
 ) -> Callable[[Request], Awaitable[Response]]:
     async def ask_all(request: Request) -> Response:
         body = await intake.prepare(request, bytes) if request.method == "POST" else b""
-        asked = request.method, request.scope["path"], body
+        asked = Asked.of(request.scope, body)
 
         async def ask(number: int) -> Response:
             try:
-                start, *rest = [message async for message in fleet.respond(number, *asked)]
+                return _response_of([message async for message in fleet.respond(number, asked)])
             except EngineError as problem:
                 return error_response(problem)
-            kind = dict(start["headers"]).get(b"content-type", b"").decode() or None
-            return Response(b"".join(part["body"] for part in rest), start["status"], None, kind)
 
         replies = await asyncio.gather(*map(ask, fleet.numbers()))
         good = [reply for reply in replies if reply.status_code == 200]
@@ -80,6 +89,12 @@ def _asking_all(
         return Response(merge([bytes(reply.body) for reply in good]), media_type=good[0].media_type)
 
     return ask_all
+
+
+def _response_of(messages: Sequence[Message]) -> Response:
+    start, *rest = messages
+    kind = dict(start["headers"]).get(b"content-type", b"").decode() or None
+    return Response(b"".join(part["body"] for part in rest), start["status"], None, kind)
 
 
 class _Forwarded(Response):
@@ -104,8 +119,8 @@ class _Forwarded(Response):
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         fleet, start, has_begun = self._fleet, None, False
         try:
-            asked = scope["method"], scope["path"], self._request_body
-            async with aclosing(fleet.respond(fleet.choose(self._wishes), *asked)) as messages:
+            asked = Asked.of(scope, self._request_body)
+            async with aclosing(fleet.respond(fleet.choose(self._wishes), asked)) as messages:
                 async for message in messages:
                     if message["type"] == "http.response.start":
                         start = message  # Held back, since an error may yet take its place.

@@ -4,14 +4,18 @@ import asyncio
 import gc
 import logging
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import replace
 
-from starlette.types import Message
+from starlette.types import Message, Scope
 
 from ritorno.cluster.connection import Placement
+from ritorno.cluster.fleet import Asked
 from ritorno.core.errors import EngineError, RitornoError
+from ritorno.core.messages import Adapter
 from ritorno.engine.profiling import Profiler
 from ritorno.server.app import create_app
+from ritorno.server.clients import CLIENT
 from ritorno.server.options import ServerOptions
 from ritorno.server.server import Server
 from ritorno.server.startup import SWITCH_INTERVAL_SECONDS, load_served_model
@@ -46,12 +50,23 @@ class Replica:
         if self._failed.is_set():
             raise EngineError("the engine has failed")
 
-    async def respond(self, method: str, path: str, body: bytes) -> AsyncIterator[list[Message]]:
+    async def adapters(self, known: Collection[bytes]) -> AsyncIterator[list[Adapter]]:
+        """Give those that it serves, without the weights of any whose `load_id` is known."""
+        yield [replace(one, rows=()) if one.load_id in known else one for one in self._adapters]
+
+    async def serve_adapters(self, adapters: Sequence[Adapter]) -> AsyncIterator[None]:
+        """One that comes without its weights is one that it has."""
+        own = {adapter.load_id: adapter for adapter in self._adapters}
+        self._adapters.replace_all(own.get(one.load_id, one) for one in adapters)
+        yield None
+
+    async def respond(self, asked: Asked) -> AsyncIterator[list[Message]]:
         """ASGI messages, as many at once as are ready. Cancelling it aborts the request."""
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": body})
-        scope = {"type": "http", "method": method, "path": path, "headers": [], "query_string": b""}
+        incoming.put_nowait({"type": "http.request", "body": asked.body})
+        scope: Scope = {"type": "http", "method": asked.method, "path": asked.path, "headers": []}
+        scope.update({"query_string": asked.query, CLIENT: asked.client})
         task = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
@@ -75,6 +90,6 @@ class Replica:
         server = Server(
             [loaded], self._failed.set, profiler, self._number, options.logs.has_throughput_lines
         )
-        self._app = create_app(server, options)
+        self._app, self._adapters = create_app(server, options), loaded[1].adapters
         gc.freeze()
         return server

@@ -16,7 +16,8 @@ from ritorno.core.errors import RitornoError
 from ritorno.core.json_input import parse_json
 from ritorno.server.access_log import AccessLog
 from ritorno.server.answer import Answer
-from ritorno.server.authentication import RefuseOtherOrigins, RequireApiKey
+from ritorno.server.authentication import RefuseOtherHosts, RefuseOtherOrigins, RequireApiKey
+from ritorno.server.clients import client_of
 from ritorno.server.errors import error_response, json_response
 from ritorno.server.openapi import describe_routes
 from ritorno.server.options import ServerOptions
@@ -59,6 +60,8 @@ def create_shell(options: ServerOptions, routes: list[Route]) -> ASGIApp:
             allow_headers=access.allowed_headers,
             allow_credentials=access.allows_credentials,
         )
+    if "*" not in access.allowed_hosts:
+        app.add_middleware(RefuseOtherHosts, allowed_hosts=access.allowed_hosts)
     app.add_middleware(EchoRequestId, makes_ids=options.makes_request_ids)
     for kind in (RitornoError, HTTPException, MemoryError, Exception):
         app.add_exception_handler(kind, _handle_error)
@@ -91,7 +94,7 @@ async def _ask_model(
         model, client = server.pick(given.get("model"), route.tasks)
         if route.prompt_keys:
             client.require_room()  # Before the work of preparing it.
-        answer = route.answer(given, model)
+        answer = route.answer(given, model.for_client(client_of(request.scope)))
         if isinstance(answer, Answer):
             return GeneratedResponse(client, answer, route.errors, len(data))
         return json_response(answer)

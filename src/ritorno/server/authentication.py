@@ -1,14 +1,18 @@
-"""Decides who may call the server: by an API key, or with none, by a browser's origin."""
+"""Decides who may call the server: by the name that it is called by, and by an API key, or with
+none, by a browser's origin."""
 
 import hashlib
 import hmac
+import re
 from collections.abc import Collection, Container
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ritorno.core.errors import RequestError
+from ritorno.server.clients import CLIENT
 from ritorno.server.errors import error_response
+from ritorno.server.options import is_loopback
 from ritorno.server.routes import errors_at
 
 
@@ -23,22 +27,42 @@ class RequireApiKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if (
-            scope["type"] == "http"
-            and scope["path"] not in self._open_paths
-            and not self._has_key(scope)
-        ):
-            problem = RequestError("the API key is missing or wrong", None, "invalid_api_key", 401)
-            app = error_response(problem, errors_at(scope["path"]))
+        if scope["type"] == "http" and scope["path"] not in self._open_paths:
+            scope[CLIENT] = self._number_of_key(scope)
+            if scope[CLIENT] is None:
+                message = "the API key is missing or wrong"
+                problem = RequestError(message, None, "invalid_api_key", 401)
+                app = error_response(problem, errors_at(scope["path"]))
         await app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _number_of_key(self, scope: Scope) -> int | None:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in keys]
-        matches = [hmac.compare_digest(one, known) for one in digests for known in self._digests]
-        return any(matches)
+        matches = [
+            number
+            for digest in (hashlib.sha256(key.encode("latin-1")).digest() for key in keys)
+            for number, known in enumerate(self._digests)
+            if hmac.compare_digest(digest, known)
+        ]
+        return next(iter(matches), None)
+
+
+class RefuseOtherHosts:
+    """A web page can have its own name resolve to loopback, and is then of the server's origin."""
+
+    def __init__(self, app: ASGIApp, allowed_hosts: Container[str]) -> None:
+        self._app, self._allowed = app, allowed_hosts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and (host := Headers(scope=scope).get("host")):
+            name = re.sub(r":\d*$", "", host.lower()).strip("[]")
+            if name not in self._allowed and not is_loopback(name):
+                message = f"the host {name[:200]!r} is not among --allowed-hosts"
+                problem = RequestError(message, code="host_not_allowed", status=403)
+                app = error_response(problem, errors_at(scope["path"]))
+        await app(scope, receive, send)
 
 
 class RefuseOtherOrigins:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ritorno.core.errors import EngineError, RequestError, RitornoError
 from ritorno.core.messages import TokenEvent
@@ -87,6 +87,7 @@ class EngineClient:
         self._generations: set[Generation] = set()
         self._pixel_bytes = self._text_bytes = 0
         loop = asyncio.get_running_loop()
+        self._shut_down: asyncio.Future[None] = loop.create_future()
         thread.attach(
             engine,
             on_events=lambda events: loop.call_soon_threadsafe(self._deliver, events),
@@ -111,6 +112,8 @@ class EngineClient:
         while self._choices and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._end_all(EngineError("the server shut down before the reply was finished"))
+        if not self._shut_down.done():
+            self._shut_down.set_result(None)
 
     def start(self, replies: Sequence[Reply], body_bytes: int = 0) -> Generation:
         """The caller must `abort` it in the end, even if it has finished."""
@@ -147,7 +150,15 @@ class EngineClient:
         """Run `function` on the engine's thread, between two steps."""
         if self.error:
             raise self.error
-        return await asyncio.wrap_future(self._thread.call(lambda: function(self._engine)))
+        result = asyncio.wrap_future(self._thread.call(lambda: function(self._engine)))
+        try:
+            either: list[asyncio.Future[Any]] = [result, self._shut_down]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not result.done():
+                raise RequestError("the server is shutting down", status=503)
+            return result.result()
+        finally:
+            result.cancel()
 
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:

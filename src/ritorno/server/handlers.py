@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 from starlette.requests import Request
@@ -19,10 +20,14 @@ from ritorno.core.unused_fields import log_unused
 from ritorno.engine.engine import Engine
 from ritorno.engine.profiling import Profiler
 from ritorno.server.answer import Json
+from ritorno.server.clients import client_of
 from ritorno.server.errors import json_response
 from ritorno.server.metrics import render_metrics
+from ritorno.server.protocols.responses_input import input_items_of
+from ritorno.server.response_store import ResponseStore
 from ritorno.server.served_model import ServedModel, not_served
 from ritorno.server.server import Hosted, Server
+from ritorno.server.threads import in_thread
 
 _Name = Annotated[str, Meta(min_length=1, max_length=4096)]
 _UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -38,15 +43,27 @@ def _cards(server: Server) -> Iterator[Json]:
         shared = {"object": "model", "created": server.created, "owned_by": "ritorno"}
         shared |= {"max_model_len": model.builder.max_model_len, "task": model.task}
         shared["takes_images"] = model.text.prompts.takes_images
-        for name in model.names:
-            yield {"id": name, **shared, "root": model.root, "parent": None}
-        for adapter in model.adapters:
-            yield {"id": adapter.name, **shared, "root": adapter.path, "parent": model.names[0]}
+        # Anthropic's clients ask the same route, and need these and `display_name`.
+        shared |= {"type": "model", "created_at": datetime.fromtimestamp(server.created, UTC)}
+        shared |= {"lifecycle": "active", "max_input_tokens": model.builder.max_model_len}
+        origins = [(name, model.config.model, None) for name in model.names]
+        for name, root, parent in [
+            *origins,
+            *((adapter.name, adapter.path, model.names[0]) for adapter in model.adapters),
+        ]:
+            card = {"id": name, "display_name": name, **shared, "root": root, "parent": parent}
+            yield card | {"alias_of": model.names[0] if name in model.names[1:] else None}
+
+
+def _page_of(entries: list[Json], has_more: bool = False) -> Json:
+    first, last = (entries[at]["id"] if entries else None for at in (0, -1))
+    ends = {"first_id": first, "last_id": last, "has_more": has_more}
+    return {"object": "list", "data": entries, **ends}
 
 
 async def list_models(server: Server, request: Request) -> Response:
     """List the models and adapters that a request's `model` may name."""
-    return json_response({"object": "list", "data": [*_cards(server)]})
+    return json_response(_page_of([*_cards(server)]))
 
 
 async def get_model(server: Server, request: Request) -> Response:
@@ -97,23 +114,47 @@ async def unload_adapter(server: Server, request: Request) -> Response:
     return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")
 
 
+def _responses(server: Server, request: Request) -> ResponseStore:
+    return server.hosted[0].model.responses.for_client(client_of(request.scope))
+
+
+async def list_input_items(server: Server, request: Request) -> Response:
+    """List a page of the items that a stored response answered, by default the newest first."""
+    query, response_id = request.query_params, request.path_params["response_id"]
+    order = convert(query.get("order", "desc"), Literal["asc", "desc"], "order", RequestError)
+    limit = query.get("limit", "20")
+    if not (limit.isdecimal() and len(limit) < 4 and 1 <= int(limit) <= 100):
+        raise RequestError("limit must be from 1 to 100", "limit")
+    stored = _responses(server, request).get(response_id, "response_id")
+    items = await in_thread(lambda: input_items_of(stored, response_id))
+    items = items[:: 1 if order == "asc" else -1]
+    if after := query.get("after"):
+        if after not in (ids := [item["id"] for item in items]):
+            raise RequestError("after names no item of this response's input", "after")
+        items = items[ids.index(after) + 1 :]
+    return json_response(_page_of(items[: int(limit)], len(items) > int(limit)))
+
+
 async def get_response(server: Server, request: Request) -> Response:
     """Give a stored response."""
     if request.query_params.get("stream") == "true":
         raise RequestError("a stored response cannot be streamed again", "stream")
-    stored = server.hosted[0].model.responses.get(request.path_params["response_id"], "response_id")
+    stored = _responses(server, request).get(request.path_params["response_id"], "response_id")
     return Response(stored.body, media_type="application/json")
 
 
 async def delete_response(server: Server, request: Request) -> Response:
     """Forget a stored response."""
-    server.hosted[0].model.responses.delete(response_id := request.path_params["response_id"])
+    _responses(server, request).delete(response_id := request.path_params["response_id"])
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 async def tokenizer_info(server: Server, request: Request) -> Response:
     """Give the special tokens and the chat template."""
-    return json_response(_asked(server, request).model.text.tokenizer_info())
+    model = _asked(server, request).model
+    if not model.config.enable_tokenizer_info_endpoint:
+        raise RequestError("the server has --no-enable-tokenizer-info-endpoint", status=404)
+    return json_response(model.text.tokenizer_info())
 
 
 async def health(server: Server, request: Request) -> Response:
@@ -123,6 +164,8 @@ async def health(server: Server, request: Request) -> Response:
 
 async def load(server: Server, request: Request) -> Response:
     """Count the requests that are queued or running."""
+    if not all(model.config.enable_server_load_tracking for model, _ in server.hosted):
+        raise RequestError("the server has --no-enable-server-load-tracking", status=404)
     return json_response({"server_load": sum(client.load for _, client in server.hosted)})
 
 

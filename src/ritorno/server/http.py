@@ -64,17 +64,27 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await self._stopping.wait()
-        deadline = time.monotonic() + self._shutdown_timeout + _LAST_BYTES_SECONDS
-        draining = asyncio.ensure_future(self._service.drain(self._shutdown_timeout))
 
         def has_readers() -> bool:
             return any(connection.is_replying for connection in self._connections.open)
 
-        # A second Ctrl-C does not wait.
-        while not self.force_exit and (
-            not draining.done() or (has_readers() and time.monotonic() < deadline)
-        ):
-            await asyncio.sleep(0.05)
+        async def drain(seconds: float, is_forced: Callable[[], bool]) -> None:
+            deadline = time.monotonic() + seconds + _LAST_BYTES_SECONDS
+            draining = asyncio.ensure_future(self._service.drain(seconds))
+            while not is_forced() and (
+                not draining.done() or (has_readers() and time.monotonic() < deadline)
+            ):
+                await asyncio.sleep(0.05)
+
+        if replies := sum(connection.is_replying for connection in self._connections.open):
+            logger.info(
+                "waiting up to %d seconds for %d running requests; Ctrl-C again ends them now",
+                self._shutdown_timeout,
+                replies,
+            )
+        await drain(self._shutdown_timeout, lambda: self.force_exit)
+        if self.force_exit:
+            await drain(0, lambda: False)  # So that each client is told.
         if has_readers():
             logger.warning("some clients had not read their replies by the shutdown timeout")
         for connection in list(self._connections.open):

@@ -1,6 +1,8 @@
 """The flags of `ritorno serve` that are not the engine's."""
 
+import ipaddress
 import re
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,12 +36,16 @@ class Access:
     allowed_methods: Sequence[str] = ("*",)
     allowed_headers: Sequence[str] = ("*",)
     allows_credentials: bool = False
+    allowed_hosts: Sequence[str] = ("*",)
+    """The names that a request's Host may have, beside those of loopback."""
 
     @classmethod
     def from_flags(
         cls,
         api_keys: Sequence[str],
         has_public_metrics: bool,
+        address: str,
+        hosts: str | None,
         origins: str | None,
         methods: str | None,
         headers: str | None,
@@ -58,6 +64,12 @@ class Access:
             raise ConfigError(
                 f"--allowed-methods, --allowed-headers and --allow-credentials need {flag}"
             )
+        names = [name.lower().strip("[]") for name in listed(hosts, "--allowed-hosts")]
+        for name in names:
+            if not re.fullmatch(r"\*|[\w.-]+|([0-9a-f]*:){2,}[0-9a-f.]*", name):
+                raise ConfigError(f"--allowed-hosts has {name!r}; give names with no port, or *")
+        if _resolves_to_loopback(address):
+            names.append(address.lower())
         return cls(
             api_keys,
             has_public_metrics,
@@ -65,7 +77,23 @@ class Access:
             listed(methods, "--allowed-methods") or ["*"],
             listed(headers, "--allowed-headers") or ["*"],
             allows_credentials,
+            names or ["*"],
         )
+
+
+def is_loopback(name: str) -> bool:
+    """Whether no DNS server can make the name stand for another machine."""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return f".{name}".removesuffix(".").endswith(".localhost")
+
+
+def _resolves_to_loopback(address: str) -> bool:
+    try:
+        return all(is_loopback(str(one[4][0])) for one in socket.getaddrinfo(address, None))
+    except (OSError, UnicodeError):  # Listening will say what is wrong with it.
+        return False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 import threading
 import uuid
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ritorno.core.errors import RequestError
 
@@ -34,44 +34,20 @@ class StoredResponse:
     body: bytes
     history: tuple[bytes, ...]
     """A JSON array of items for each turn so far. A conversation's responses share these."""
+    outputs: int = 0
+    """How many items at the end of the last turn are the response's own output."""
 
 
-class ResponseStore:
-    """For any thread. The least recently used response goes first."""
+class _Responses:
+    """All clients' responses, by client and id. The least recently used goes first."""
 
-    def __init__(self, max_bytes: int, engine_number: int = 0) -> None:
-        self.max_bytes, self.bytes = max_bytes, 0
-        self._engine_number = engine_number
-        self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.by_key: OrderedDict[tuple[int | None, str], StoredResponse] = OrderedDict()
+        self.lock = threading.Lock()
         self._holders: Counter[int] = Counter()  # Of each turn, by its identity.
-        self._lock = threading.Lock()
 
-    def new_id(self) -> str:
-        return f"resp_{self._engine_number:04x}{uuid.uuid4().hex}"
-
-    def put(self, response_id: str, response: StoredResponse) -> None:
-        if _own_bytes(response) + sum(map(len, response.history)) > self.max_bytes:
-            return
-        with self._lock:
-            self._responses[response_id] = response
-            self._count(response, 1)
-            while self.bytes > self.max_bytes:
-                self._count(self._responses.popitem(last=False)[1], -1)
-
-    def get(self, response_id: str, param: str) -> StoredResponse:
-        with self._lock:
-            if response_id not in self._responses:
-                raise not_stored(response_id, param)
-            self._responses.move_to_end(response_id)
-            return self._responses[response_id]
-
-    def delete(self, response_id: str) -> None:
-        with self._lock:
-            if response_id not in self._responses:
-                raise not_stored(response_id, "response_id")
-            self._count(self._responses.pop(response_id), -1)
-
-    def _count(self, response: StoredResponse, change: int) -> None:
+    def count(self, response: StoredResponse, change: int) -> None:
         self.bytes += change * _own_bytes(response)
         for turn in response.history:
             self._holders[id(turn)] += change
@@ -79,6 +55,48 @@ class ResponseStore:
                 self.bytes += change * len(turn)
             if not self._holders[id(turn)]:
                 del self._holders[id(turn)]
+
+
+@dataclass(frozen=True)
+class ResponseStore:
+    """One client's thread-safe view of the stored responses."""
+
+    max_bytes: int
+    engine_number: int = 0
+    client: int | None = None
+    _all: _Responses = field(default_factory=_Responses)
+
+    @property
+    def bytes(self) -> int:
+        return self._all.bytes
+
+    def for_client(self, client: int | None) -> "ResponseStore":
+        return replace(self, client=client)
+
+    def new_id(self) -> str:
+        return f"resp_{self.engine_number:04x}{uuid.uuid4().hex}"
+
+    def put(self, response_id: str, response: StoredResponse) -> None:
+        if _own_bytes(response) + sum(map(len, response.history)) > self.max_bytes:
+            return
+        with self._all.lock:
+            self._all.by_key[self.client, response_id] = response
+            self._all.count(response, 1)
+            while self.bytes > self.max_bytes:
+                self._all.count(self._all.by_key.popitem(last=False)[1], -1)
+
+    def get(self, response_id: str, param: str) -> StoredResponse:
+        with self._all.lock:
+            if (key := (self.client, response_id)) not in self._all.by_key:
+                raise not_stored(response_id, param)
+            self._all.by_key.move_to_end(key)
+            return self._all.by_key[key]
+
+    def delete(self, response_id: str) -> None:
+        with self._all.lock:
+            if (key := (self.client, response_id)) not in self._all.by_key:
+                raise not_stored(response_id, "response_id")
+            self._all.count(self._all.by_key.pop(key), -1)
 
 
 def not_stored(stored_id: str, param: str) -> RequestError:

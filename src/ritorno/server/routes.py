@@ -17,7 +17,7 @@ from ritorno.server.protocols.chat import ChatAnswer
 from ritorno.server.protocols.completions import CompletionAnswer
 from ritorno.server.protocols.messages import MessagesAnswer, count_tokens
 from ritorno.server.protocols.messages_input import CountTokensBody, MessagesBody
-from ritorno.server.protocols.responses import ResponsesAnswer
+from ritorno.server.protocols.responses import ResponsesAnswer, count_input_tokens
 from ritorno.server.protocols.responses_input import ResponsesBody
 from ritorno.server.served_model import ServedModel
 from ritorno.server.server import Server
@@ -51,7 +51,7 @@ class ServerRoute:
     method: str
     path: str
     handler: Callable[[Server, Request], Awaitable[Response]]
-    merge: Literal["first", "metrics", "reports", "sums"] | None = None
+    merge: Literal["adapters", "first", "metrics", "reports", "sums"] | None = None
     """If the Ray front asks every engine, how it makes one reply of theirs."""
 
 
@@ -63,6 +63,7 @@ _MODEL_ROUTES = (
     ModelRoute(
         "/v1/responses", ResponsesBody, ResponsesAnswer, ("instructions", "input"), RESPONSES
     ),
+    ModelRoute("/v1/responses/input_tokens", ResponsesBody, count_input_tokens),
     ModelRoute("/v1/messages", MessagesBody, MessagesAnswer, ("system", "messages"), ANTHROPIC),
     ModelRoute("/v1/messages/count_tokens", CountTokensBody, count_tokens, errors=ANTHROPIC),
     ModelRoute("/tokenize", bodies.TokenizeBody, tokens.tokenize, tasks=_ANY_TASK),
@@ -84,9 +85,10 @@ SERVER_ROUTES = (
     ServerRoute("GET", "/v1/models", handlers.list_models),
     ServerRoute("GET", "/v1/models/{name:path}", handlers.get_model),
     ServerRoute("GET", "/v1/responses/{response_id}", handlers.get_response),
+    ServerRoute("GET", "/v1/responses/{response_id}/input_items", handlers.list_input_items),
     ServerRoute("DELETE", "/v1/responses/{response_id}", handlers.delete_response),
-    ServerRoute("POST", "/v1/load_lora_adapter", handlers.load_adapter, "first"),
-    ServerRoute("POST", "/v1/unload_lora_adapter", handlers.unload_adapter, "first"),
+    ServerRoute("POST", "/v1/load_lora_adapter", handlers.load_adapter, "adapters"),
+    ServerRoute("POST", "/v1/unload_lora_adapter", handlers.unload_adapter, "adapters"),
     ServerRoute("GET", "/tokenizer_info", handlers.tokenizer_info),
     ServerRoute("GET", "/health", handlers.health),
     ServerRoute("GET", "/ping", handlers.health),
