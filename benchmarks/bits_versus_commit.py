@@ -23,7 +23,8 @@ import hashlib, json, sys
 from ritorno import LLM, SamplingParams
 for folder, flags, prompts, chat in json.load(sys.stdin):
     try:
-        llm = LLM(folder, num_gpu_blocks_override=64, max_num_batched_tokens=37, **flags)
+        limits = {"num_gpu_blocks_override": 64, "max_num_batched_tokens": 77, "max_num_seqs": 4}
+        llm = LLM(folder, **limits, **flags)
     except Exception:
         print("null")
         continue
@@ -45,10 +46,9 @@ def digests(python: str, jobs: list[tuple], **more: object) -> list[str | None]:
 
 
 def compare(family: str, folder: Path, other_python: str) -> str:
-    chat = None
-    if family in vision.VISION_FAMILIES:
+    chat = vision.asking(vision.picture(80, 56)) if family in vision.VISION_FAMILIES else None
+    if family in ("idefics3", "qwen2_5_vl"):
         vision.save_tiny_vision_checkpoint(folder, family)
-        chat = vision.asking(vision.picture(80, 56))
     else:
         has_windows = family in ("mistral", "qwen2", "qwen3", "qwen3_moe")
         save_tiny_checkpoint(folder, family, **(_WINDOWS if has_windows else {}))

@@ -24,7 +24,7 @@ BAD = [
     b'{"prompt": [99999999]}',
     b'{"prompt": "a", "n": 1000000}',
     b'{"prompt": "a", "max_tokens": 1000000}',
-    b'{"prompt": "a", "guided_regex": "("}',
+    b'{"prompt": "a", "structured_outputs": {"regex": "("}}',
     b"[" * 10_000,
 ]
 MOST_GROWTH = 0.02
@@ -33,7 +33,12 @@ PARTS = ["crowd", "heavy"]
 
 def good_bodies(count: int, rng: random.Random) -> list[dict[str, object]]:
     shared = rng.choices(range(3, 300), k=16)
-    kinds = [{"ignore_eos": True}, {"n": 2}, {"guided_regex": "[a-z ]{40}"}, {"stop": ["e "]}]
+    kinds = [
+        {"ignore_eos": True},
+        {"n": 2},
+        {"structured_outputs": {"regex": "[a-z ]{40}"}},
+        {"stop": ["e "]},
+    ]
     return [
         {
             "prompt": shared[: 16 * (seed % 2)] + rng.choices(range(3, 300), k=rng.randint(1, 10)),

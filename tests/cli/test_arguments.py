@@ -10,7 +10,7 @@ import typer
 from ritorno.cli.arguments import normalize
 from ritorno.cli.main import build_app
 from ritorno.core.fields import flag_name
-from ritorno.core.vllm_flags import FOREIGN_FLAGS, HONOURED, NO_EFFECT, REFUSED, SHORT_FORMS
+from ritorno.core.vllm_flags import FOREIGN_FLAGS, NO_EFFECT, REFUSED, SHORT_FORMS
 from tests.support.command import ritorno
 
 COMMAND = typer.main.get_command(build_app())
@@ -47,6 +47,7 @@ def parsed(capsys, monkeypatch):
     ("spelling", "plain"),
     [
         ("--max_model_len=5 -q fp8", "--max-model-len 5 --quantization fp8"),
+        ("--attention-config.backend FLASHINFER", "--attention-backend FLASHINFER"),
         ("--max-model 5 --enforce-eag", "--max-model-len 5 --enforce-eager"),
         ("--max-model-len auto -tp 1 -O3 -ep --no-async-scheduling", ""),
         ("--max-model-len -1 --load-format fastsafetensors", ""),
@@ -79,7 +80,11 @@ def test_a_value_that_looks_like_a_flag_is_left_alone():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
+        ("--max-modle-len 2", "did you mean --max-model-len?"),
+        ("--tensor-paralel-size 2", "unknown flag --tensor-paralel-size; --help lists"),
+        ("--task embed", "unknown flag --task; --help lists"),
+        ("--disable-log-requests", "unknown flag --disable-log-requests; --help lists"),
+        ("--swap-space 4", "unknown flag --swap-space"),
         ("--max-num 2", "ambiguous flag --max-num; did you mean --max-num-seqs or"),
         ("-tp 2", "--tensor-parallel-size 2 is not supported: a model runs on one device; use"),
         ("--port", "--port needs a value"),
@@ -97,22 +102,23 @@ def test_a_mistake_is_named_and_no_secret_is_shown(parsed, line, message):
 
 def test_every_flag_has_its_fate(parsed, caplog):
     options = {name for one in COMMAND.commands["serve"].params for name in one.opts}
-    assert {f"--{name}" for name in HONOURED.split()} - options == {"--config"}
     known = {*options, *map(flag_name, FOREIGN_FLAGS)}
     assert {f"--{name}" for name in SHORT_FORMS.values()} <= known
     accepted = []
     for name, option in FOREIGN_FLAGS.items():
         words = f"{flag_name(name)} {'7' * (not option.is_switch)}"
+        words = words.replace("attention-config 7", "attention-config.a 7")
         if flag_name(name) in options:
             continue
         if option.harmless is None:
             accepted.append(words)
         else:
-            with pytest.raises(ValueError, match=f"^{flag_name(name)}.* is not supported: "):
-                option.check(flag_name(name), option.is_switch or 7)
-    parsed(" ".join(accepted))
+            value = "True" not in option.harmless if option.is_switch else 7
+            with pytest.raises(ValueError, match=f"{flag_name(name)[2:]}.* is not supported: "):
+                option.check(flag_name(name), value)
+    assert parsed(" ".join(accepted)) == parsed("")  # So nothing that runs can depend on them.
     said = [message.split(" has no effect: ")[0] for message in caplog.messages]
-    assert said == [words.split()[0] for words in accepted]
+    assert sorted(said) == sorted([words.split()[0].removesuffix(".a") for words in accepted])
 
 
 def test_the_manual_gives_each_flag_the_same_fate():
@@ -122,7 +128,8 @@ def test_the_manual_gives_each_flag_the_same_fate():
     def names(words):
         return {re.split("[?*=]", word)[0] for word in words.split()}
 
-    assert set(re.findall(r"`--([\w-]+)`", sections["Honoured"])) == names(HONOURED)
+    options = {name for one in COMMAND.commands["serve"].params for name in one.opts}
+    assert set(re.findall(r"`(--[\w-]+)`", sections["Honoured"])) - options == {"--config"}
     for heading, table in (("Accepted with a log line", NO_EFFECT), ("Refused", REFUSED)):
         rows = re.findall(r"^\| (`--.*) \| (.*) \|$", sections[heading], re.MULTILINE)
         listed = {why: set(re.findall(r"`--([\w-]+)`", flags)) for flags, why in rows}
@@ -165,7 +172,7 @@ def test_top_level_keys_are_the_defaults_of_models(parsed, tmp_path):
         ("enforce-eager: maybe", "--enforce-eager is a switch"),
         ("models: a/b", "models must be a list"),
         ("models: [{dtype: half}]", "needs a model"),
-        ("models: [{model: a/b, port: 1}]", "for the model a/b: unknown flag 'port'"),
+        ("models: [{model: a/b, port: 1}]", "for the model a/b: port is the server's"),
         ("model: c/d\nmodels: [{model: a/b}]", "each has its own model"),
     ],
 )

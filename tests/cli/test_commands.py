@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +91,23 @@ def test_a_saved_report_is_drawn_and_fitted(capsys, tmp_path, encoding):
     plan = ritorno(capsys, "graphs", "plan", path, "--max-graphs", 2)
     assert json.loads(plan.out) == {"cudagraph_capture_sizes": [6, 32]}
     assert plan.err == "padding: 28 tokens with these 2 sizes, 268 with the current 2; 240 saved\n"
+
+
+def test_a_releases_report_and_capture_list_open(capsys, tiny):
+    report, sizes = (
+        Path(__file__).with_name(f"{name}_06f7b66.json")
+        for name in ("graph_report", "capture_list")
+    )
+    assert "decode" in ritorno(capsys, "graphs", "report", report).out
+    assert ritorno(capsys, "graphs", "plan", report, "--max-graphs", 2).out == sizes.read_text()
+    flags = "--compilation-config", sizes.read_text()
+    assert "graphs match" in ritorno(capsys, "graphs", "verify", tiny, *flags).out
+
+
+def test_help_lists_flags_in_groups(capsys):
+    text = ritorno(capsys, "serve", "--help").out
+    adapters = text.partition("\nAdapters:\n")[2].partition("\n\n")[0]
+    assert ("--max-loras" in adapters, "--port" in adapters) == (True, False)
 
 
 def test_a_file_that_is_no_report_is_named(capsys, tmp_path):

@@ -200,7 +200,7 @@ def test_an_explicit_size_that_does_not_fit_is_refused(flags, message):
         {"repetition_penalty": 0},
         {"max_tokens": -1},
         {"min_tokens": 17},
-        {"logprobs": 21},
+        {"logprobs": -2},
         {"stop": ["a", ""]},
         {"stop_token_ids": [-1]},
         {"logit_bias": {1: 101}},

@@ -5,20 +5,22 @@ vLLM has short forms, abbreviations, underscores, lists after one flag, dotted k
 hundreds of them would delay every start.
 """
 
-import difflib
 import json
+import logging
 import os
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ritorno.core.errors import ConfigError
-from ritorno.core.fields import flag_name, json_object
+from ritorno.core.fields import flag_name, json_object, near_miss
 from ritorno.core.flag_values import LIST_FLAGS
-from ritorno.core.vllm_flags import FOREIGN_FLAGS, SHORT_FORMS, UNBUILT_BENCH_FLAGS
+from ritorno.core.vllm_flags import FOREIGN_FLAGS, LLAMA_CPP_FLAGS, SHORT_FORMS, UNBUILT_BENCH_FLAGS
+
+logger = logging.getLogger(__name__)
 
 FOREIGN_OPTION, MODELS_OPTION = "--foreign-flags", "--models-of-config"
 
@@ -42,7 +44,8 @@ class _Flag:
     @property
     def is_json(self) -> bool:
         is_named_so = self.name.endswith(_JSON_ENDINGS) and self.name not in _NOT_JSON
-        return is_named_so and not self.is_foreign
+        # One key of --attention-config is honoured.
+        return is_named_so and (not self.is_foreign or self.name == "--attention-config")
 
 
 @dataclass
@@ -52,9 +55,13 @@ class _Line:
     known: Mapping[str, _Flag]
     values: dict[_Flag, Any] = field(default_factory=dict)
     words: list[str] = field(default_factory=list)
+    may_end_in_model: bool = False
+    """Whether the last of several API keys looks like a hub name."""
 
     def find(self, given: str) -> str:
         name = given.replace("_", "-")
+        if name not in self.known:
+            name = LLAMA_CPP_FLAGS.get(name, name)
         if name not in self.known and name[1] != "-":
             name = f"--{SHORT_FORMS.get(name[1:], name[1:])}"
         if name in self.known:
@@ -63,9 +70,15 @@ class _Line:
         longer = [one for one in longer if not self.known[one].is_foreign] or longer
         if len(longer) == 1:
             return longer[0]
-        nearest = longer[:5] or difflib.get_close_matches(name[:100], self.known, 1, cutoff=0)
-        problem = "ambiguous" if longer else "unknown"
-        raise ConfigError(f"{problem} flag {given[:100]}; did you mean {' or '.join(nearest)}?")
+        if longer:
+            raise ConfigError(f"ambiguous flag {given}; did you mean {' or '.join(longer[:5])}?")
+        if (nearest := near_miss(name, self.known)) and not self.known[nearest].is_foreign:
+            raise ConfigError(f"unknown flag {given[:100]}; did you mean {nearest}?")
+        if next(reversed(self.values), _Flag("")).name == "--api-key":
+            raise ConfigError(
+                "the word after --api-key's keys is no flag; a key cannot start with -"
+            )
+        raise ConfigError(f"unknown flag {given[:100]}; --help lists the flags")
 
     def set(self, name: str, value: Any, keys: Sequence[str] = ()) -> None:
         flag = self.known[name]
@@ -86,7 +99,7 @@ class _Line:
 
     def read_arguments(self, arguments: Sequence[str]) -> None:
         rest = deque(arguments)
-        has_model = any(one.partition("=")[0] == "--model" for one in arguments)
+        has_model = any(one.partition("=")[0] in ("--model", "-m") for one in arguments)
         while rest:
             if (word := rest.popleft()) == "--":
                 self.words += rest
@@ -111,8 +124,11 @@ class _Line:
                 while rest and not rest[0].startswith("-"):
                     value.append(rest.popleft())
                 wants_model = not (has_model or self.words or name == _LISTS[0])
-                if wants_model and value[1:] and _names_a_model(value[-1]):
-                    self.words.append(value.pop())
+                if wants_model and value[1:] and _may_name_a_model(value[-1]):
+                    if name != "--api-key" or _is_checkpoint(value[-1]):
+                        self.words.append(value.pop())
+                    else:  # A key must never reach the log or the hub, nor a model's name be a key.
+                        self.may_end_in_model = True
             self.set(name, value, match[2].replace("-", "_").split(".")[1:])
 
     def read_settings(self, settings: Mapping[str, Any]) -> None:
@@ -123,7 +139,7 @@ class _Line:
 
 def normalize(arguments: Sequence[str], command: Any) -> list[str]:
     """`command` is the parser's root."""
-    path: list[str] = []
+    root, path = command, list[str]()
     while subcommands := getattr(command, "commands", None):
         if not arguments or arguments[0] not in subcommands:
             return [*path, *arguments]
@@ -136,7 +152,14 @@ def normalize(arguments: Sequence[str], command: Any) -> list[str]:
         return [*path, "--help"]
     if file := line.values.pop(_Flag("--config"), None):
         has_models = any(MODELS_OPTION in one.opts for one in command.params)
-        _add_config_file(line, Path(file), has_models)
+        others = {name[2:] for name in _flags_of(root.commands["serve"]).keys() - known.keys()}
+        _add_config_file(line, Path(file), has_models, others)
+    has_model = line.words or {"--model", MODELS_OPTION} & {one.name for one in line.values}
+    if line.may_end_in_model and not has_model:
+        raise ConfigError(
+            "the last word after --api-key may be a key or the model; put the model before the "
+            "flags, or give it with --model"
+        )
     if len(line.words) > 1:  # The parser would quote them, and one may be a secret.
         raise ConfigError(f"{len(line.words)} arguments follow no flag; only one, the model, may")
     return [*path, *_written(line.values), "--", *line.words]
@@ -163,8 +186,9 @@ def _flags_of(command: Any) -> dict[str, _Flag]:
     return flags
 
 
-def _add_config_file(line: _Line, path: Path, takes_models: bool) -> None:
-    """The command line wins over the file, and a flag's JSON is merged key by key."""
+def _add_config_file(line: _Line, path: Path, takes_models: bool, others: Collection[str]) -> None:
+    """The command line wins over the file, and a flag's JSON is merged key by key. `others` are the
+    flags that only serve has, whose file any command may be given."""
     from ritorno.cli.config_file import read_config_file
 
     def read(settings: Mapping[str, Any]) -> dict[_Flag, Any]:
@@ -177,9 +201,12 @@ def _add_config_file(line: _Line, path: Path, takes_models: bool) -> None:
         return own.values
 
     settings = read_config_file(path)
+    for name in settings.keys() & others:
+        logger.warning("%s in %s has no effect: it is for serve", name, path)
+        del settings[name]
     if models := settings.pop("models", None):
         if not takes_models:
-            raise ConfigError(f"{path} has models, and only serve takes several")
+            raise ConfigError(f"{path} has models, and only serve and run-batch take several")
         line.values[_Flag(MODELS_OPTION)] = [_by_keyword(read(one)) for one in models]
     for flag, value in read(settings).items():
         if flag.is_json:
@@ -209,10 +236,12 @@ def _written(values: Mapping[_Flag, Any]) -> list[str]:
     return words
 
 
-def _names_a_model(word: str) -> bool:
-    """A key may have a slash in it, but only if it is base64, and is then long."""
-    is_base64 = re.fullmatch(r"[A-Za-z0-9+/]{22,}={0,2}", word)
-    return os.path.exists(word) or ("/" in word and "=" not in word and not is_base64)
+def _may_name_a_model(word: str) -> bool:
+    return os.path.exists(word) or ("/" in word and "=" not in word)
+
+
+def _is_checkpoint(word: str) -> bool:
+    return os.path.isfile(word if word.endswith(".gguf") else os.path.join(word, "config.json"))
 
 
 def _assign(target: dict[str, Any], keys: Sequence[str], value: Any, flag: str) -> None:

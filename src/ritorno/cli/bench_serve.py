@@ -15,9 +15,8 @@ from typer import Option
 from ritorno.cli.bench import NumPrompts
 from ritorno.cli.bench_workload import ROUTES, Workload
 from ritorno.cli.engine_options import Command, standing_for
-from ritorno.cli.remote import ApiKey, profiled
+from ritorno.cli.remote import ApiKey, ModelCard, model_cards, profiled
 from ritorno.cli.results import OutputJson, print_acceptance, save_figures
-from ritorno.core.config import DEFAULT_MODEL
 from ritorno.core.errors import ConfigError, RitornoError
 from ritorno.core.fields import refuse_unknown
 from ritorno.core.vllm_flags import FOREIGN_FLAGS
@@ -54,7 +53,9 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     endpoint: Annotated[str | None, Option(help="By default, the backend's route.")] = None,
-    model: Annotated[str, Option(help="Its name in requests, and its tokenizer.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, Option(help="Its name in requests, and its tokenizer. By default the server's.")
+    ] = None,
     served_model_name: Annotated[str | None, Option(help="Another name in requests.")] = None,
     tokenizer: Annotated[str | None, Option(help="Another tokenizer's hub name or folder.")] = None,
     api_key: ApiKey = None,
@@ -98,13 +99,17 @@ def serve(
     workload.check(backend)
     if trust_remote_code:
         FOREIGN_FLAGS["trust_remote_code"].check("--trust-remote-code", True)
+    server = (base_url or f"http://{host}:{port}").rstrip("/")
+    if not model:
+        task = "embed" if "embed" in backend else None if "rerank" in backend else "generate"
+        card = _asked_model(server, api_key, task, served_model_name, ready_check_timeout_sec)
+        model, served_model_name = card.root or card.id, card.id
     date, files = time.strftime("%Y%m%d-%H%M%S"), [output_json] if output_json else []
     if save_result or result_dir or result_filename:
         usual_name = f"{backend}-{request_rate}qps-{Path(model).name}-{date}.json"
         files.append(_result_file(result_dir, result_filename or usual_name))
     if save_detailed and not files:
         raise ConfigError("--save-detailed needs --save-result")
-    server = (base_url or f"http://{host}:{port}").rstrip("/")
     url = server + (endpoint or ROUTES[backend])
     load = Load(url, request_rate, max_concurrency, api_key, seed, burstiness)
 
@@ -144,6 +149,23 @@ def serve(
         save_figures(
             file, settings | figures | (detailed_figures(timings) if save_detailed else {})
         )
+
+
+def _asked_model(
+    server: str, api_key: str | None, task: str | None, name: str | None, seconds: int
+) -> ModelCard:
+    """The card's root is where the model came from, and so has its tokenizer."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            cards = model_cards(server, api_key, task)
+            break
+        except ConfigError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(1)
+    card = next((card for card in cards if card.id == name), cards[0])
+    return ModelCard(name or card.id, card.root)
 
 
 def _result_file(folder: Path | None, name: str) -> Path:

@@ -8,11 +8,12 @@ import typer
 from typer import Argument, Option
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.cli.remote import ApiKey, read_report
+from ritorno.cli.remote import ApiKey, read_reports
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 
 Source = Annotated[str, Argument(help="A server's URL, or a report saved from its /graphs.")]
+Model = Annotated[str | None, Option(help="One of a server's models.")]
 
 
 @loads_model()
@@ -39,22 +40,32 @@ def verify(config: EngineConfig) -> None:
         raise typer.Exit(1)
 
 
-def report(source: Source = "http://127.0.0.1:8000", api_key: ApiKey = None) -> None:
+def report(
+    source: Source = "http://127.0.0.1:8000", model: Model = None, api_key: ApiKey = None
+) -> None:
     """Draw how a server's steps have run: replays and padding, and why any ran eagerly."""
     from ritorno.cli.graph_drawing import print_report
 
-    print_report(read_report(source, api_key))
+    reports = read_reports(source, api_key, model)
+    for at, (name, one) in enumerate(reports.items()):
+        if len(reports) > 1:
+            print("\n" * bool(at) + f"The model {name!r}")
+        print_report(one)
 
 
 def plan(
     source: Source,
     max_graphs: Annotated[int, Option(min=1, help="How many sizes the list may have.")],
+    model: Model = None,
     api_key: ApiKey = None,
 ) -> None:
     """Print the capture sizes that give a report's traffic the least padding."""
     from ritorno.graphs.fitting import fit_sizes, traffic_of
 
-    traffic = traffic_of(read_report(source, api_key))
+    reports = read_reports(source, api_key, model)
+    if len(reports) > 1:
+        raise ConfigError(f"the server has several models; --model picks one of {[*reports]}")
+    traffic = traffic_of(*reports.values())
     sizes = fit_sizes(traffic, max_graphs)
     now = sum(kind.padding(kind.sizes) for kind in traffic)
     then = sum(kind.padding(sizes) for kind in traffic)

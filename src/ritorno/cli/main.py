@@ -1,5 +1,6 @@
 """The `ritorno` command."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -7,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from ritorno.cli import bench, bench_serve, chat, generate, graphs, run_batch, serve
+from ritorno.cli import bench, bench_serve, cache, chat, generate, graphs, run_batch, serve
 from ritorno.cli.arguments import normalize
+from ritorno.cli.help_groups import GroupedCommand
 from ritorno.core.errors import RitornoError
 
 
@@ -43,21 +45,27 @@ def build_app() -> typer.Typer:
     app = _group(_root.__doc__ or "")
     app.callback()(_root)
     for command in (serve.serve, chat.chat, generate.generate, run_batch.run_batch):
-        app.command()(command)
+        app.command(cls=GroupedCommand)(command)
     benchmarks = _group("Measure latency and throughput.")
     for command in (bench.latency, bench.throughput, bench_serve.serve):
-        benchmarks.command()(command)
+        benchmarks.command(cls=GroupedCommand)(command)
     app.add_typer(benchmarks, name="bench")
     graph_tools = _group("Check, inspect and fit the graphs.")
     for command in (graphs.verify, graphs.report, graphs.plan, graphs.show):
-        graph_tools.command()(command)
+        graph_tools.command(cls=GroupedCommand)(command)
     app.add_typer(graph_tools, name="graphs")
+    cache_tools = _group("List or delete the cached copies of weights.")
+    cache_tools.command("list")(cache.list_entries)
+    cache_tools.command()(cache.clear)
+    app.add_typer(cache_tools, name="cache")
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     # numpy multiplies nothing here, and its BLAS threads would spin beside ours at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack a reply's characters.
     try:
         command = typer.main.get_command(build_app())
         command(normalize(sys.argv[1:] if arguments is None else arguments, command), "ritorno")

@@ -1,16 +1,20 @@
 """ritorno serve."""
 
+import inspect
 import json
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
 from ritorno.cli.engine_options import loads_model
-from ritorno.core.config import DEFAULT_MODEL, EngineConfig
+from ritorno.core.config import DEFAULT_MODEL, EngineConfig, EngineFlags
 from ritorno.core.errors import ConfigError
+from ritorno.core.fields import flag_name
+from ritorno.core.flag_values import ALIASES
 
 if TYPE_CHECKING:
     from ritorno.server.options import NamedConfig
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
 ModelNames = Annotated[list[str] | None, Option(help="The model's names in requests.")]
 Engines = Annotated[int, Option("--data-parallel-size", "-dp", min=1, help="Engines, on Ray.")]
 RayAddress = Annotated[str | None, Option(help="A Ray cluster to use. By default one is started.")]
+ModelsOfConfig = Annotated[str | None, Option(hidden=True)]
+_MODEL_KEYS = {*(flag.name for flag in fields(EngineFlags)), *ALIASES}
 _Level = Literal["trace", "debug", "info", "warning", "error", "critical"]
 
 
@@ -37,6 +43,9 @@ def serve(
         Option(help="Require one of these bearer tokens, or the one in RITORNO_API_KEY."),
     ] = None,
     public_metrics: Annotated[bool, Option(help="Serve /metrics without an API key.")] = False,
+    allowed_hosts: Annotated[
+        str | None, _text("Names in Host that it answers to, beside loopback's.", "LIST")
+    ] = None,
     allowed_origins: Annotated[
         str | None, _text("Other origins whose web pages may call it.", "LIST")
     ] = None,
@@ -86,7 +95,7 @@ def serve(
     ] = None,
     data_parallel_size: Engines = 1,
     ray_address: RayAddress = None,
-    models_of_config: Annotated[str | None, Option(hidden=True)] = None,
+    models_of_config: ModelsOfConfig = None,
 ) -> None:
     """Serve models behind OpenAI's and Anthropic's APIs. --config FILE reads flags from YAML."""
     from ritorno.server import options as flags
@@ -112,7 +121,7 @@ def serve(
         host,
         port,
         served_model_name or [],
-        flags.Access.from_flags(keys, public_metrics, *cors),
+        flags.Access.from_flags(keys, public_metrics, host, allowed_hosts, *cors),
         shutdown_timeout,
         profiler_config,
         flags.Tls.from_flags(ssl_certfile, ssl_keyfile, ssl_ca_certs, ssl_cert_reqs, ssl_ciphers),
@@ -123,20 +132,9 @@ def serve(
         forces_usage=enable_force_include_usage,
         names_tokens_by_id=return_tokens_as_token_ids,
     )
-    models: Sequence[NamedConfig] = [flags.NamedConfig(config, options.model_names)]
-    if models_of_config:
-        if (
-            config.model != DEFAULT_MODEL
-            or served_model_name
-            or data_parallel_size > 1
-            or ray_address
-        ):
-            raise ConfigError(
-                "with models in --config, each has its own model and served-model-name, and "
-                "--data-parallel-size must be 1"
-            )
-        models = [_model_of(config, entry) for entry in json.loads(models_of_config)]
-    if data_parallel_size > 1 or ray_address:
+    is_cluster = bool(data_parallel_size > 1 or ray_address)
+    models = named_configs(config, options.model_names, models_of_config, is_cluster)
+    if is_cluster:
         from ritorno.cluster.serving import run_cluster_server
 
         run_cluster_server(config, options, data_parallel_size, ray_address)
@@ -144,13 +142,29 @@ def serve(
         run_server(models, options)
 
 
-def _model_of(defaults: EngineConfig, entry: dict[str, Any]) -> "NamedConfig":
+def named_configs(
+    defaults: EngineConfig, names: Sequence[str], models_of_config: str | None, is_cluster: bool
+) -> list["NamedConfig"]:
+    """Return the one model of the command line, or those that its --config file lists."""
     from ritorno.server.options import NamedConfig
 
-    if not (model := entry.pop("model", None)):
-        raise ConfigError("each entry of models in --config needs a model")
-    names = [*map(str, entry.pop("served_model_name", ()))]
-    try:
-        return NamedConfig(EngineConfig.from_flags(model, **defaults.given_flags | entry), names)
-    except ConfigError as problem:
-        raise ConfigError(f"for the model {model}: {problem}") from None
+    if not models_of_config:
+        return [NamedConfig(defaults, names)]
+    if defaults.model != DEFAULT_MODEL or names or is_cluster:
+        raise ConfigError(
+            "with models in --config, each has its own model and served-model-name, and "
+            "--data-parallel-size must be 1"
+        )
+    models = []
+    for entry in json.loads(models_of_config):
+        if not (model := entry.pop("model", None)):
+            raise ConfigError("each entry of models in --config needs a model")
+        own_names = [*map(str, entry.pop("served_model_name", ()))]
+        try:
+            for key in entry.keys() & inspect.signature(serve).parameters.keys() - _MODEL_KEYS:
+                raise ConfigError(f"{flag_name(key)[2:]} is the server's; move it out of models")
+            config = EngineConfig.from_flags(model, **defaults.given_flags | entry)
+        except ConfigError as problem:
+            raise ConfigError(f"for the model {model}: {problem}") from None
+        models.append(NamedConfig(config, own_names))
+    return models

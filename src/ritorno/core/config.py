@@ -84,9 +84,16 @@ class EngineFlags:
     long_prefill_token_threshold: Annotated[int, Meta(ge=0)] = _flag(
         0, "Most tokens of one prompt in one step. 0 sets no limit."
     )
-    max_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = _flag(
-        MAX_TOP_LOGPROBS, "Most alternatives that a request may ask log probabilities of."
+    max_logprobs: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = _flag(
+        MAX_TOP_LOGPROBS,
+        "Most alternatives that a request may ask log probabilities of. -1 is all.",
     )
+    scheduling_policy: Literal["priority", "fcfs"] = _flag(
+        "priority", "With fcfs, a request that asks for a priority is refused.", "POLICY"
+    )
+    enable_prompt_tokens_details: bool = _flag(True, "Tell clients what was cached.", None)
+    enable_tokenizer_info_endpoint: bool = _flag(True, "Serve /tokenizer_info.", None)
+    enable_server_load_tracking: bool = _flag(True, "Serve /load.", None)
     generation_config: str = _flag(
         "auto", "Sampling defaults: auto (the checkpoint's), vllm (none), or a folder.", "SOURCE"
     )
@@ -125,6 +132,7 @@ class EngineFlags:
     mm_processor_kwargs: JsonObject | None = _flag(
         None, "Defaults for min_pixels, max_pixels or do_image_splitting.", "JSON"
     )
+    trust_request_mm_kwargs: bool = _flag(True, "Let requests set mm_processor_kwargs.", None)
     allowed_media_domains: str | list[str] | None = _flag(
         None, "Hosts that images may be fetched from, with commas between.", "HOSTS"
     )
@@ -143,6 +151,10 @@ class EngineFlags:
     )
     reasoning_parser: str | None = _flag(
         None, "How it marks its reasoning, or none. By default the chat template shows it.", "NAME"
+    )
+    enable_auto_tool_choice: bool = _flag(True, "Let the model choose whether to call.", None)
+    structured_outputs_config: JsonObject | None = _flag(
+        None, 'Applies to every JSON schema, as in {"disable_any_whitespace": true}.', "JSON"
     )
     runner: Literal["auto", "generate", "pooling"] = _flag(
         "auto", "pooling makes a language model give embeddings.", "NAME"
@@ -185,6 +197,8 @@ class EngineConfig(EngineFlags):
     stated_scheme: str | None = None
     """Set if --quantization only names how the checkpoint is quantized already."""
     allows_long_context: bool = False
+    schema_switches: frozenset[str] = frozenset()
+    """The switches of `structured_outputs` that are on for every request."""
     cpu_cache_bytes: int | None = None
     given_flags: JsonObject = field(default_factory=dict, compare=False, repr=False)
     memory_share: float = 1
@@ -194,7 +208,7 @@ class EngineConfig(EngineFlags):
     def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
         """Check a user's flags. A flag that is None takes its default."""
         ours = {flag.name: flag for flag in fields(EngineFlags)}
-        refuse_unknown(flags, [*ours, *ALIASES, *FOREIGN_FLAGS], "flag")
+        refuse_unknown(flags, [*ours, *ALIASES, *FOREIGN_FLAGS], "flag", [*ours, *ALIASES])
         given = {name: value for name, value in flags.items() if value is not None}
         values: dict[str, Any] = {"given_flags": given}
         for name, value in with_attention_backend(fold_aliases(given)).items():
@@ -228,6 +242,7 @@ class EngineConfig(EngineFlags):
         ):
             logger.warning("graphs are off, so the other graph options have no effect")
         max_images = _max_images(values.get("limit_mm_per_prompt", {}))
+        values |= _grammar_settings(values)
         if "speculative_config" in values:
             values["speculation"] = Speculation.parse(values["speculative_config"], str(model))
         values["adapters"] = _adapters(values.get("lora_modules", []))
@@ -235,6 +250,23 @@ class EngineConfig(EngineFlags):
             for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
                 raise ConfigError(f"{flag_name(name)} needs --enable-lora")
         return cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+
+
+def _grammar_settings(values: JsonObject) -> JsonObject:
+    """Return the fields that `--structured-outputs-config` sets."""
+    given, flag = values.get("structured_outputs_config", {}), "--structured-outputs-config"
+    switches = "disable_additional_properties", "disable_any_whitespace"
+    others = "backend", "disable_fallback", "enable_in_reasoning", "reasoning_parser"
+    refuse_unknown(given, [*switches, *others], f"key of {flag}")
+    if given.get("enable_in_reasoning"):
+        raise ConfigError(f"enable_in_reasoning in {flag} is not supported; grammars hold answers")
+    if given.get("backend", "auto") not in ("auto", "guidance"):
+        logger.warning("backend in %s has no effect: llguidance enforces every grammar", flag)
+    chosen = frozenset(key for key in switches if convert(given.get(key, False), bool, key))
+    parser = values.get("reasoning_parser") or given.get("reasoning_parser") or None
+    if (given.get("reasoning_parser") or parser) != parser:
+        raise ConfigError(f"--reasoning-parser contradicts {flag}")
+    return {"schema_switches": chosen, "reasoning_parser": parser and str(parser)}
 
 
 def _adapters(modules: list[str | JsonObject]) -> dict[str, str]:
@@ -306,6 +338,10 @@ class Limits:
     """Set for a model that pools, and so never decodes."""
     takes_whole_texts: bool = False
     """Set for an encoder, whose prompts cannot be cut into chunks."""
+    short_rope_length: int | None = None
+    """For LongRoPE: a sequence that grows past it is computed again, with the long factors."""
+    keeps_logits: bool = False
+    """Whether a request may list more tokens than the sampler does, which the host then finds."""
 
     @property
     def sampled_rows(self) -> int:

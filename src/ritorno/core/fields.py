@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import reprlib
 import typing
 from collections.abc import Collection, Iterable, Mapping
@@ -13,16 +14,38 @@ import msgspec
 
 from ritorno.core.errors import ConfigError, RitornoError
 
+_MOST_LISTED = 12
+
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def refuse_unknown(keys: Iterable[str], known: Collection[str], what: str) -> None:
+def refuse_unknown(
+    keys: Iterable[str], known: Collection[str], what: str, suggested: Collection[str] | None = None
+) -> None:
     for key in keys:
         if key not in known:
-            nearest = difflib.get_close_matches(str(key)[:100], known, n=1, cutoff=0)[0]
-            raise ConfigError(f"unknown {what} {str(key)[:100]!r}; did you mean {nearest!r}?")
+            hint = f"; it can be {', '.join(known)}" if len(known) <= _MOST_LISTED else ""
+            if nearest := near_miss(str(key), known if suggested is None else suggested):
+                hint = f"; did you mean {nearest!r}?"
+            raise ConfigError(f"unknown {what} {str(key)[:100]!r}{hint}")
+
+
+def near_miss(given: str, known: Iterable[str]) -> str | None:
+    """Return the name that `given` is likely a slip for. One of opposite meaning is no slip."""
+
+    def is_negative(name: str) -> bool:
+        return bool(re.match(r"-*(no[-_]|disable)", name))
+
+    def has_another_word(name: str) -> bool:
+        own, theirs = (re.findall(r"[^-_]+", one) for one in (given[:100], name))
+        pairs = zip(own, theirs, strict=True) if len(own) == len(theirs) else ()
+        return any(difflib.SequenceMatcher(None, *pair).ratio() < 0.6 for pair in pairs)
+
+    alike = {one.lstrip("-"): one for one in known if is_negative(one) == is_negative(given)}
+    nearest = difflib.get_close_matches(given.lstrip("-")[:100], alike, n=1, cutoff=0.75)
+    return alike[nearest[0]] if nearest and not has_another_word(nearest[0]) else None
 
 
 def convert(value: object, kind: Any, name: str, error: type[RitornoError] = ConfigError) -> Any:
@@ -74,8 +97,7 @@ def read_text(path: Path, error: type[RitornoError]) -> str:
     """A text file however an editor saved it: UTF-8 or UTF-16, with or without BOM and CRLF."""
     try:
         data = path.read_bytes()
-        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as problem:
         raise error(f"cannot read {path}: {problem.strerror}") from None
     except UnicodeDecodeError as problem:

@@ -100,7 +100,7 @@ def respelled(name: str, value: Any) -> Any:
     """None stands for the flag's default."""
     if name == "dtype":
         return _DTYPES.get(str(value), str(value).removeprefix("torch."))
-    if name == "max_model_len" and str(value) in ("auto", "-1"):
+    if name == "max_model_len" and str(value) in ("auto", "-1", "0"):  # The last is llama.cpp's.
         return None
     if name == "allowed_media_domains" and isinstance(value, list):
         return ",".join(map(str, value))

@@ -75,6 +75,8 @@ class Adapter:
     path: str
     load_id: bytes
     """New for each load, so that no cached prefix outlives the weights that made it."""
+    digest: bytes
+    """Of its files' contents."""
     rows: Sequence[Any] = field(repr=False)
     """What goes into a slot of each linear layer that takes adapters."""
 

@@ -1,5 +1,6 @@
 """How a request's tokens are chosen, and when it ends."""
 
+import copy
 import math
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +19,6 @@ from ritorno.core.request_limits import (
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     MAX_STOP_TOKENS,
-    MAX_TOP_LOGPROBS,
     require_at_most,
 )
 
@@ -88,7 +88,7 @@ class SamplingParams:
             _check("seed", self.seed, Integral, -(2**63), 2**64 - 1)
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
-                _check(name, getattr(self, name), Integral, 0, MAX_TOP_LOGPROBS)
+                _check(name, getattr(self, name), Integral, -1, math.inf)
         if self.thinking_token_budget is not None:
             _check("thinking_token_budget", self.thinking_token_budget, Integral, -1, math.inf)
         if self.max_tokens is not None:
@@ -101,6 +101,9 @@ class SamplingParams:
         self._check_lists()
         if self.stop and not self.detokenize:
             raise RequestError("stop strings need detokenize", "stop")
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
 
     @property
     def stop_strings(self) -> Sequence[str]:

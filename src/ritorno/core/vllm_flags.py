@@ -1,8 +1,8 @@
-"""The fate of every flag of vLLM 0.35's `serve`: honoured, without effect, or refused.
+"""The flags of vLLM 0.35's `serve` that are not honoured: those without effect, and those refused.
 
 A name may end in a mark: `?` is a switch, `*` takes a list, and `=a|b` lists the values of a
-refused flag that ask for nothing, and so are accepted. A refused switch is accepted when it is off.
-A flag that `serve` honours is listed again if the other commands and `LLM` treat it otherwise.
+refused flag that ask for nothing, and so are accepted. By default a refused switch is accepted when
+it is off. A flag that `serve` honours is listed if the other commands and `LLM` treat it otherwise.
 """
 
 import logging
@@ -14,25 +14,6 @@ from dataclasses import dataclass
 from ritorno.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-
-HONOURED = """
-    allow-credentials allowed-headers allowed-local-media-path allowed-media-domains allowed-methods
-    allowed-origins api-key attention-backend mm-encoder-attn-backend
-    block-size chat-template chat-template-content-format compilation-config
-    config convert cudagraph-capture-sizes data-parallel-size default-chat-template-kwargs
-    device-memory-utilization disable-access-log-for-endpoints disable-fastapi-docs
-    disable-log-stats disable-uvicorn-access-log download-dir dtype enable-force-include-usage
-    enable-log-requests enable-lora enable-prefix-caching enable-request-id-headers enforce-eager
-    generation-config gpu-memory-utilization hf-overrides hf-token host kv-cache-dtype
-    kv-cache-memory-bytes language-model-only limit-mm-per-prompt load-format log-level
-    long-prefill-token-threshold lora-modules max-cudagraph-capture-size max-log-len max-logprobs
-    max-lora-rank max-loras max-model-len max-num-batched-tokens max-num-seqs mm-processor-kwargs
-    model num-gpu-blocks-override optimization-level override-generation-config pooler-config port
-    profiler-config quantization reasoning-parser return-tokens-as-token-ids revision root-path
-    runner seed served-model-name shutdown-timeout spec-method spec-model spec-tokens
-    speculative-config ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile tokenizer
-    tokenizer-revision tool-call-parser uvicorn-log-level
-"""
 
 NO_EFFECT = {
     "Ritorno has its own kernels": """
@@ -67,8 +48,8 @@ NO_EFFECT = {
         encoder-cache-size kv-sharing-fast-prefill? long-prefill-token-threshold-adaptive?
         mamba-block-size max-num-active-seqs max-num-scheduled-tokens prefill-schedule-interval
         prefix-cache-retention-interval prefix-caching-hash-algo prefix-match-unit
-        replayssm-buffer-len scheduler-reserve-full-isl? scheduling-policy skip-mm-profiling?
-        stream-interval swa-bounded-replay? swap-space use-replayssm? watermark
+        replayssm-buffer-len scheduler-reserve-full-isl? skip-mm-profiling?
+        stream-interval swa-bounded-replay? use-replayssm? watermark
     """,
     "recurrent states are always float32, and the rest follows --dtype": """
         enable-mamba-cache-stochastic-rounding? lora-dtype mamba-cache-dtype
@@ -85,18 +66,13 @@ NO_EFFECT = {
         disable-log-stats? enable-log-requests? served-model-name*
     """,
     "no code from a checkpoint ever runs": "code-revision trust-remote-code?",
-    "this is always on": """
-        cudagraph-metrics? enable-auto-tool-choice? enable-prompt-tokens-details?
-        enable-server-load-tracking? enable-tokenizer-info-endpoint? interleave-mm-strings?
-        numa-bind? trust-request-mm-kwargs?
-    """,
     "every adapter stays in memory, and all of its projections are applied": """
         enable-mixed-moe-lora-format? enable-moe-shared-loras? max-cpu-loras max-expert-lora-rank
         max-lora-cls-labels
     """,
-    "llguidance enforces every grammar": "guided-decoding-backend structured-outputs-config",
     "the log and the metrics have one form; --log-level debug adds every step": """
-        aggregate-engine-logging? enable-layerwise-nvtx-tracing? enable-log-deltas?
+        aggregate-engine-logging? cudagraph-metrics?
+        enable-layerwise-nvtx-tracing? enable-log-deltas?
         enable-logging-iteration-details? enable-mfu-metrics? enable-offline-docs?
         kv-cache-metrics? kv-cache-metrics-sample log-error-stack? show-hidden-metrics-for-version
     """,
@@ -123,6 +99,9 @@ REFUSED = {
         dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s
         dp-supervisor-probe-timeout-s enable-elastic-ep? enable-fault-tolerance?
         fault-tolerance-config headless? headless-client-handshake-address ray-workers-use-nsight?
+    """,
+    "an image stays where its message has it, and memory is placed by NUMA node; leave it out": """
+        interleave-mm-strings?=True numa-bind?=True
     """,
     "choose the cores with taskset or numactl, and the GPU with CUDA_VISIBLE_DEVICES": """
         device-ids* numa-bind-cpus* numa-bind-nodes*
@@ -186,6 +165,7 @@ SHORT_FORMS = dict(
     q:quantization r:node-rank sc:speculative-config tp:tensor-parallel-size
     """.split()  # noqa: SIM905
 )
+LLAMA_CPP_FLAGS = {"-m": "--model", "-c": "--max-model-len", "--ctx-size": "--max-model-len"}
 
 _BENCH_SERVE = {
     "its data set is not built; save the prompts as a file for --dataset-name custom": """
@@ -240,6 +220,7 @@ class ForeignOption:
             logger.warning("%s has no effect: %s", name, self.reason)
         else:  # Any value but a number may hold a secret.
             shown = f" {value}" if re.fullmatch(r"[\d.]{1,9}", str(value)) else ""
+            name = f"--no-{name[2:]}" if self.is_switch and value is False else name
             raise ConfigError(f"{name}{shown} is not supported: {self.reason}")
 
 
@@ -249,7 +230,7 @@ def _foreign_flags() -> Iterator[tuple[str, ForeignOption]]:
             for word in words.split():
                 name, _, values = word.partition("=")
                 is_switch, is_list = name.endswith("?"), name.endswith("*")
-                harmless = ("False",) if is_switch else tuple(filter(None, values.split("|")))
+                harmless = tuple(filter(None, (values or "False" * is_switch).split("|")))
                 option = ForeignOption(
                     reason, harmless if table is REFUSED else None, is_switch, is_list
                 )
