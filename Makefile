@@ -12,7 +12,7 @@ SETS := --config-settings=cmake.define.RITORNO_SETS
 
 .PHONY: install serve test lint format check-install check-kernels check-all-kernels check-gpu-dry \
   check-gpu-families check-memory check-races check-all-sets check-arm check-oldest check-parsers \
-  clean
+  check-clients clean
 
 install: .venv/installed
 
@@ -44,16 +44,18 @@ format: .venv/installed-for-tests
 check-install: .venv/installed-for-tests
 	$(BIN)/python -m pytest tests/packaging/check_install.py
 
-# Under the newest Triton, and under the oldest that the CUDA back end allows.
-OLDEST_TRITON := build/triton-3.6.0
-check-kernels: KERNELS := --capabilities 90
-check-all-kernels: KERNELS := --complete
-check-kernels check-all-kernels: .venv/installed-for-tests $(OLDEST_TRITON)
-	$(BIN)/python tests/cuda/check_compilation.py $(KERNELS)
-	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python tests/cuda/check_compilation.py $(KERNELS)
+COMPILE := $(BIN)/python tests/cuda/check_compilation.py
+check-kernels: .venv/installed-for-tests
+	$(COMPILE) --capabilities 90
 
-$(OLDEST_TRITON): | $(BIN)/python
-	$(PIP) --no-deps --no-compile --target $@ triton==3.6.0
+# Under the newest Triton, the oldest that the CUDA back end allows, and that of torch 2.14.
+check-all-kernels: .venv/installed-for-tests build/triton-3.6.0 build/triton-3.8.0
+	$(COMPILE) --complete
+	PYTHONPATH=build/triton-3.6.0 $(COMPILE) --complete
+	PYTHONPATH=build/triton-3.8.0 $(COMPILE) --complete
+
+build/triton-%: | $(BIN)/python
+	$(PIP) --no-deps --no-compile --target $@ triton==$*
 
 check-gpu-dry: .venv/installed-for-tests
 	$(BIN)/python -m tests.gpu build/gpu-dry-run --dry-run $(ARGS)
@@ -80,6 +82,12 @@ check-oldest: .venv/installed-for-tests
 	  $$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml)
 	RITORNO_SERVER_PYTHON=$(CURDIR)/build/oldest/bin/python \
 	  $(MAKE) test ARGS="tests/server tests/cli/test_examples.py"
+
+# It needs npm, and fetches Codex and Claude Code. They then run where there is only loopback.
+check-clients: .venv/installed-for-tests
+	npm install --silent --prefix build/clients @openai/codex @anthropic-ai/claude-code
+	unshare --net --pid --fork --kill-child --mount-proc --map-root-user $(BIN)/python \
+	  tests/support/namespace.py $(BIN)/python -m pytest tests/server/check_clients.py
 
 check-parsers: .venv/installed-for-tests
 	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/frontend/test_dialects.py

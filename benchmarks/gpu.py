@@ -124,6 +124,33 @@ def large_model(harness: Harness, quantization: str | None) -> Table:
     return headings, (row(*case) for case in cases)
 
 
+def flashinfer(harness: Harness) -> Table:
+    """Where FlashInfer cannot run, its rows say why, and time Triton's kernels."""
+    layers = {"hf_overrides": {"num_hidden_layers": 4}}
+    load = partial(harness.load, "llama-3.2-1b", {"cudagraph_capture_sizes": [1, 32]}, **layers)
+    engines = {
+        "Triton": load(),
+        "FlashInfer": load(attention_backend="FLASHINFER"),
+        "FlashInfer, FP8 cache": load(attention_backend="FLASHINFER", kv_cache_dtype="fp8"),
+    }
+    params = SamplingParams(temperature=0, max_tokens=2 if harness.is_dry else 64)
+
+    def rows(batch_size: int, input_len: int) -> Iterator[list[object]]:
+        def step_seconds(engine: Engine) -> float:
+            timing = RandomBatches(engine).run(batch_size, input_len, params)
+            return timing.decode_seconds / (params.max_tokens - 1)
+
+        sides = {name: partial(step_seconds, engine) for name, engine in engines.items()}
+        results = alternate(sides, harness.rounds)
+        for name, own in results.items():
+            notes = "; ".join(engines[name].graph_report().kernel_notes)
+            speed = f"{median(own) * 1e3:.3f}", ratio(results["Triton"], own)
+            yield [f"{batch_size} x {input_len:,}", name, *speed, notes]
+
+    headings = ["four layers", "attention", "decode step, ms", "against Triton", "kernels"]
+    return headings, (row for case in ((1, 30_000), (32, 256)) for row in rows(*case))
+
+
 def lengths(harness: Harness) -> Table:
     backend = create_backend(EngineConfig(device="cuda"), DType.BFLOAT16)
     bandwidth, cache_bytes = gpu_limits(harness.is_dry)[0], 2**27 if harness.is_dry else 2**34
@@ -156,6 +183,7 @@ def main() -> None:
         "8b-fp8": partial(large_model, quantization="fp8"),
         "delta": partial(decoding, shape="qwen3.5-0.8b", cases=[(1, 8192, 64)]),
         "encoder": encoder,
+        "flashinfer": flashinfer,
     }
     parser = parser_for(__doc__, [*works])
     parser.add_argument("--rounds", type=int, default=3)

@@ -24,6 +24,8 @@ CASES = {
     "encoder attention": (("qwen2.5-vl-3b", _ONE_LAYER), "SegmentAttention", None),
     "key selection": (("qwen4-at-0.8b-widths", {}), "SelectKeys", (1, 30_000, 2)),
     "product of 16 rows": (_FP8, "Linear", (1, 8, 2)),
+    "wide plain product": (_DENSE, "Linear", (1, 8, 2)),
+    "narrow plain product": (_DENSE, "Linear", (1, 8, 2)),
     "product of 64 rows": (_FP8, "Linear", (32, 8, 2)),
     "product of 256 rows": (_FP8, "Linear", (1, 256, 1)),
     "product of more rows": (_FP8, "Linear", (1, 8192, 1)),

@@ -21,7 +21,8 @@ from ritorno.models.registry import family_of
 from ritorno.runner.components.component import BuiltModel, Role
 from ritorno.runner.runner import Runner, memory_costs
 
-# By compute capability, or by AMD's name. The first has the least shared memory of all that run sm_80's code.
+# By compute capability, or by AMD's name. The first has the least shared memory of all that run
+# sm_80's code.
 GPUS = {
     80: Gpu("A10", 72, 99 * 1024, 80),
     90: Gpu("H100", 132, 227 * 1024, 90),

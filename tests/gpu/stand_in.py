@@ -21,7 +21,14 @@ from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 # A bare GPU host has none of these.
-ABSENT = ["llguidance", "pydantic", "ritorno.backends.cpu._native", "starlette", "uvicorn"]
+ABSENT = [
+    "llguidance",
+    "pydantic",
+    "pydantic_core",
+    "ritorno.backends.cpu._native",
+    "starlette",
+    "uvicorn",
+]
 MEMORY_BYTES = 2**32
 _H100 = SimpleNamespace(
     name="stand-in",

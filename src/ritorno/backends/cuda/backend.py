@@ -51,6 +51,7 @@ class Program:
     launches: Callable[[], Iterable[list[Work]]]
     """Gives the calls of each."""
     run: Work
+    is_captured: bool = False
 
 
 class CudaBackend:
@@ -233,14 +234,14 @@ class CudaBackend:
     def capture(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
         bound = list(self.compile(launches, scratch).launches())
         with self._queue.active():
-            return Program(lambda: bound, self._queue.capture(partial(_run_each, bound)))
+            return Program(lambda: bound, self._queue.capture(partial(_run_each, bound)), True)
 
     def split(self, program: Program) -> list[Program]:
         each = ([calls] for calls in program.launches())
         return [Program(own.copy, partial(_run_each, own)) for own in each]
 
     def run(self, programs: Sequence[Program]) -> None:
-        with self._after_writes():
+        with self._after_writes(bool(programs) and programs[0].is_captured):
             for program in programs:
                 program.run()
 
@@ -254,9 +255,9 @@ class CudaBackend:
             return self._queue.time([one.run for whole in programs for one in self.split(whole)])
 
     @contextmanager
-    def _after_writes(self) -> Iterator[None]:
+    def _after_writes(self, precedes_graph: bool = False) -> Iterator[None]:
         with self._queue.active():
-            self._writes.send()
+            self._writes.send(precedes_graph)
             yield
 
     def _lower(

@@ -42,7 +42,9 @@ TILES = {
     "key selection": Tiles(1, 64, warps=4, stages=2, programs=2),
     # Columns are outputs, and the depth is the bytes of a weight's row that one round takes.
     "product of 16 rows": Tiles(16, 64, depth=256, warps=4, stages=4, programs=4),
-    "product of 64 rows": Tiles(64, 64, depth=128, warps=4, stages=4, programs=2),
+    "wide plain product": Tiles(16, 64, depth=512, warps=4, stages=4, programs=1),
+    "narrow plain product": Tiles(16, 64, depth=256, warps=4, stages=4, programs=1),
+    "product of 64 rows": Tiles(64, 64, depth=256, warps=4, stages=4, programs=2),
     "product of 256 rows": Tiles(64, 128, depth=128, warps=8, stages=4, programs=1),
     "product of more rows": Tiles(128, 128, depth=128, warps=8, stages=4),
     # Rows are a chunk's tokens, columns are channels, and the depth is a span's tokens.

@@ -44,11 +44,15 @@ class HeldWrites:
         self._words += words
         return True
 
-    def send(self) -> None:
+    def send(self, precedes_graph: bool) -> None:
         """The queue must be active."""
         writes, self._writes, self._words = self._writes, [], 0
         if len(writes) > 1 and not _overlap(writes):
             self._send_together(writes)
+            if not precedes_graph:
+                # A step's kernel may read its live count before the kernel just ahead of it ends.
+                # So that one must change nothing.
+                spread_writes[1, 1](upload=self._upload, BLOCK=_BLOCK, **OPTIONS)
             return
         for address, words, buffer in writes:
             start = (address - buffer.address) // 4

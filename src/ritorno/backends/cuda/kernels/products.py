@@ -18,7 +18,7 @@ from ritorno.backends.cuda.kernels.shared import (
     load_floats,
     multiply,
 )
-from ritorno.backends.cuda.kernels.target import prefetch_rows
+from ritorno.backends.cuda.kernels.target import let_next_kernel_start, prefetch_rows
 
 
 @triton.jit
@@ -159,6 +159,8 @@ def product(
     SPLITS: tl.constexpr,
     SPLIT_INPUTS: tl.constexpr,
     PREFETCHED_BYTES: tl.constexpr,
+    HOLDS_NEXT: tl.constexpr,
+    LOOP_STAGES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -183,7 +185,7 @@ def product(
     begin = tl.program_id(1) * SPLIT_INPUTS
     if PREFETCHED_BYTES:
         prefetch_rows(weight + weight_rows.to(tl.int64) * INPUTS + begin, PREFETCHED_BYTES)
-    count = live_count(total, skipped, capacity)
+    count = live_count(total, skipped, capacity, HOLDS_NEXT)
     if pairs is not None:
         numbers = tl.arange(0, triton.next_power_of_2(EXPERTS))
         all_counts = tl.load(counts + numbers, mask=numbers < EXPERTS, other=0)
@@ -212,7 +214,8 @@ def product(
     weights = weight + weight_rows.to(tl.int64)[:, None] * INPUTS + steps[None, :]
 
     sums = tl.zeros([BLOCK_OUTPUTS, BLOCK_ROWS], tl.float32)
-    for first in range(begin, tl.minimum(begin + SPLIT_INPUTS, INPUTS), BLOCK_INPUTS):
+    end = tl.minimum(begin + SPLIT_INPUTS, INPUTS)
+    for first in tl.range(begin, end, BLOCK_INPUTS, num_stages=LOOP_STAGES):
         is_input = first + steps < INPUTS
         taken = inputs + first
         if order is not None:
@@ -243,6 +246,8 @@ def product(
                     codes = right.to(tl.float8e4nv, bitcast=True)
                     group_sums = tl.dot(left.to(tl.float8e4nv, bitcast=True), codes)
                 sums += group_sums * own[:, None]
+    if HOLDS_NEXT:
+        let_next_kernel_start()
     if source_scales is not None:
         sums *= tl.load(source_scales + (rows if CHOICE_STRIDE else rows // TOP_K))[None, :]
     if factors is not None:

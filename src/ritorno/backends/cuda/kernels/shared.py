@@ -3,7 +3,11 @@
 import triton
 import triton.language as tl
 
-from ritorno.backends.cuda.kernels.target import vendor, wait_for_earlier_kernels
+from ritorno.backends.cuda.kernels.target import (
+    let_next_kernel_start,
+    vendor,
+    wait_for_earlier_kernels,
+)
 
 # Triton would compile a kernel again for each kind of value that these take from step to step.
 STEP_ARGUMENTS = ["skipped", "capacity"]
@@ -11,10 +15,16 @@ kernel = triton.jit(do_not_specialize=STEP_ARGUMENTS)
 
 
 @triton.jit
-def live_count(total: tl.tensor, skipped: tl.tensor, capacity: tl.tensor) -> tl.tensor:
-    """Every kernel of a step calls this before any other load, and so it also does the waiting."""
+def live_count(
+    total: tl.tensor, skipped: tl.tensor, capacity: tl.tensor, HOLDS_NEXT: tl.constexpr = False
+) -> tl.tensor:
+    """Every kernel of a step calls this before any other load, and so it also does the waiting. The
+    count is in place before the step begins, so loading it need not wait."""
+    if not HOLDS_NEXT:
+        let_next_kernel_start()
+    count = tl.minimum(tl.maximum(tl.load(total) - skipped, 0), capacity)
     wait_for_earlier_kernels()
-    return tl.minimum(tl.maximum(tl.load(total) - skipped, 0), capacity)
+    return count
 
 
 @triton.jit

@@ -24,10 +24,16 @@ vendor = _option("backend_name", "cuda")
 
 
 @triton.jit
-def wait_for_earlier_kernels() -> None:
-    """A kernel that starts early must call this before it touches any memory but weights."""
+def let_next_kernel_start() -> None:
+    """It starts once every program of this kernel has called this or ended."""
     if starts_early():
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_earlier_kernels() -> None:
+    """A kernel that starts early must call this before it touches what any kernel writes."""
+    if starts_early():
         tl.extra.cuda.gdc_wait()
 
 

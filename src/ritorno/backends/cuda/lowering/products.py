@@ -29,6 +29,7 @@ _ROW_CLASSES = {
     sys.maxsize: "product of more rows",
 }
 _LEAST_ROUNDS = 4  # For one split of the inputs.
+_FEW_ROWS = 16
 _MOST_PREFETCHING_ROWS = 64
 _PREFETCHED_BYTES = 16 * 2**20  # Of one matrix. They must stay in the L2 cache until they are used.
 
@@ -77,11 +78,15 @@ def _tiles_for(rows: int, weight: Matrix, gpu: Gpu) -> Tiles:
     """The depth that it returns is in inputs."""
     tile, input_bytes = tiles_on(gpu, _ROW_CLASSES[_row_class(rows)]), weight.dtype.itemsize
     weight_bytes = weight.data.dtype.itemsize
+    if rows <= _FEW_ROWS and weight_bytes == 2 and weight.data.rows == 1:
+        is_wide = tiles(weight.stored_rows, tile.columns) * 2 > gpu.multiprocessors
+        tile = tiles_on(gpu, "wide plain product" if is_wide else "narrow plain product")
     depth = min(tile.depth // weight_bytes, _most_depth(weight))
     if weight.dtype is DType.FLOAT32:  # Each product is three, with their own operands.
         tile = replace(tile, rows=min(tile.rows, 64), columns=64, warps=4, stages=2)
         depth = min(depth, 32)
     stage_bytes = depth * (tile.rows * input_bytes + tile.columns * weight_bytes)
+    stage_bytes += stage_bytes // 16 * gpu.is_amd  # Its rows are padded there.
     return replace(tile, depth=depth).within(gpu.shared_bytes, stage_bytes)
 
 
@@ -100,6 +105,16 @@ def _prefetched_bytes(rows: int, weight: Matrix, split_inputs: int) -> int:
         return 0
     shortest = (weight.inputs - (splits - 1) * split_inputs) * itemsize
     return min(shortest, _PREFETCHED_BYTES // (weight.stored_rows * splits)) // 256 * 256
+
+
+def _holds_next(rows: int, weight: Matrix) -> bool:
+    """What the next product fetched early would be evicted by the rest of a large matrix."""
+    return rows <= _MOST_PREFETCHING_ROWS and weight.data.row_bytes > _PREFETCHED_BYTES
+
+
+def _loop_stages(tile: Tiles, weight: Matrix) -> int | None:
+    """Unless a loop names its stages, Triton loads only a product's operands ahead."""
+    return tile.stages if weight.format is WeightFormat.FP8 and tile.rows <= 64 else None
 
 
 def _with_fp8_source(op: Product, device: Resources) -> tuple[list[Call], Product, Buffer]:
@@ -155,6 +170,8 @@ def _product(
         SPLITS=splits,
         SPLIT_INPUTS=split_inputs,
         PREFETCHED_BYTES=0 if pairs else _prefetched_bytes(op.out.rows, weight, split_inputs),
+        HOLDS_NEXT=not pairs and _holds_next(op.out.rows, weight),
+        LOOP_STAGES=_loop_stages(tile, weight),
         BLOCK_ROWS=tile.rows,
         BLOCK_OUTPUTS=tile.columns,
         BLOCK_INPUTS=tile.depth,
@@ -181,12 +198,16 @@ def _takes_fp8_inputs(rows: int, weight: Matrix, gpu: Gpu) -> bool:
     return is_allowed and is_fast and rows > _MOST_PREFETCHING_ROWS
 
 
+def _split_sums(weight: Matrix, device: Resources) -> Buffer:
+    """Take scratch for the partial sums of a step of any size."""
+    counts = {rows: _splits(rows, weight, device.gpu) for rows in _ROW_CLASSES}
+    most = max((rows * count for rows, count in counts.items() if count > 1), default=0)
+    return device.scratch(most, weight.stored_rows, DType.FLOAT32)
+
+
 def _split_product(op: launches.Linear, device: Resources) -> list[Call]:
     out, weight, gpu = op.out, op.weight, device.gpu
-    split_rows = [
-        rows * count for rows in _ROW_CLASSES if (count := _splits(rows, weight, gpu)) > 1
-    ]
-    sums = device.scratch(max(split_rows, default=0), weight.stored_rows, DType.FLOAT32)
+    sums = _split_sums(weight, device)
     tile, splits = _tiles_for(out.rows, weight, gpu), _splits(out.rows, weight, gpu)
     row_tiles, calls, scales = tiles(out.rows, tile.rows), list[Call](), None
     if _takes_fp8_inputs(out.rows, weight, gpu):
@@ -208,6 +229,12 @@ def linear(op: launches.Linear, device: Resources) -> list[Call]:
         return [_product(op, tile, tiles(out.rows, tile.rows), device.gpu)]
     if weight.data.dtype is not out.dtype:
         return _split_product(op, device)
+    if out.dtype is not DType.FLOAT32:
+        # Where a product waits for memory, ours is the faster, and it spares the second kernel.
+        is_memory_bound = out.rows <= (_MOST_PREFETCHING_ROWS if op.glu else _FEW_ROWS)
+        if is_memory_bound:
+            return _split_product(op, device)
+        _split_sums(weight, device)  # The largest step must ask for the most scratch.
     if not (op.bias or op.residual or op.activation or op.glu or op.scale != 1):
         return [DenseProduct(out, op.source, weight)]
     sums = device.scratch(out.rows, weight.stored_rows, out.dtype)
