@@ -102,4 +102,4 @@ endif()
 file(CONFIGURE OUTPUT built_sets.h CONTENT "#define RITORNO_EACH_BUILT_SET(visit)${built_sets}\n")
 target_include_directories(_native PRIVATE ${CMAKE_BINARY_DIR})
 
-install(TARGETS _native LIBRARY DESTINATION ritorno/backends/cpu)
+install(TARGETS _native LIBRARY DESTINATION ritorno/devices/cpu)

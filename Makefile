@@ -73,7 +73,7 @@ check-memory: .venv/installed-for-tests
 	echo $(CURDIR)/.venv/lib/*/site-packages > "$$(echo build/sanitized/lib/*/site-packages)/venv.pth"
 	ASAN_OPTIONS=detect_leaks=0 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  build/sanitized/bin/python -m pytest --capture=sys -k "not cuda" tests/backends tests/engine
+	  build/sanitized/bin/python -m pytest --capture=sys -k "not cuda" tests/devices tests/engine
 
 # The servers of these tests run with each dependency at its lower bound.
 check-oldest: .venv/installed-for-tests
@@ -90,7 +90,7 @@ check-clients: .venv/installed-for-tests
 	  tests/support/namespace.py $(BIN)/python -m pytest tests/server/check_clients.py
 
 check-parsers: .venv/installed-for-tests
-	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/frontend/test_dialects.py
+	RITORNO_SWEEP_TIMES=100 $(BIN)/python -m pytest tests/test_parsers.py tests/api/test_dialects.py
 
 check-races:
 	mkdir -p build

@@ -15,10 +15,10 @@ from pathlib import Path
 import msgspec
 from harness import print_table
 
+from ritorno.api.drive import drive
+from ritorno.api.guides import Guides
 from ritorno.core.config import EngineConfig
 from ritorno.core.json_input import parse_json
-from ritorno.frontend.drive import drive
-from ritorno.frontend.guides import Guides
 from ritorno.server.routes import MODEL_ROUTES
 from ritorno.server.startup import load_served_model
 

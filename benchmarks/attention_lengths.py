@@ -13,11 +13,12 @@ from statistics import median
 import numpy as np
 from harness import Hardware, Table, alternate, print_table
 
-from ritorno.backends.buffers import Buffer, CacheShape, DType, Sequences
-from ritorno.backends.interface import Backend, HostArray
-from ritorno.backends.ops import Ops
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
+from ritorno.ir.buffers import Buffer, CacheShape, DType, Sequences
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.ops import Ops
 
 SMOLLM2_HEADS = 15, CacheShape(heads=5, key_size=64, value_size=64)
 BLOCK_SIZE = 32

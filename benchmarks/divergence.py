@@ -17,10 +17,10 @@ import numpy as np
 from harness import active_weight_bytes, engine_for, print_table
 
 from ritorno import SamplingParams
-from ritorno.backends.launches import Sample
+from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import Prompt, RequestBuilder
+from ritorno.ir.launches import Sample
 
 PIECE = 512
 

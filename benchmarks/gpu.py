@@ -13,11 +13,11 @@ from gpu_harness import Harness, parser_for, profile_batch
 from harness import Table, active_weight_bytes, alternate, encoding_seconds, ratio
 
 from ritorno import SamplingParams
-from ritorno.backends.buffers import CacheShape, DType
-from ritorno.backends.devices import create_backend
 from ritorno.bench.in_process import RandomBatches
 from ritorno.core.config import EngineConfig
+from ritorno.devices.registry import create_backend
 from ritorno.engine.engine import Engine
+from ritorno.ir.buffers import CacheShape, DType
 from ritorno.runner import image_layout
 
 LLAMA_8B_HEADS = 32, CacheShape(heads=8, key_size=128, value_size=128)

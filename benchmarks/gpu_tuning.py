@@ -1,6 +1,6 @@
 """Times each entry of the CUDA back end's table of tiles against its neighbours, on a GPU.
 
-An entry's rows come fastest first. Copy a better one into backends/cuda/tuning.py, and run again.
+An entry's rows come fastest first. Copy a better one into devices/cuda/tuning.py, and run again.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from gpu_harness import Harness, parser_for, profile, profile_batch
 from harness import Table, encoding_seconds
 from triton.runtime.errors import OutOfResources
 
-from ritorno.backends.cuda.tuning import TILES, Tiles
+from ritorno.devices.cuda.tuning import TILES, Tiles
 
 _DENSE = "llama-3.1-8b", {"hf_overrides": {"num_hidden_layers": 2, "vocab_size": 1024}}
 _FP8 = _DENSE[0], _DENSE[1] | {"quantization": "fp8"}

@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ritorno.backends.buffers import DType
 from ritorno.core.config import EngineConfig
 from ritorno.core.messages import ImageItem
 from ritorno.core.step import Encoding
 from ritorno.engine.engine import Engine
 from ritorno.engine.models import locate_checkpoint
 from ritorno.engine.startup import load_engine
+from ritorno.ir.buffers import DType
 
 _PROBE_MEGABYTES = 1024
 _START_SECONDS = 120
@@ -78,7 +78,7 @@ class Hardware:
     """The limits of the cores that a back end uses."""
 
     def __init__(self, threads: int | None = None) -> None:
-        from ritorno.backends.cpu.backend import CpuBackend  # A GPU machine may lack it.
+        from ritorno.devices.cpu.backend import CpuBackend  # A GPU machine may lack it.
 
         self.backend = CpuBackend(threads)
         self._memory = self.backend.allocate(_PROBE_MEGABYTES, 2**20, DType.BYTE)

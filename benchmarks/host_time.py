@@ -18,8 +18,8 @@ from gpu_harness import shrunk
 from harness import Table, engine_for, print_table
 
 from ritorno import SamplingParams
+from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import Prompt, RequestBuilder
 
 STEPS = 128
 

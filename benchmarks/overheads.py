@@ -24,7 +24,7 @@ from ritorno.checkpoint.locate import locate
 from ritorno.checkpoint.safetensors import weight_files
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.engine.engine import Engine
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 Row = tuple[str, str]
 

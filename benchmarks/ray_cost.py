@@ -16,7 +16,7 @@ from ritorno.bench.load import Load, request_body, send_requests
 from ritorno.bench.prompts import RandomPrompts
 from ritorno.checkpoint.locate import locate
 from ritorno.core.config import DEFAULT_MODEL
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 SERVERS = {
     "plain": [],

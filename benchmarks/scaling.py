@@ -13,9 +13,9 @@ from functools import partial
 from harness import Hardware, alternate, engine_for, print_table, ratio
 
 from ritorno import SamplingParams
-from ritorno.backends.host import usable_cores
 from ritorno.bench.in_process import RandomBatches
 from ritorno.core.config import DEFAULT_MODEL
+from ritorno.devices.base.host import usable_cores
 
 LLAMA_3B = {
     "hidden_size": 3072,

@@ -17,9 +17,9 @@ from typing import Any
 from harness import Hardware, alternate, print_table, ratio, ritorno_command, server
 
 from ritorno import LLM, SamplingParams
-from ritorno.backends.host import usable_cores
 from ritorno.bench.load import Load, request_body, send_requests
 from ritorno.core.config import DEFAULT_MODEL
+from ritorno.devices.base.host import usable_cores
 
 METHODS = {
     "plain": None,

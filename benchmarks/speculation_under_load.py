@@ -9,9 +9,9 @@ from functools import partial
 from harness import Hardware, alternate, engine_for, print_table
 
 from ritorno import SamplingParams
+from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import Prompt, RequestBuilder
 
 PROMPT_TOKENS = 8
 

@@ -10,9 +10,9 @@ from statistics import median
 
 from harness import Hardware, alternate, print_table, ratio, ritorno_command, server
 
-from ritorno.backends.host import usable_cores
 from ritorno.bench.load import Load, request_body, send_requests
 from ritorno.core.config import DEFAULT_MODEL
+from ritorno.devices.base.host import usable_cores
 
 
 def first_token_seconds(command: list[str], model: str) -> float:

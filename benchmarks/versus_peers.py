@@ -18,14 +18,14 @@ from statistics import median
 from harness import Hardware, alternate, engine_for, print_table, ratio, ritorno_command, server
 
 from ritorno import SamplingParams
-from ritorno.backends.host import usable_cores
 from ritorno.bench.figures import serving_figures
 from ritorno.bench.in_process import BatchTime, RandomBatches
 from ritorno.bench.load import Load, request_body, send_requests
 from ritorno.bench.prompts import RandomPrompts
 from ritorno.checkpoint.locate import locate
 from ritorno.core.config import DEFAULT_MODEL
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.devices.base.host import usable_cores
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 Sides = dict[str, Callable[[], float]]
 """Each returns tokens per second."""

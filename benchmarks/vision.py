@@ -20,12 +20,12 @@ from harness import (
 )
 from random_checkpoint import SMOLVLM, write_config
 
-from ritorno.backends.host import usable_cores
 from ritorno.bench.images import RandomImages
 from ritorno.bench.load import Load, RequestTiming, request_body, send_requests
 from ritorno.bench.prompts import RandomPrompts
 from ritorno.checkpoint.folder import FolderCheckpoint
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.devices.base.host import usable_cores
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 QWEN_SIDE_TOKENS = 18  # Of a 512 x 512 image.
 

@@ -1,4 +1,4 @@
-// The Python module ritorno.backends.cpu._native. Its caller has checked shapes and addresses.
+// The Python module ritorno.devices.cpu._native. Its caller has checked shapes and addresses.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -70,7 +70,7 @@ class ProcessPool {
   pid_t owner_ = getpid();
 };
 
-// A tuple of the kind, the names and the members' own descriptions. backends/cpu/binding.py reads
+// A tuple of the kind, the names and the members' own descriptions. devices/cpu/binding.py reads
 // it.
 nb::tuple description(const FieldType& type) {
   constexpr const char* kKinds[] = {"integer", "real", "address", "enum", "struct"};

@@ -9,6 +9,7 @@ import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ritorno.batch.run import local_answerer, run_batch
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.cli.arguments import normalize
 from ritorno.cli.main import build_app
@@ -17,9 +18,8 @@ from ritorno.core.config import EngineConfig, EngineFlags
 from ritorno.core.errors import RequestError, RitornoError
 from ritorno.core.flag_values import ALIASES
 from ritorno.core.vllm_flags import FOREIGN_FLAGS
-from ritorno.frontend.stop_strings import StopStrings
-from ritorno.server.batch import local_answerer, run_batch
 from ritorno.server.options import NamedConfig
+from ritorno.text.replies.stop_strings import StopStrings
 from tests.support.batches import request_lines
 from tests.support.sweeps import sweep
 

@@ -3,7 +3,7 @@
 // A weight is (value * scale + offset) * factor. A format is one kind of codes, which give the
 // value, and one kind of scalings, which give the scale and the offset. The factor is its column's.
 // A panel's side data is two vectors of factors, and then the fields of each group of steps.
-// backends/coded.py lists the same formats.
+// ir/coded.py lists the same formats.
 #pragma once
 
 #include "kernels/weight_formats.h"

@@ -33,7 +33,7 @@ struct Arguments {
                  value_size, head_floats, output)
 };
 
-constexpr int kStrip = 32;  // DELTA_STRIP in backends/buffers.py. With keys of 128, it takes 16 KB.
+constexpr int kStrip = 32;  // DELTA_STRIP in ir/buffers.py. With keys of 128, it takes 16 KB.
 // Each vector in flight takes three registers.
 constexpr int kVectors = std::min(kStrip / kLanes, kAccumulators >= 12 ? kAccumulators / 3 : 2);
 constexpr int kBlockTokens = 16;

@@ -1,6 +1,6 @@
 // output[row] = bias + B (A input[row]), with the A and B of the row's adapter slot.
 //
-// Layout: backends/adapters.py gives that of a slot's weights and of its parts. A tile is one part,
+// Layout: ir/adapter_layout.py gives that of a slot's weights and of its parts. A tile is one part,
 // for a few rows that have the same slot, so that they share the reading of its weights.
 // Reduction order: lane by lane along the input, then across the lanes; then rank by rank. A row
 // has sums of its own, so the rows beside it change nothing.

@@ -2,7 +2,7 @@
 // sequence's history. An index inside the prompt is only scored. Appending is a stage of its own,
 // since a row's penalties count the drafts that earlier rows replace.
 //
-// Layout: Settings and Result mirror backends/sampling.py. Scratch is two rows for each worker.
+// Layout: Settings and Result mirror ir/sampling.py. Scratch is two rows for each worker.
 // Reduction order: see scores.h. One thread handles a whole row.
 #include "kernels/scores.h"
 #include "kernels/views.h"

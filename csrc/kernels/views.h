@@ -1,4 +1,4 @@
-// The pieces that kernels' argument structs are made of. backends/cpu/binding.py fills them.
+// The pieces that kernels' argument structs are made of. devices/cpu/binding.py fills them.
 #pragma once
 
 #include <algorithm>

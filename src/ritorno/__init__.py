@@ -7,11 +7,11 @@ from ritorno.core.errors import RitornoError
 from ritorno.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from ritorno.api.llm import LLM
+    from ritorno.api.llm_engine import LLMEngine
+    from ritorno.api.outputs import RequestOutput
+    from ritorno.api.pooling import PoolingParams
     from ritorno.core.engine_args import EngineArgs
-    from ritorno.frontend.llm import LLM
-    from ritorno.frontend.llm_engine import LLMEngine
-    from ritorno.frontend.outputs import RequestOutput
-    from ritorno.frontend.pooling import PoolingParams
     from ritorno.inputs import TokensPrompt
 
 __all__ = [
@@ -28,10 +28,10 @@ __all__ = [
 # Each is imported on first use, so that the command line does not pay for it.
 _MODULES = {
     "EngineArgs": "core.engine_args",
-    "LLM": "frontend.llm",
-    "LLMEngine": "frontend.llm_engine",
-    "PoolingParams": "frontend.pooling",
-    "RequestOutput": "frontend.outputs",
+    "LLM": "api.llm",
+    "LLMEngine": "api.llm_engine",
+    "PoolingParams": "api.pooling",
+    "RequestOutput": "api.outputs",
     "TokensPrompt": "inputs",
 }
 

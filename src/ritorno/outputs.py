@@ -1,5 +1,5 @@
 """What `LLM` returns, under its path in vLLM."""
 
-from ritorno.frontend.outputs import CompletionOutput, RequestOutput
+from ritorno.api.outputs import CompletionOutput, RequestOutput
 
 __all__ = ["CompletionOutput", "RequestOutput"]

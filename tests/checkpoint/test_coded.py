@@ -8,11 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 
-from ritorno.backends.buffers import DType
 from ritorno.checkpoint.folder import FolderCheckpoint
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import DeviceWeights, MatrixSpec
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import DType
 from tests.support.checkpoints import (
     edited_copy,
     oracle_logprobs,

@@ -16,7 +16,7 @@ from ritorno import SamplingParams
 from ritorno.checkpoint.gguf.choice import model_files, vision_files
 from ritorno.checkpoint.locate import locate
 from ritorno.core.errors import CheckpointError
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import SMOLLM2
 from tests.support.command import ritorno

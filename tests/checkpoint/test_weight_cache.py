@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ritorno.backends import host
 from ritorno.checkpoint import weight_cache
 from ritorno.checkpoint.matrices import MatrixLoader
+from ritorno.devices.base import host
 from tests.support.checkpoints import random_prompt
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
@@ -22,7 +22,7 @@ from tests.support.models import exact, fingerprints, small_llm
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("RITORNO_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(weight_cache, "_LEAST_BYTES", 0)
-    monkeypatch.setattr("ritorno.backends.cpu.backend._CHECKSUM_ROW_BYTES", 4096)
+    monkeypatch.setattr("ritorno.devices.cpu.backend._CHECKSUM_ROW_BYTES", 4096)
     return tmp_path / "cache" / "weights"
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from ritorno import SamplingParams
-from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.devices.cpu.backend import CpuBackend
 from ritorno.engine.capacity import resolve_limits
 from ritorno.runner.costs import Costs
 

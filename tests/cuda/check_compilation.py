@@ -22,16 +22,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ritorno.backends.buffers import Buffer, DType, Groups, WeightFormat
-from ritorno.backends.coded import FORMS
-from ritorno.backends.cuda import flashinfer_attention, kernels
-from ritorno.backends.cuda.calls import KernelCall
-from ritorno.backends.cuda.kernels import upkeep
-from ritorno.backends.cuda.kernels.shared import STEP_ARGUMENTS
-from ritorno.backends.cuda.kernels.upkeep import OPTIONS
-from ritorno.backends.cuda.lowering import LOWERINGS
-from ritorno.backends.launches import PagedAttention, SegmentAttention
 from ritorno.checkpoint.tensors import Coding
+from ritorno.devices.cuda import flashinfer_attention, kernels
+from ritorno.devices.cuda.calls import KernelCall
+from ritorno.devices.cuda.kernels import upkeep
+from ritorno.devices.cuda.kernels.shared import STEP_ARGUMENTS
+from ritorno.devices.cuda.kernels.upkeep import OPTIONS
+from ritorno.devices.cuda.lowering import LOWERINGS
+from ritorno.ir.buffers import Buffer, DType, Groups, WeightFormat
+from ritorno.ir.coded import FORMS
+from ritorno.ir.launches import PagedAttention, SegmentAttention
 from tests.cuda.shapes import GPUS, SHAPES, calls_of, recorders_of
 
 # FlashInfer's own kernels are not compiled here, only those that lay a step out for them.

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.cuda.backend import CudaBackend
-from ritorno.backends.cuda.calls import Gpu
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.pooling import Pooling
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import Coding
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import ImageLimits, Limits
+from ritorno.devices.cuda.backend import CudaBackend
+from ritorno.devices.cuda.calls import Gpu
 from ritorno.graphs.arena import allocate_arenas
+from ritorno.ir.buffers import DType
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.pooler import Pooler
 from ritorno.models.registry import family_of

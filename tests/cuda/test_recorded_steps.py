@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ritorno.backends import devices
-from ritorno.backends.buffers import DType
-from ritorno.backends.launches import Lookup
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.devices import registry as devices
 from ritorno.graphs.recorder import Recorder
+from ritorno.ir.buffers import DType
+from ritorno.ir.launches import Lookup
 from ritorno.runner.inspection import _load_random_step
 from ritorno.runner.tables import table_bytes
 from tests.support.checkpoints import oracle_logprobs, random_prompt
@@ -20,9 +20,9 @@ from tests.support.models import kv_blocks, small_llm
 
 pytest.importorskip("triton")
 
-from ritorno.backends.cuda import calls
-from ritorno.backends.cuda.kernels.rows import lookup
-from ritorno.backends.cuda.lowering import LOWERINGS
+from ritorno.devices.cuda import calls
+from ritorno.devices.cuda.kernels.rows import lookup
+from ritorno.devices.cuda.lowering import LOWERINGS
 
 _VIEWS = {"view", "as_strided", "t", "detach"}
 
@@ -159,7 +159,7 @@ def test_a_back_end_that_compiles_runs_its_extreme_steps_even_with_no_graphs(
     tiny_family, monkeypatch
 ):
     sizes = []
-    monkeypatch.setattr("ritorno.backends.cpu.backend.CpuBackend.compiles_on_first_use", True)
+    monkeypatch.setattr("ritorno.devices.cpu.backend.CpuBackend.compiles_on_first_use", True)
     run = Recorder.run_eagerly
     monkeypatch.setattr(
         Recorder, "run_eagerly", lambda self, tokens: sizes.append(tokens) or run(self, tokens)

@@ -49,8 +49,9 @@ def test_the_stand_in_driver_keeps_torchs_rules(tmp_path):
     script.write_text(
         textwrap.dedent("""
         import contextlib, os, pytest, torch
-        from ritorno.backends import devices, host
-        from ritorno.backends.buffers import DType
+        from ritorno.devices import registry as devices
+        from ritorno.devices.base import host
+        from ritorno.ir.buffers import DType
         from ritorno.core.config import EngineConfig
         from tests.gpu.stand_in import MEMORY_BYTES, BrokenRule
 

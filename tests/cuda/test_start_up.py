@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ritorno.backends import devices
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.devices import registry as devices
 
 pytest.importorskip("triton")
 
-from ritorno.backends.cuda import calls, flashinfer_attention, queues, toolchain
+from ritorno.devices.cuda import calls, flashinfer_attention, queues, toolchain
 from tests.cuda.shapes import GPUS
 
 

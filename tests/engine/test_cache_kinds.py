@@ -8,7 +8,7 @@ from ritorno.core.errors import ConfigError
 from ritorno.layers.caches import full_cache, latent_cache, shared_cache, window_cache
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import linear
-from ritorno.models import llama
+from ritorno.models.dense import llama
 from ritorno.models.family import Family
 from tests.support.checkpoints import random_prompt, save_tiny_checkpoint
 from tests.support.models import exact, fingerprints, kv_blocks, small_llm

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from ritorno import LLM
-from ritorno.backends import host
 from ritorno.core.errors import RitornoError
+from ritorno.devices.base import host
 from tests.support.command import after
 from tests.support.models import exact
 from tests.support.vision import asking, picture
@@ -45,7 +45,7 @@ def test_too_little_memory_for_the_weights_gives_both_sizes(tiny, megabytes):
 
 def test_a_limit_on_the_address_space_is_one_line_with_both_sizes(tiny):
     limited = after(
-        "import psutil, resource, ritorno.frontend.llm\n"
+        "import psutil, resource, ritorno.api.llm\n"
         "limit = psutil.Process().memory_info().vms + (300 << 20)\n"
         "resource.setrlimit(resource.RLIMIT_AS, (limit, limit))"
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ritorno.backends.cpu.backend import CpuBackend, instruction_set_names
+from ritorno.devices.cpu.backend import CpuBackend, instruction_set_names
 from tests.support.checkpoints import random_prompt
 from tests.support.device import PRODUCT_SETS
 from tests.support.models import exact, fingerprints, small_llm

@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from ritorno.backends.buffers import WeightFormat
 from ritorno.core.errors import CheckpointError, ConfigError
+from ritorno.ir.buffers import WeightFormat
 from ritorno.scheduler import drafts
 from tests.support.checkpoints import edited_copy, random_prompt, save_tiny_checkpoint
 from tests.support.command import ritorno

@@ -49,12 +49,12 @@ class Stage:
 
 STAGES = {
     "smoke": Stage(150, ("tests/gpu/test_smoke.py",)),
-    "ops": Stage(270, ("tests/backends",)),
+    "ops": Stage(270, ("tests/devices",)),
     "families": Stage(
         300, ("tests/gpu/test_families.py", "tests/gpu/test_pooling_and_adapters.py")
     ),
     "self-check": Stage(150, ("tests/gpu/test_self_check.py",)),
-    "sanitizer": Stage(150, ("tests/backends", "-k", _SANITIZED), is_sanitized=True),
+    "sanitizer": Stage(150, ("tests/devices", "-k", _SANITIZED), is_sanitized=True),
     "benchmarks": Stage(460, ("benchmarks/gpu.py",)),
     "tuning": Stage(460, ("benchmarks/gpu_tuning.py",), is_usual=False),
 }

@@ -25,7 +25,7 @@ ABSENT = [
     "llguidance",
     "pydantic",
     "pydantic_core",
-    "ritorno.backends.cpu._native",
+    "ritorno.devices.cpu._native",
     "starlette",
     "uvicorn",
 ]
@@ -256,7 +256,7 @@ class _IdleKernel:
 def _interpret_on_the_stream():
     from triton.runtime.interpreter import InterpretedFunction
 
-    from ritorno.backends.cuda.interpreter import mend_interpreter
+    from ritorno.devices.cuda.interpreter import mend_interpreter
 
     mend_interpreter()
     interpret = InterpretedFunction.run
@@ -303,8 +303,8 @@ def install(interprets):
             )
         )
 
-    from ritorno.backends import devices
-    from ritorno.backends.cuda import toolchain
+    from ritorno.devices import registry as devices
+    from ritorno.devices.cuda import toolchain
 
     toolchain.driver_cuda_release = lambda: 13
     devices._missing_gpu, devices._interprets = lambda: None, lambda: False

@@ -26,7 +26,7 @@ def test_verify_passes(cuda_llm, family, flags):
 
 
 def test_verify_names_a_length_that_was_frozen_at_capture(cuda_llm, monkeypatch):
-    from ritorno.backends.cuda.backend import CudaBackend
+    from ritorno.devices.cuda.backend import CudaBackend
     from tests.support import faults
 
     faults.freeze_a_length(monkeypatch, CudaBackend)

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ritorno.backends.buffers import Buffer, DType, LiveRows, Storage
-from ritorno.backends.launches import Gather, Rotation
-from ritorno.backends.ops import Ops
 from ritorno.graphs.arena import allocate_arenas, plan_slots
 from ritorno.graphs.recorder import Recorder
+from ritorno.ir.buffers import Buffer, DType, LiveRows, Storage
+from ritorno.ir.launches import Gather, Rotation
+from ritorno.ir.ops import Ops
 from tests.support import reference
 from tests.support.device import Device
 

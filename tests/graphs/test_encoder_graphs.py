@@ -8,10 +8,10 @@ import weakref
 import numpy as np
 import pytest
 
-from ritorno.backends.cpu.backend import CpuBackend
-from ritorno.backends.host import collector_paused
 from ritorno.core.messages import ImageItem
 from ritorno.core.step import Encoding
+from ritorno.devices.base.host import collector_paused
+from ritorno.devices.cpu.backend import CpuBackend
 from ritorno.engine import image_capacity
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.layers.vision import EncoderShape

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.launch import Activation
-from ritorno.backends.launches import Rotation
 from ritorno.graphs.plan import GraphKey, Kind
+from ritorno.ir.buffers import DType
+from ritorno.ir.launch import Activation
+from ritorno.ir.launches import Rotation
 from tests.support.checkpoints import random_prompt
 from tests.support.device import Device
 from tests.support.models import DISTINCT_FAMILIES, exact, fingerprints, small_llm

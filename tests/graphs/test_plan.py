@@ -1,9 +1,9 @@
 import pytest
 
-from ritorno.backends.launch import Support
 from ritorno.core.graph_config import GraphConfig, GraphMode
 from ritorno.graphs.dispatch import StepShape, choose
 from ritorno.graphs.plan import Fallback, GraphKey, Kind, StepLimits, make_plan
+from ritorno.ir.launch import Support
 
 DECODE, MIXED = Kind.DECODE, Kind.MIXED
 

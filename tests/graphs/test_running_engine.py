@@ -5,13 +5,13 @@ import logging
 
 import pytest
 
-from ritorno.backends.cpu import lowering
-from ritorno.backends.launch import Support
-from ritorno.backends.launches import RmsNorm
-from ritorno.backends.ops import Ops
 from ritorno.core.errors import GraphError
+from ritorno.devices.cpu import lowering
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import GraphKey, Kind
+from ritorno.ir.launch import Support
+from ritorno.ir.launches import RmsNorm
+from ritorno.ir.ops import Ops
 from tests.support.checkpoints import random_prompt
 from tests.support.models import exact, fingerprints, kv_blocks, replays, small_llm
 

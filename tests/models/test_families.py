@@ -3,8 +3,8 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ritorno.backends.cpu.backend import instruction_set_names
 from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.devices.cpu.backend import instruction_set_names
 from ritorno.models.registry import FAMILIES
 from tests.support.checkpoints import (
     edited_copy,

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
-from ritorno.backends.sampling import decode_logprobs
+from ritorno.ir.sampling import decode_logprobs
 from tests.support.checkpoints import random_prompt
 from tests.support.models import exact, small_llm
 

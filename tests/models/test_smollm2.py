@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from ritorno import SamplingParams
-from ritorno.backends.cpu.backend import instruction_set_names
+from ritorno.devices.cpu.backend import instruction_set_names
 from tests.support.checkpoints import SMOLLM2, oracle_logprobs
 from tests.support.models import small_llm
 

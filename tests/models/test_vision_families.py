@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from ritorno import LLM, SamplingParams
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
-from ritorno.frontend.conversation import Conversation
+from ritorno.text.chat.conversation import Conversation
 from tests.support.checkpoints import edited_copy, save_tiny_checkpoint
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, logprob_errors, small_llm

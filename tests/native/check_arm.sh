@@ -34,4 +34,4 @@ cmake -S . -B "$work/native" -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linu
 cmake --build "$work/native" --parallel "$(nproc)"
 cp -r src/ritorno "$work/site"
 cmake --install "$work/native" --prefix "$work/site"
-"$work/python" -m pytest --confcutdir tests/backends --numprocesses "$(nproc)" -k neon "$@" tests/backends
+"$work/python" -m pytest --confcutdir tests/devices --numprocesses "$(nproc)" -k neon "$@" tests/devices

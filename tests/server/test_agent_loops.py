@@ -2,11 +2,11 @@
 
 import pytest
 
+from ritorno.api.guides import Guides
 from ritorno.core.config import EngineConfig
-from ritorno.frontend.conversation import Conversation
-from ritorno.frontend.guides import Guides
-from ritorno.frontend.tokenizer import Tokenizer
 from ritorno.server.startup import load_served_model
+from ritorno.text.chat.conversation import Conversation
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 from tests.support import scripted
 from tests.support.agent_loop import PROTOCOLS, run_loop
 from tests.support.checkpoints import SMOLLM2, edited_copy

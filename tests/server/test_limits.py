@@ -67,7 +67,7 @@ def test_a_real_agents_request_is_far_within_the_limits(tiny, tmp_path):
 
 STUCK_ON_LONG_TEXTS = """
 import sys, threading
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 surely_exceeds = Tokenizer.surely_exceeds
 def stuck(self, text, tokens):
     if len(text) > 1000:

@@ -18,7 +18,9 @@ FLAGS = """--api-key s3cret-key --hf-token hf_s3cret --public-metrics --root-pat
 --enable-log-requests --max-log-len 300 --disable-access-log-for-endpoints /version,/load
 --enable-request-id-headers --enable-force-include-usage --return-tokens-as-token-ids
 --allowed-origins https://a.example --allowed-methods GET --allow-credentials --log-level debug"""
-QUICK_LOG = after("import ritorno.server.throughput_log as log; log.INTERVAL_SECONDS = 0.2")
+QUICK_LOG = after(
+    "import ritorno.server.observability.throughput_log as log; log.INTERVAL_SECONDS = 0.2"
+)
 
 
 @pytest.fixture(scope="module")

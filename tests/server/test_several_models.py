@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ritorno import LLM, RitornoError, SamplingParams
-from ritorno.backends.cpu.backend import CpuBackend
 from ritorno.core.config import EngineConfig
+from ritorno.devices.cpu.backend import CpuBackend
 from ritorno.engine.models import locate_checkpoint
 from ritorno.engine.startup import load_engines
 from tests.support.adapters import save_adapter

@@ -8,10 +8,10 @@ import openai
 import pytest
 
 from ritorno.core.errors import RequestError
-from ritorno.frontend.conversation import Conversation
-from ritorno.frontend.reply import new_replies
 from ritorno.server import engine_client
-from ritorno.server.metrics import Metrics
+from ritorno.server.observability.metrics import Metrics
+from ritorno.text.chat.conversation import Conversation
+from ritorno.text.replies.reply import new_replies
 from tests.support.client import fetch_json
 from tests.support.command import ritorno, serving
 from tests.support.models import exact, small_llm

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ritorno.frontend.drive import drive
+from ritorno.api.drive import drive
 from ritorno.server.routes import MODEL_ROUTES
 from tests.support.scripted import script, xml_call
 

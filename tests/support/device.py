@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ritorno.backends.buffers import CacheShape, DType, Sequences
-from ritorno.backends.devices import create_backend
-from ritorno.backends.interface import as_float32
-from ritorno.backends.launches import Linear, Visibility
-from ritorno.backends.ops import Ops
 from ritorno.core.config import EngineConfig
+from ritorno.devices.registry import create_backend
 from ritorno.graphs.arena import allocate_arenas
-from ritorno.graphs.passes import run_passes
 from ritorno.graphs.recorder import Recorder
+from ritorno.ir.buffers import CacheShape, DType, Sequences
+from ritorno.ir.host_arrays import as_float32
+from ritorno.ir.launches import Linear, Visibility
+from ritorno.ir.ops import Ops
+from ritorno.ir.passes import run_passes
 from tests.support import HAS_GPU, INTERPRETS, STAND_IN, reference
 
 FORMATS = [DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16]
@@ -22,8 +22,8 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 CUDA = [pytest.param("interpreter", marks=ON_INTERPRETER), GPU]
 
 try:
-    from ritorno.backends.cpu import _native
-    from ritorno.backends.cpu.backend import CpuBackend
+    from ritorno.devices.cpu import _native
+    from ritorno.devices.cpu.backend import CpuBackend
 
     BASES = {one.name: one.base for one in _native.supported_instruction_sets()}
 except ImportError:
@@ -175,7 +175,7 @@ class PagedCache:
     def _store_directly(self, parts, slots):
         import torch
 
-        from ritorno.backends.cuda.calls import tensor_of
+        from ritorno.devices.cuda.calls import tensor_of
 
         size, blocks = self.cache.block_size, tensor_of(self.cache.blocks)
         block, offset = np.divmod(slots, size)

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from ritorno.backends.buffers import DType, Recurrence
-from ritorno.backends.launches import PagedAttention, RopeAndCache, SegmentAttention, SelectiveScan
 from ritorno.graphs import arena
+from ritorno.ir.buffers import DType, Recurrence
+from ritorno.ir.launches import PagedAttention, RopeAndCache, SegmentAttention, SelectiveScan
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.step_buffer import Section
 from tests.support.device import Device

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.launch import Activation
+from ritorno.ir.buffers import DType
+from ritorno.ir.launch import Activation
 
 
 def rounded(values, dtype):

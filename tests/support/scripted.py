@@ -8,8 +8,8 @@ import json
 import re
 import zlib
 
-from ritorno.frontend.barred_tokens import BarringGuide
-from ritorno.frontend.guides import Guides
+from ritorno.api.barred_tokens import BarringGuide
+from ritorno.api.guides import Guides
 
 # In the manner of Qwen3.5: calls in XML, and reasoning that is kept until the user speaks again.
 THINKER = """

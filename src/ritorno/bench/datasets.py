@@ -10,7 +10,7 @@ import msgspec
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, json_value, read_text
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 # vLLM keeps the conversations within these lengths, so figures compare only if we do too.
 _LEAST_TOKENS, _MOST_PROMPT_TOKENS, _MOST_TOKENS = 4, 1024, 2048

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.core.progress import progress_bar
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
-from ritorno.frontend.requests import Prompt, RequestBuilder
 
 LATENCY_PERCENTILES = (10, 25, 50, 75, 90, 99)
 

@@ -4,7 +4,7 @@ import random
 import re
 
 from ritorno.core.errors import ConfigError
-from ritorno.frontend.tokenizer import Tokenizer
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 _TOKENS_SCANNED = 20_000
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ritorno.backends.buffers import Buffer, Matrix, RowTable, WeightFormat
 from ritorno.checkpoint.tensors import Coding, Tensor
 from ritorno.checkpoint.weights import DeviceWeights, MatrixSpec, VectorSpec
+from ritorno.ir.buffers import Buffer, Matrix, RowTable, WeightFormat
 
 # A copy that keeps more of a matrix's bytes than this would not pay for its errors.
 _MOST_KEPT = 0.75

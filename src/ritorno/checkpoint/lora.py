@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ritorno.backends.adapters import PackedAdapter, pack
-from ritorno.backends.interface import HostArray
-from ritorno.backends.launches import AdapterSlots
 from ritorno.checkpoint.digests import digest, file_digest
 from ritorno.checkpoint.model_config import ModelConfig, Positive
 from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, SafetensorsSource
@@ -19,6 +16,9 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import read_json_object
 from ritorno.core.messages import Adapter
+from ritorno.ir.adapter_layout import PackedAdapter, pack
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.launches import AdapterSlots
 
 ADAPTER_CONFIG = "adapter_config.json"
 

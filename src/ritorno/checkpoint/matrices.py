@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import DType, Matrix, WeightFormat
-from ritorno.backends.interface import Backend, HostArray
 from ritorno.checkpoint.tensors import Coding, Tensor, TensorSource
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType, Matrix, WeightFormat
+from ritorno.ir.host_arrays import HostArray
 
 Run = tuple[HostArray, DType, HostArray | None]
 """Some rows of values. For FP8 they may be those of codes, with their scales. For a coded format

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from ritorno.backends.buffers import DType
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert
+from ritorno.ir.buffers import DType
 
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from ritorno.backends.launch import Activation
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.fields import convert, refuse_unknown
+from ritorno.ir.launch import Activation
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.coded import FORMS, Fields, scalings_of
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.tensors import Coding, TensorSource, row_runs
+from ritorno.ir.buffers import DType
+from ritorno.ir.coded import FORMS, Fields, scalings_of
+from ritorno.ir.host_arrays import HostArray
 
 _POOL_VALUES = 1 << 22
 # Fields for a scale of 1, or in the kinds that are not listed for a small one.

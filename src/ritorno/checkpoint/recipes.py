@@ -2,8 +2,8 @@
 
 import re
 
-from ritorno.backends.buffers import WeightFormat
 from ritorno.checkpoint.tensors import Tensor
+from ritorno.ir.buffers import WeightFormat
 
 _BY_BITS = {4: WeightFormat.Q4_K, 5: WeightFormat.Q5_K, 6: WeightFormat.Q6_1}
 # Each match is worth a bit. Values are few and decide much. The first layers' down projections

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.interface import HOST_DTYPES, HostArray, as_float32
 from ritorno.checkpoint.tensors import TensorSource
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
+from ritorno.ir.buffers import DType
+from ritorno.ir.host_arrays import HOST_DTYPES, HostArray, as_float32
 
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

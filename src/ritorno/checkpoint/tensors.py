@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ritorno.backends.buffers import NO_GROUPS, DType, Groups, WeightFormat
-from ritorno.backends.coded import scalings_of
-from ritorno.backends.interface import HostArray
+from ritorno.ir.buffers import NO_GROUPS, DType, Groups, WeightFormat
+from ritorno.ir.coded import scalings_of
+from ritorno.ir.host_arrays import HostArray
 
 Shape = tuple[int, ...]
 

@@ -20,14 +20,14 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from ritorno.backends.buffers import Matrix, WeightFormat
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.digests import digest, stamp
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.cache_folder import cache_folder
 from ritorno.core.errors import CheckpointError
 from ritorno.core.units import gigabytes
+from ritorno.ir.buffers import Matrix, WeightFormat
+from ritorno.ir.host_arrays import HostArray
 
 logger = logging.getLogger(__name__)
 
@@ -86,8 +86,8 @@ class WeightCache:
         # The name leaves out what changes over time, so that a stale file is replaced.
         name = digest(files, backend.layout_name, forms)
         self._path = cache_folder("weights") / f"{name.hex()[:32]}.weights"
-        code = [*_PACKAGE.glob("checkpoint/**/*.py"), *_PACKAGE.glob("backends/*.py")]
-        code += _PACKAGE.glob("backends/cpu/*.py")
+        code = [*_PACKAGE.glob("checkpoint/**/*.py"), *_PACKAGE.glob("ir/*.py")]
+        code += _PACKAGE.glob("devices/cpu/*.py")
         self._layout = digest(name, [stamp(file) for file in (backend.layout_file, *sorted(code))])
         self._stamps = {file: stamp(file) for file in files}
         self._records_end = _KEY_BYTES + _NAME_BYTES + len(matrices) * _RECORD.itemsize

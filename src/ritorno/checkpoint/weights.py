@@ -10,17 +10,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ritorno.backends.adapters import PART_WORDS, slot_values
-from ritorno.backends.buffers import (
-    Buffer,
-    DType,
-    Matrix,
-    RowTable,
-    WeightFormat,
-    unplaced,
-)
-from ritorno.backends.interface import Backend, as_float32
-from ritorno.backends.launches import AdapterSlots
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.lora import AdapterSite, module_key
 from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded, read_runs
@@ -29,6 +18,18 @@ from ritorno.checkpoint.tensors import Coding, Shape, Tensor, TensorSource
 from ritorno.checkpoint.weight_cache import open_cache
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import readable_bytes
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.adapter_layout import PART_WORDS, slot_values
+from ritorno.ir.buffers import (
+    Buffer,
+    DType,
+    Matrix,
+    RowTable,
+    WeightFormat,
+    unplaced,
+)
+from ritorno.ir.host_arrays import as_float32
+from ritorno.ir.launches import AdapterSlots
 
 Renames = Sequence[tuple[str, str]]
 """Each pair is a part of a name that a family asks for, and what a checkpoint may have instead."""

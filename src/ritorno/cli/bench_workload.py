@@ -160,8 +160,8 @@ class Workload:
     ) -> Sequence["Sample"]:
         from ritorno.bench.datasets import Sample, custom, sharegpt, take
         from ritorno.bench.prompts import RandomPrompts
-        from ritorno.frontend.chat_template import ChatTemplate
-        from ritorno.frontend.tokenizer import Tokenizer
+        from ritorno.text.chat.template import ChatTemplate
+        from ritorno.text.tokenizer.tokenizer import Tokenizer
 
         tokenizer, rng, path = Tokenizer(checkpoint), random.Random(seed), self.dataset_path
         if path and self.dataset_name == "sharegpt":

@@ -73,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print("error:", " ".join(str(problem).splitlines()), file=sys.stderr)
         sys.exit(1)
     except MemoryError as problem:
-        from ritorno.backends.host import out_of_memory
+        from ritorno.devices.base.host import out_of_memory
 
         print("error:", out_of_memory(str(problem) or "an allocation failed"), file=sys.stderr)
         sys.exit(1)

@@ -27,16 +27,16 @@ def run_batch(
     models_of_config: ModelsOfConfig = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
+    from ritorno.batch import run
     from ritorno.cluster.batches import cluster_answerer
-    from ritorno.server import batch
 
     names, is_cluster = served_model_name or [], bool(data_parallel_size > 1 or ray_address)
     models = named_configs(config, names, models_of_config, is_cluster)
     if is_cluster:
         answerer = cluster_answerer(config, names, data_parallel_size, ray_address)
     else:
-        answerer = batch.local_answerer(models)
-    tally = batch.run_batch(input_file, output_file, config.seed, answerer)
+        answerer = run.local_answerer(models)
+    tally = run.run_batch(input_file, output_file, config.seed, answerer)
     print(
         f"{tally.answered:,} answered, {tally.failed:,} failed, {tally.kept:,} kept from before",
         file=sys.stderr,

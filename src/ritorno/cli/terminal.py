@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ritorno.api.checkpoints import checked_checkpoint
+from ritorno.api.drive import drive
+from ritorno.api.requests import Prompt
+from ritorno.api.text_model import TextModel
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.engine.startup import load_engine
-from ritorno.frontend.checkpoints import checked_checkpoint
-from ritorno.frontend.conversation import Conversation, Message
-from ritorno.frontend.drive import drive
-from ritorno.frontend.reply import new_replies
-from ritorno.frontend.requests import Prompt
-from ritorno.frontend.text_model import TextModel
+from ritorno.text.chat.conversation import Conversation, Message
+from ritorno.text.replies.reply import new_replies
 
 
 def image_parts(paths: Sequence[Path]) -> list[object]:

@@ -12,12 +12,12 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ritorno.batch.lines import Line, Result
+from ritorno.batch.resume import Digests
+from ritorno.batch.run import Answerer, answer_lines
 from ritorno.cluster.connection import Placement, connected
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, EngineError, RitornoError
-from ritorno.server.batch import Answerer, answer_lines
-from ritorno.server.batch_lines import Line, Result
-from ritorno.server.batch_resume import Digests
 from ritorno.server.errors import describe
 from ritorno.server.options import NamedConfig
 from ritorno.server.routes import errors_at

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ritorno.backends import host
+from ritorno.api.checkpoints import check_text_flags
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
-from ritorno.frontend.checkpoints import check_text_flags
+from ritorno.devices.base import host
 
 _OBJECT_STORE_BYTES = 256 << 20
 

@@ -13,7 +13,7 @@ from starlette.types import Message, Scope
 from ritorno.cluster.affinity import Affinity, Wishes
 from ritorno.core.errors import ConfigError, EngineError, RequestError
 from ritorno.core.messages import Adapter
-from ritorno.server.clients import client_of
+from ritorno.server.http.clients import client_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from ritorno.cluster.merging import merged_metrics, merged_reports, merged_sums
 from ritorno.core.errors import EngineError, RitornoError
 from ritorno.server.app import create_shell
 from ritorno.server.errors import Problem, error_response
-from ritorno.server.intake import Intake
+from ritorno.server.http.intake import Intake
+from ritorno.server.http.response import wait_for_disconnect
 from ritorno.server.options import ServerOptions
-from ritorno.server.response import wait_for_disconnect
 from ritorno.server.routes import PROBE_PATHS, SERVER_ROUTES, errors_at
 
 Merge = Callable[[Sequence[bytes]], bytes]

@@ -15,7 +15,7 @@ from ritorno.core.errors import EngineError, RitornoError
 from ritorno.core.messages import Adapter
 from ritorno.engine.profiling import Profiler
 from ritorno.server.app import create_app
-from ritorno.server.clients import CLIENT
+from ritorno.server.http.clients import CLIENT
 from ritorno.server.options import ServerOptions
 from ritorno.server.server import Server
 from ritorno.server.startup import SWITCH_INTERVAL_SECONDS, load_served_model

@@ -14,7 +14,7 @@ from ritorno.cluster.front import create_front
 from ritorno.cluster.replica import Replica
 from ritorno.core.config import EngineConfig
 from ritorno.core.request_limits import MAX_QUEUED_REQUESTS
-from ritorno.server.http import Service, serve_http
+from ritorno.server.http.listener import Service, serve_http
 from ritorno.server.options import ServerOptions
 from ritorno.server.startup import bind
 

@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ritorno.backends.interface import Defaults
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import ConfigError
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.units import readable_bytes
+from ritorno.devices.base.interface import Defaults
 from ritorno.runner.costs import Costs
 
 logger = logging.getLogger(__name__)

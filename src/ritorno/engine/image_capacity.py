@@ -5,11 +5,11 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 
-from ritorno.backends.interface import Defaults
 from ritorno.core.config import EngineConfig, ImageLimits, Limits
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import flag_name
 from ritorno.core.request_limits import MAX_IMAGE_TOKENS
+from ritorno.devices.base.interface import Defaults
 from ritorno.layers.vision import EncoderShape
 
 logger = logging.getLogger(__name__)

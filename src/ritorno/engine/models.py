@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ritorno.backends.buffers import DType, WeightFormat
-from ritorno.backends.interface import Backend
 from ritorno.checkpoint.account import check_overrides, check_settings, check_tensors
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.draft_weights import DraftWeights
@@ -21,6 +19,8 @@ from ritorno.checkpoint.weights import DeviceWeights, Weights
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.speculation import Method, Speculation
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType, WeightFormat
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.pooler import Pooler
 from ritorno.models.registry import dtype_of, family_of, pooling_of

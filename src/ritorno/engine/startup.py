@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ritorno.backends.devices import create_backend
-from ritorno.backends.interface import Backend, Defaults
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import CheckpointError, ConfigError, GraphError
 from ritorno.core.speculation import DrafterFacts
 from ritorno.core.units import gigabytes, readable_bytes
+from ritorno.devices.base.interface import Backend, Defaults
+from ritorno.devices.registry import create_backend
 from ritorno.engine.capacity import resolve_limits, usual_limits
 from ritorno.engine.engine import Engine
 from ritorno.engine.image_capacity import (

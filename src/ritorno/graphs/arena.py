@@ -8,9 +8,9 @@ arena's size is therefore exact, known at start-up, and never changes.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer, DType, Storage
-from ritorno.backends.interface import Backend
-from ritorno.backends.launch import Launch
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import Buffer, DType, Storage
+from ritorno.ir.launch import Launch
 
 _ALIGNMENT_BYTES = 256
 

@@ -6,9 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from ritorno.backends.host import collector_paused
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.devices.base.host import collector_paused
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.dispatch import StepShape, choose
 from ritorno.graphs.plan import (

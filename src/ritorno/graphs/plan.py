@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ritorno.backends.launch import Support
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.ir.launch import Support
 
 DEFAULT_MAX_SIZE = 512
 

@@ -5,12 +5,12 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ritorno.backends.interface import Backend, Program
-from ritorno.backends.launch import Launch, Support
-from ritorno.backends.ops import Ops
+from ritorno.devices.base.interface import Backend, Program
 from ritorno.graphs.arena import Arena
-from ritorno.graphs.passes import run_passes
 from ritorno.graphs.resizing import Resizer
+from ritorno.ir.launch import Launch, Support
+from ritorno.ir.ops import Ops
+from ritorno.ir.passes import run_passes
 
 Trace = Callable[[Ops], None]
 """Calls the ops of the largest step."""

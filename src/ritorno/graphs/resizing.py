@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.launch import Launch
-from ritorno.backends.nested_buffers import builder_of, parts_of
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Launch
+from ritorno.ir.nested_buffers import builder_of, parts_of
 
 
 class Resizer:

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.interface import Backend, HostArray
-from ritorno.backends.launch import Launch
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.arena import Arena, lifetimes
 from ritorno.graphs.plan import GraphKey
 from ritorno.graphs.recorder import Recorder, Recording
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.launch import Launch
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.launch import Activation
-from ritorno.backends.launches import Rotation, Visibility
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
+from ritorno.ir.launches import Rotation, Visibility
+from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec, full_cache, shared_cache, window_cache
 from ritorno.layers.linear import linear

@@ -6,7 +6,7 @@ and the scheduler has an allocator for each kind.
 
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import CacheShape
+from ritorno.ir.buffers import CacheShape
 
 
 @dataclass(frozen=True, eq=False)

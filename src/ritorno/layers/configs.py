@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ritorno.backends.launch import Activation
-from ritorno.backends.ops import MAX_CONV_TAPS, MAX_HEAD_SIZE
-from ritorno.backends.row_ops import MAX_EXPERTS
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
+from ritorno.ir.launch import Activation
+from ritorno.ir.ops import MAX_CONV_TAPS, MAX_HEAD_SIZE
+from ritorno.ir.row_ops import MAX_EXPERTS
 
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 ExpertCount = Annotated[int, Meta(ge=0, le=MAX_EXPERTS)]

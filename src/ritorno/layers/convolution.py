@@ -1,8 +1,8 @@
 """The short causal convolution of recurrent layers."""
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.step_inputs import StepInputs
 

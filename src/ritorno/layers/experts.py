@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ritorno.backends.buffers import Buffer, DType
-from ritorno.backends.launch import Activation
-from ritorno.backends.launches import RouterSpec
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.model_config import Config, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.launch import Activation
+from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops import Ops
 from ritorno.layers.configs import ExpertCount
 from ritorno.layers.linear import Linear, exact_linear
 

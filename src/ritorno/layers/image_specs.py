@@ -1,4 +1,4 @@
-"""How a family wants its images resized and cut. frontend/images/processors.py does the work."""
+"""How a family wants its images resized and cut. media/image/processors.py does the work."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
 from ritorno.layers.linear import Layer

@@ -6,11 +6,11 @@ and what it attends is taken back out. Prefill does the same, so that it gives t
 
 from dataclasses import dataclass, replace
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.launches import Rotation, Visibility
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launches import Rotation, Visibility
+from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import latent_cache
 from ritorno.layers.linear import linear, linear_of

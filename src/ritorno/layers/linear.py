@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer, DType, Matrix
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.lora import AdapterSite
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.ir.buffers import Buffer, DType, Matrix
+from ritorno.ir.ops import Ops
 
 Layer = Callable[[Ops, Buffer], Buffer]
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer, ScanShape
-from ritorno.backends.launch import Activation
-from ritorno.backends.launches import ScanWeights
-from ritorno.backends.ops import MAX_HEAD_STATE_FLOATS, Ops
 from ritorno.checkpoint.model_config import Config
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.speculation import MAX_DRAFT_TOKENS
+from ritorno.ir.buffers import Buffer, ScanShape
+from ritorno.ir.launch import Activation
+from ritorno.ir.launches import ScanWeights
+from ritorno.ir.ops import MAX_HEAD_STATE_FLOATS, Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.convolution import CausalConv
 from ritorno.layers.linear import linear

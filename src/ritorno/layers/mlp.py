@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.launch import Activation
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
+from ritorno.ir.ops import Ops
 from ritorno.layers.linear import Linear, linear, linear_of
 
 NUMBERED_MLPS = [(".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2.")]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import Ops
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
 from ritorno.layers.linear import Linear
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.step_inputs import StepInputs

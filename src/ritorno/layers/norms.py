@@ -1,9 +1,9 @@
 """Norms, with their weights from the checkpoint."""
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
 
 
 class RmsNorm:

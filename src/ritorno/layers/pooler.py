@@ -3,12 +3,12 @@
 import functools
 from dataclasses import replace
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.launch import Activation
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.pooling import Dense, Pooling
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
+from ritorno.ir.ops import Ops
 from ritorno.layers.language_model import LanguageModel, Model
 from ritorno.layers.linear import Layer, exact_linear, linear
 

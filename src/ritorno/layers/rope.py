@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import MAX_HEAD_SIZE, Ops
 from ritorno.checkpoint.weights import Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, RopeByKind, RopeConfig
 from ritorno.layers.step_inputs import StepInputs

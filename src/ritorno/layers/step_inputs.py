@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from ritorno.backends.buffers import Buffer, KVCache, PooledKeys, Recurrence, Sequences
-from ritorno.backends.launches import Visibility
-from ritorno.backends.ops import Ops
+from ritorno.ir.buffers import Buffer, KVCache, PooledKeys, Recurrence, Sequences
+from ritorno.ir.launches import Visibility
+from ritorno.ir.ops import Ops
 from ritorno.layers.caches import KvSpec, PooledSpec, StateSpec
 
 

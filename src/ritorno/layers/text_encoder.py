@@ -1,11 +1,11 @@
 """What the families share whose tokens see their whole text, and that keep no cache."""
 
-from ritorno.backends.buffers import Buffer, Matrix
-from ritorno.backends.launches import Distances
-from ritorno.backends.ops import Ops
 from ritorno.checkpoint.model_config import Config, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.ir.buffers import Buffer, Matrix
+from ritorno.ir.launches import Distances
+from ritorno.ir.ops import Ops
 from ritorno.layers.configs import Layers
 from ritorno.layers.language_model import Model
 from ritorno.layers.linear import Linear

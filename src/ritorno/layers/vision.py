@@ -9,12 +9,12 @@ from typing import Annotated, Protocol
 
 from msgspec import Meta
 
-from ritorno.backends.buffers import Buffer, Matrix
-from ritorno.backends.ops import MAX_HEAD_SIZE, Ops
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import Buffer, Matrix
+from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
 from ritorno.layers.linear import Layer as Layer
 from ritorno.layers.linear import Linear
 from ritorno.layers.mlp import Mlp

@@ -1,5 +1,5 @@
 """`LoRARequest`, under its path in vLLM."""
 
-from ritorno.frontend.adapters import LoRARequest
+from ritorno.api.adapters import LoRARequest
 
 __all__ = ["LoRARequest"]

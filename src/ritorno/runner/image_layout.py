@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ritorno.backends.interface import HostArray
 from ritorno.core.step import Encoding
+from ritorno.ir.host_arrays import HostArray
 from ritorno.layers.vision import EncoderShape, LearnedPositions
 from ritorno.runner.step_buffer import Padding, Section
 

@@ -5,18 +5,18 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from ritorno.backends.buffers import Buffer, DType
-from ritorno.backends.interface import Backend
-from ritorno.backends.ops import Ops
 from ritorno.core.config import ImageLimits
 from ritorno.core.messages import ImageItem
 from ritorno.core.step import NO_SLOT, Encoding
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import Kind
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint, Mismatch, State
+from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.ops import Ops
 from ritorno.layers.vision import EncoderInputs, VisionEncoder
 from ritorno.runner import image_layout
 from ritorno.runner.step_buffer import StepBuffer

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.interface import HOST_DTYPES, HostArray
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.graphs.self_check import Footprint, Mismatch
+from ritorno.ir.buffers import DType
+from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
 from ritorno.runner.components.states import state_slots
 from ritorno.runner.runner import Runner, shape_of
 from ritorno.runner.synthetic import random_chunks

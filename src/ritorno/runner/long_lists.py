@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ritorno.backends.interface import HostArray
 from ritorno.core.messages import TokenLogprobs
+from ritorno.ir.host_arrays import HostArray
 
 
 def lengthened(entry: TokenLogprobs, logits: HostArray, count: int) -> TokenLogprobs:

@@ -4,13 +4,13 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from ritorno.backends.interface import HostArray
-from ritorno.backends.launches import GroupedLinear, Linear, PagedAttention
-from ritorno.backends.ops import Ops
 from ritorno.core.speculation import StepCost
 from ritorno.core.step import Chunk
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.launches import GroupedLinear, Linear, PagedAttention
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
 from ritorno.runner.components.component import BuiltModel, Component, Role, Rows, Shared

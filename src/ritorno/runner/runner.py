@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ritorno.backends.interface import Backend, HostArray, as_float32
-from ritorno.backends.sampling import decode_logprobs, decode_tokens, not_finite_rows
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import Chunk, Step, StepResult
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
+from ritorno.ir.host_arrays import HostArray, as_float32
+from ritorno.ir.sampling import decode_logprobs, decode_tokens, not_finite_rows
 from ritorno.runner.components.component import BuiltModel, Role, Shared
 from ritorno.runner.components.heads import SamplingHead
 from ritorno.runner.components.pooling import PoolingHead

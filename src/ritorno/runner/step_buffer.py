@@ -6,9 +6,10 @@ from enum import Enum
 
 import numpy as np
 
-from ritorno.backends.buffers import DType, LiveRows
-from ritorno.backends.interface import Backend, HostArray
 from ritorno.core.step import NO_SLOT
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType, LiveRows
+from ritorno.ir.host_arrays import HostArray
 
 _ALIGNMENT_WORDS = 4
 

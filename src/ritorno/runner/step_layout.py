@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ritorno.backends.interface import HostArray
 from ritorno.core.step import Chunk
+from ritorno.ir.host_arrays import HostArray
 
 
 class StepLayout:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.interface import Backend, HostArray
-from ritorno.backends.sampling import SETTINGS_WORDS, encode_settings
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import NO_SLOT, Chunk
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.sampling import SETTINGS_WORDS, encode_settings
 from ritorno.runner.step_layout import StepLayout
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ritorno.core.errors import RitornoError
-from ritorno.frontend.reply import Delta, Reply
+from ritorno.text.replies.reply import Delta, Reply
 
 Json = dict[str, Any]
 

@@ -14,17 +14,17 @@ from starlette.types import ASGIApp
 
 from ritorno.core.errors import RitornoError
 from ritorno.core.json_input import parse_json
-from ritorno.server.access_log import AccessLog
 from ritorno.server.answer import Answer
-from ritorno.server.authentication import RefuseOtherHosts, RefuseOtherOrigins, RequireApiKey
-from ritorno.server.clients import client_of
 from ritorno.server.errors import error_response, json_response
+from ritorno.server.http.authentication import RefuseOtherHosts, RefuseOtherOrigins, RequireApiKey
+from ritorno.server.http.clients import client_of
+from ritorno.server.http.request_ids import EchoRequestId
+from ritorno.server.http.response import GeneratedResponse
+from ritorno.server.http.root_path import StripRootPath
+from ritorno.server.observability.access_log import AccessLog
 from ritorno.server.openapi import describe_routes
 from ritorno.server.options import ServerOptions
 from ritorno.server.protocols.bodies import GenerationBody
-from ritorno.server.request_ids import EchoRequestId
-from ritorno.server.response import GeneratedResponse
-from ritorno.server.root_path import StripRootPath
 from ritorno.server.routes import MODEL_ROUTES, PROBE_PATHS, SERVER_ROUTES, ModelRoute, errors_at
 from ritorno.server.server import Server
 

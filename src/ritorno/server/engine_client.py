@@ -16,8 +16,8 @@ from ritorno.core.request_limits import (
 )
 from ritorno.engine.engine import Engine
 from ritorno.engine.thread import EngineThread
-from ritorno.frontend.reply import Delta, Reply
-from ritorno.server.metrics import Metrics, Times
+from ritorno.server.observability.metrics import Metrics, Times
+from ritorno.text.replies.reply import Delta, Reply
 
 T = TypeVar("T")
 

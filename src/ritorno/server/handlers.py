@@ -20,9 +20,9 @@ from ritorno.core.unused_fields import log_unused
 from ritorno.engine.engine import Engine
 from ritorno.engine.profiling import Profiler
 from ritorno.server.answer import Json
-from ritorno.server.clients import client_of
 from ritorno.server.errors import json_response
-from ritorno.server.metrics import render_metrics
+from ritorno.server.http.clients import client_of
+from ritorno.server.observability.metrics import render_metrics
 from ritorno.server.protocols.responses_input import input_items_of
 from ritorno.server.response_store import ResponseStore
 from ritorno.server.served_model import ServedModel, not_served

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ritorno.api.adapters import Adapters
+from ritorno.api.requests import Prompt, RequestBuilder
+from ritorno.api.text_model import TextModel
 from ritorno.checkpoint.digests import digest
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
-from ritorno.frontend.adapters import Adapters
-from ritorno.frontend.conversation import Conversation
-from ritorno.frontend.reply import Reply
-from ritorno.frontend.requests import Prompt, RequestBuilder
-from ritorno.frontend.text_model import TextModel
 from ritorno.server.answer import Json
 from ritorno.server.response_store import ResponseStore
+from ritorno.text.chat.conversation import Conversation
+from ritorno.text.replies.reply import Reply
 
 
 def not_served(asked: str, names: Sequence[str]) -> RequestError:

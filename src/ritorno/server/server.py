@@ -10,8 +10,8 @@ from ritorno.engine.engine import Engine
 from ritorno.engine.profiling import Profiler
 from ritorno.engine.thread import EngineThread
 from ritorno.server.engine_client import EngineClient
-from ritorno.server.intake import Intake
-from ritorno.server.metrics import Metrics
+from ritorno.server.http.intake import Intake
+from ritorno.server.observability.metrics import Metrics
 from ritorno.server.served_model import ServedModel, pick_model
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from ritorno.api.checkpoints import checked_checkpoint
 from ritorno.checkpoint.digests import digest
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.core.config import EngineConfig
@@ -15,7 +16,6 @@ from ritorno.core.errors import ConfigError
 from ritorno.core.request_limits import MAX_STORED_RESPONSE_BYTES
 from ritorno.engine.engine import Engine
 from ritorno.engine.startup import load_engines, naming_model
-from ritorno.frontend.checkpoints import checked_checkpoint
 from ritorno.server.options import NamedConfig, ServerOptions
 from ritorno.server.response_store import ResponseStore
 from ritorno.server.threads import start_thread
@@ -36,7 +36,7 @@ def run_server(models: Sequence[NamedConfig], options: ServerOptions) -> None:
 
         def import_the_rest() -> None:
             import ritorno.server.app
-            import ritorno.server.http  # noqa: F401
+            import ritorno.server.http.listener  # noqa: F401
 
         profiler = None
         if options.profiler_config is not None:
@@ -48,7 +48,7 @@ def run_server(models: Sequence[NamedConfig], options: ServerOptions) -> None:
         from starlette.types import ASGIApp
 
         from ritorno.server.app import create_app
-        from ritorno.server.http import Service, serve_http
+        from ritorno.server.http.listener import Service, serve_http
         from ritorno.server.server import Server
 
         async def start(on_failure: Callable[[], object]) -> tuple[ASGIApp, Service]:
@@ -82,8 +82,8 @@ def load_served_models(
     try:
         from importlib import metadata
 
-        from ritorno.frontend.adapters import Adapters
-        from ritorno.frontend.text_model import TextModel
+        from ritorno.api.adapters import Adapters
+        from ritorno.api.text_model import TextModel
         from ritorno.server.served_model import ServedModel
 
         meanwhile()

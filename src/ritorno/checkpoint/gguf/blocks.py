@@ -1,4 +1,4 @@
-"""Takes GGUF's blocks apart into the codes and fields of backends/coded.py. No value changes."""
+"""Takes GGUF's blocks apart into the codes and fields of ir/coded.py. No value changes."""
 
 from collections.abc import Callable, Mapping
 
@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ritorno.backends.buffers import DType, WeightFormat
-from ritorno.backends.interface import HostArray
+from ritorno.ir.buffers import DType, WeightFormat
+from ritorno.ir.host_arrays import HostArray
 
 Parts = tuple[HostArray, HostArray]
 """For each block, a byte for each code, and the bytes of its fields."""

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ritorno.backends.buffers import DType
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.gguf.architectures import text_settings
 from ritorno.checkpoint.gguf.blocks import FLOATS, FORMATS
@@ -21,6 +20,7 @@ from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.schemes.registry import Quantization
 from ritorno.checkpoint.tensors import Coding, TensorSource
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import DType
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.gguf.blocks import TYPES
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.tensors import Shape
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.host_arrays import HostArray
 
 _MOST_ENTRIES = 1 << 16  # Of metadata, and of tensors.
 _MOST_ELEMENTS = 1 << 22  # In one array of metadata.

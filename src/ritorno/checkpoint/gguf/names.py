@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.gguf.architectures import Architecture
 from ritorno.checkpoint.gguf.file import GgufFile, Stored
 from ritorno.checkpoint.gguf.source import View
 from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.ir.host_arrays import HostArray
 
 Rules = Mapping[str, str]
 """From a pattern of a family's names to GGUF's, of which the first that the file has is meant. A

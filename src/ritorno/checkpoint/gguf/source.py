@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.coded import scalings_of
-from ritorno.backends.interface import HOST_DTYPES, HostArray
 from ritorno.checkpoint.gguf.blocks import FLOATS, FORMATS, as_floats, codes_and_fields
 from ritorno.checkpoint.gguf.file import GgufFile, Stored
 from ritorno.checkpoint.tensors import Coding, Shape, TensorSource, row_runs
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import DType
+from ritorno.ir.coded import scalings_of
+from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
 
 
 @dataclass(frozen=True, eq=False)

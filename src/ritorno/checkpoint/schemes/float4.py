@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ritorno.backends.buffers import WeightFormat
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.schemes.float8 import CODE_VALUES
 from ritorno.checkpoint.schemes.scheme import Scheme, read_rows, unpacked
 from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, row_runs
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import WeightFormat
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float16)
 E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])

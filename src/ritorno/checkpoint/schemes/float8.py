@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ritorno.backends.buffers import WeightFormat
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.model_config import Size
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.schemes.scheme import Scheme
 from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import WeightFormat
+from ritorno.ir.host_arrays import HostArray
 
 Block = tuple[Size, Size]
 

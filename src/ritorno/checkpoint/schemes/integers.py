@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ritorno.backends.buffers import Groups, WeightFormat
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.schemes.scheme import Scheme, read_rows, unpacked
 from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, row_runs
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import Groups, WeightFormat
+from ritorno.ir.host_arrays import HostArray
 
 FORMATS = {4: WeightFormat.UINT4, 8: WeightFormat.UINT8}
 

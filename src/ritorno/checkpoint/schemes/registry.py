@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ritorno.backends.buffers import Groups, WeightFormat
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.schemes import float4, integers
 from ritorno.checkpoint.schemes.float8 import Block, Float8
 from ritorno.checkpoint.schemes.scheme import Scheme
 from ritorno.checkpoint.tensors import Coding
 from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import Groups, WeightFormat
 
 _FP8 = Coding(WeightFormat.FP8)
 _MXFP4, _NVFP4 = Coding.of(WeightFormat.MXFP4), Coding.of(WeightFormat.NVFP4)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.interface import HostArray
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, TensorSource
+from ritorno.ir.buffers import DType
+from ritorno.ir.host_arrays import HostArray
 
 
 class Scheme(ABC):

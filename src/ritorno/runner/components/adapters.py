@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ritorno.backends.buffers import DType
-from ritorno.backends.ops import Ops
 from ritorno.core.messages import Adapter
+from ritorno.ir.buffers import DType
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.step_buffer import Section

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
-from ritorno.backends.buffers import Buffer, DType, KVCache
-from ritorno.backends.interface import Backend, HostArray
-from ritorno.backends.ops import Ops
 from ritorno.core.config import Limits
 from ritorno.core.step import Chunk
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import Buffer, DType, KVCache
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.language_model import Model
 from ritorno.layers.pooler import Pooler

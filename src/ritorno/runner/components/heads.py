@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer, DType
-from ritorno.backends.ops import Ops
-from ritorno.backends.sampling import RESULT_WORDS
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.ops import Ops
+from ritorno.ir.sampling import RESULT_WORDS
 from ritorno.layers.language_model import LanguageModel
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Role, Shared, Views
 from ritorno.runner.step_buffer import Padding, Section

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import Ops
 from ritorno.core.messages import ImageItem
 from ritorno.core.step import NO_SLOT, Chunk
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import Component, Contents, Rows, Views
 from ritorno.runner.step_buffer import Padding, Section

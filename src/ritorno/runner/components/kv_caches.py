@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ritorno.backends.buffers import KVCache, Sequences
-from ritorno.backends.interface import Backend
-from ritorno.backends.ops import Ops
 from ritorno.core.step import Chunk
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import KVCache, Sequences
+from ritorno.ir.ops import Ops
 from ritorno.layers.caches import KvSpec
 from ritorno.layers.step_inputs import PagedKv, StepInputs
 from ritorno.runner.components.component import (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ritorno.backends.ops import Ops
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import Component, Contents, Views
 from ritorno.runner.step_buffer import Section

@@ -5,11 +5,12 @@ It has a row for each slot of the full cache group, so the head can catch up at 
 
 from collections.abc import Mapping, Sequence
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.interface import Backend, HostArray
-from ritorno.backends.ops import Ops
 from ritorno.core.step import Chunk
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Rows, Shared, Views
 from ritorno.runner.costs import Costs

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer, PooledKeys
-from ritorno.backends.interface import Backend
-from ritorno.backends.ops import Ops
 from ritorno.core.step import NO_SLOT, Chunk
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import Buffer, PooledKeys
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import PooledCache, StepInputs
 from ritorno.runner.components.component import (
     BuiltModel,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ritorno.backends.buffers import Buffer
-from ritorno.backends.ops import SPAN_WORDS, Ops
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import SPAN_WORDS, Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.components.heads import Head

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from ritorno.backends.buffers import MOVE_WORDS, DType, Recurrence
-from ritorno.backends.interface import Backend
-from ritorno.backends.ops import Ops
 from ritorno.core.config import Limits
 from ritorno.core.step import NO_SLOT, Chunk
+from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
+from ritorno.ir.buffers import MOVE_WORDS, DType, Recurrence
+from ritorno.ir.ops import Ops
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import (
     BuiltModel,

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, StrictInt, ValidationError, model_validator
 
+from ritorno.api.chat_model import ChatModel
 from ritorno.core import request_limits as limits
 from ritorno.core.errors import RequestError
 from ritorno.core.unused_fields import log_unused
-from ritorno.frontend.chat_model import ChatModel
-from ritorno.frontend.conversation import Conversation, Tool, ToolChoice, Truncation, function_name
+from ritorno.text.chat.conversation import Conversation, Tool, ToolChoice, Truncation, function_name
 
 T = TypeVar("T")
 # Without `fail_fast`, pydantic describes every wrong item, at a kilobyte or more for each.

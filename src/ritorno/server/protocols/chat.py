@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from ritorno.core.errors import RequestError
-from ritorno.frontend.chat_messages import plain_content
-from ritorno.frontend.events import Arguments, CallBegun, Event, Reasoning, Text
-from ritorno.frontend.reply import Delta
 from ritorno.server.answer import Json, encoded
 from ritorno.server.protocols.bodies import ChatBody
 from ritorno.server.protocols.choices import ChoicesAnswer, listed_logprobs, require_bounded_echo
 from ritorno.server.served_model import ServedModel
+from ritorno.text.chat.messages import plain_content
+from ritorno.text.replies.events import Arguments, CallBegun, Event, Reasoning, Text
+from ritorno.text.replies.reply import Delta
 
 
 class ChatAnswer(ChoicesAnswer):

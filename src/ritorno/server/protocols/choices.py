@@ -6,16 +6,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
+from ritorno.api.outputs import position_logprobs
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import TokenLogprobs
 from ritorno.core.request_limits import MAX_ECHOED_VALUES
-from ritorno.frontend.outputs import position_logprobs
-from ritorno.frontend.reply import Delta, Reply, Usage
-from ritorno.frontend.tokenizer import Tokenizer
 from ritorno.server.answer import Answer, Json, data_frame, encoded, finite
 from ritorno.server.errors import DONE_FRAME
 from ritorno.server.protocols.bodies import GenerationBody
 from ritorno.server.served_model import ServedModel
+from ritorno.text.replies.reply import Delta, Reply, Usage
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 _KEPT = ("echo", "prompt_logprobs", "return_token_ids", "stream_options")
 

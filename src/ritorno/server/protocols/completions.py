@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import cast
 
+from ritorno.api.requests import Prompt
+from ritorno.api.text_model import TextModel
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import TokenLogprobs
 from ritorno.core.request_limits import (
@@ -13,14 +15,12 @@ from ritorno.core.request_limits import (
     require_at_most,
 )
 from ritorno.core.sampling_params import SamplingParams
-from ritorno.frontend.reply import Delta, new_replies
-from ritorno.frontend.requests import Prompt
-from ritorno.frontend.text_model import TextModel
-from ritorno.frontend.tokenizer import Tokenizer
 from ritorno.server.answer import Json, encoded, finite
 from ritorno.server.protocols.bodies import CompletionBody
 from ritorno.server.protocols.choices import ChoicesAnswer, require_bounded_echo
 from ritorno.server.served_model import ServedModel
+from ritorno.text.replies.reply import Delta, new_replies
+from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 _DEFAULT_MAX_TOKENS = 16
 

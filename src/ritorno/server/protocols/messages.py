@@ -2,12 +2,12 @@
 
 import uuid
 
-from ritorno.frontend.chat_messages import arguments_object
-from ritorno.frontend.events import CallBegun, Event, Reasoning, Text, are_whole
-from ritorno.frontend.reply import Delta, Usage
 from ritorno.server.answer import Answer, Json, event_frame
 from ritorno.server.protocols.messages_input import CountTokensBody, MessagesBody
 from ritorno.server.served_model import ServedModel
+from ritorno.text.chat.messages import arguments_object
+from ritorno.text.replies.events import CallBegun, Event, Reasoning, Text, are_whole
+from ritorno.text.replies.reply import Delta, Usage
 
 # By a block's type: the type of its deltas, and the key of their text.
 _DELTAS = {

@@ -4,13 +4,13 @@ from typing import Any
 
 from pydantic import Field
 
+from ritorno.api.chat_model import ChatModel
 from ritorno.core.errors import RequestError
 from ritorno.core.unused_fields import log_unused
-from ritorno.frontend.chat_model import ChatModel
-from ritorno.frontend.conversation import Conversation, Tool, ToolChoice
 from ritorno.server.answer import Json
 from ritorno.server.protocols.bodies import AgentBody, Items, thinking_variables
 from ritorno.server.protocols.items import Item, items_of
+from ritorno.text.chat.conversation import Conversation, Tool, ToolChoice
 
 _CHOICES: dict[str, ToolChoice] = {
     "auto": "auto",

@@ -9,14 +9,14 @@ from typing import Any, Literal, cast
 
 from pydantic import AliasChoices, Field, StrictInt
 
+from ritorno.api.pooling import PoolingModel, Text, paired
+from ritorno.api.requests import Prompt
 from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES, MAX_POOLED_TEXTS, require_at_most
-from ritorno.frontend.pooling import PoolingModel, Text, paired
-from ritorno.frontend.reply import Usage
-from ritorno.frontend.requests import Prompt
 from ritorno.server.answer import Answer, Json, encoded
 from ritorno.server.protocols.bodies import Items, TruncationFields
 from ritorno.server.served_model import ServedModel
+from ritorno.text.replies.reply import Usage
 
 
 class _PoolingBody(TruncationFields):

@@ -5,10 +5,6 @@ import time
 import msgspec
 
 from ritorno.core.errors import RitornoError
-from ritorno.frontend.chat_messages import arguments_object
-from ritorno.frontend.conversation import FREE_FORM_KEY
-from ritorno.frontend.events import CallBegun, Event, Reasoning, Text, are_whole
-from ritorno.frontend.reply import Delta, Usage
 from ritorno.server.answer import Answer, Json, encoded, event_frame
 from ritorno.server.errors import Problem
 from ritorno.server.protocols.choices import listed_logprobs
@@ -16,6 +12,10 @@ from ritorno.server.protocols.responses_input import ResponsesBody
 from ritorno.server.protocols.responses_tools import Toolbox
 from ritorno.server.response_store import StoredResponse, item_id
 from ritorno.server.served_model import ServedModel
+from ritorno.text.chat.conversation import FREE_FORM_KEY
+from ritorno.text.chat.messages import arguments_object
+from ritorno.text.replies.events import CallBegun, Event, Reasoning, Text, are_whole
+from ritorno.text.replies.reply import Delta, Usage
 
 _ECHOED = {
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls"),

@@ -5,16 +5,16 @@ from typing import Any, Literal
 import msgspec
 from pydantic import Field
 
+from ritorno.api.chat_model import ChatModel
 from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES, MAX_MESSAGES, require_at_most
 from ritorno.core.unused_fields import log_unused
-from ritorno.frontend.chat_model import ChatModel
-from ritorno.frontend.conversation import FREE_FORM_KEY, Conversation, ToolChoice, Truncation
 from ritorno.server.answer import Json
 from ritorno.server.protocols.bodies import AgentBody, Items, thinking_variables
 from ritorno.server.protocols.items import Item, items_of
 from ritorno.server.protocols.responses_tools import Toolbox
 from ritorno.server.response_store import ResponseStore, StoredResponse, not_stored, place_of_item
+from ritorno.text.chat.conversation import FREE_FORM_KEY, Conversation, ToolChoice, Truncation
 
 LOGPROBS = "message.output_text.logprobs"
 _ROLES = ("user", "assistant", "system", "developer")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from ritorno.core.errors import RequestError
 from ritorno.core.request_limits import MAX_TOOLS, require_at_most
 from ritorno.core.unused_fields import log_unused
-from ritorno.frontend.conversation import FREE_FORM_KEY, Tool, ToolChoice
 from ritorno.server.answer import Json
 from ritorno.server.protocols.items import Item, items_of
+from ritorno.text.chat.conversation import FREE_FORM_KEY, Tool, ToolChoice
 
 _CALLABLE = "function", "custom"
 # Tools that OpenAI's servers run, or whose form only OpenAI's models know. A date may follow.

@@ -1,0 +1,1 @@
+"""`LLM`, and the building of requests that it shares with the server."""

@@ -1,1 +1,0 @@
-"""The ops that a model step is made of, and the devices that run them."""

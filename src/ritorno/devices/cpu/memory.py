@@ -1,0 +1,63 @@
+"""Host memory on huge pages, reserved now and touched on use."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ritorno.core.units import readable_bytes
+from ritorno.devices.base.host import out_of_memory
+from ritorno.ir.buffers import Buffer, Storage
+
+_HUGE_PAGE_BYTES = 2 << 20
+_SLAB_BYTES = 64 << 20
+_ALIGNMENT_BYTES = 128
+
+
+class Region:
+    """Mapped memory, which stays mapped while a buffer refers to it."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        self.bytes = memory
+        self.address: int = memory.ctypes.data
+
+    def whole(self) -> Storage:
+        return Storage(len(self.bytes), self, self.address)
+
+
+class Allocator:
+    """Packs small allocations into slabs, so that they share huge pages. A slab is unmapped when
+    the last buffer in it is dropped."""
+
+    def __init__(self, huge_pages: bool = True) -> None:
+        self._advice = "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"
+        self._slab: Region | None = None
+        self._used_bytes = 0
+
+    def allocate(self, nbytes: int) -> Storage:
+        if nbytes > _SLAB_BYTES // 2:
+            return self._map(nbytes).whole()
+        if not self._slab or self._used_bytes + nbytes > _SLAB_BYTES:
+            self._slab, self._used_bytes = self._map(_SLAB_BYTES), 0
+        storage = Storage(nbytes, self._slab, self._slab.address + self._used_bytes)
+        self._used_bytes += nbytes + -nbytes % _ALIGNMENT_BYTES
+        return storage
+
+    def _map(self, nbytes: int) -> Region:
+        """It starts on a huge page."""
+        try:
+            mapping = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise out_of_memory(f"{readable_bytes(nbytes)} more is needed") from None
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has it, and not always.
+            mapping.madvise(getattr(mmap, self._advice))
+        whole = np.frombuffer(mapping, np.uint8)
+        skip = -whole.ctypes.data % _HUGE_PAGE_BYTES
+        return Region(whole[skip : skip + nbytes])
+
+
+def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
+    region: Region = buffer.storage.owner
+    start = buffer.address - region.address
+    return region.bytes[start : start + buffer.rows * buffer.row_bytes]

@@ -1,0 +1,1 @@
+"""What a step is made of: buffers, launches of ops, and the passes that fuse them."""

@@ -1,0 +1,1 @@
+"""Turns what is not text into an encoder's input."""

@@ -1,0 +1,1 @@
+"""Llama, and other families with attention and one MLP in each layer."""

@@ -1,0 +1,90 @@
+"""Llama 2 and 3, SmolLM2 and their kin. Its clones share this forward pass."""
+
+from collections.abc import Callable
+
+from ritorno.checkpoint.model_config import Size
+from ritorno.checkpoint.weights import Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
+from ritorno.layers.attention import Attention, AttentionSpec
+from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.configs import AttentionConfig
+from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.mlp import gated_mlp
+from ritorno.layers.norms import RmsNorm
+from ritorno.layers.rope import Rope
+from ritorno.layers.step_inputs import StepInputs
+from ritorno.models.family import Family
+
+FeedForward = Callable[[Ops, Buffer], Buffer]
+Mixer = Callable[[Ops, Buffer, StepInputs, Buffer | None], Buffer]
+"""The last is the rotary angles."""
+
+
+class LlamaCloneConfig(AttentionConfig):
+    """A clone's config says what each of its layers is made of."""
+
+    intermediate_size: Size
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return AttentionSpec(*self.heads)
+
+    def mixer(self, blueprint: Blueprint, name: str, layer: int) -> Mixer:
+        return Attention(blueprint, name, self.hidden_size, self.attention(layer))
+
+    def rotary(self, blueprint: Blueprint) -> Rope:
+        return Rope(blueprint, self)
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        return gated_mlp(weights, name, self.hidden_size, self.intermediate_size, self.activation)
+
+
+class LlamaConfig(LlamaCloneConfig):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def attention(self, layer: int) -> AttentionSpec:
+        bias = self.attention_bias
+        return AttentionSpec(*self.heads, qkv_bias=bias, output_bias=bias)
+
+    def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
+        sizes = self.hidden_size, self.intermediate_size
+        return gated_mlp(weights, name, *sizes, self.activation, self.mlp_bias)
+
+
+class LlamaLayer:
+    def __init__(
+        self, config: LlamaCloneConfig, blueprint: Blueprint, name: str, layer: int
+    ) -> None:
+        weights, hidden, epsilon = blueprint.weights, config.hidden_size, config.rms_norm_eps
+        self._attention_norm = RmsNorm(weights, f"{name}.input_layernorm", hidden, epsilon)
+        self._attention = config.mixer(blueprint, f"{name}.self_attn", layer)
+        self._mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", hidden, epsilon)
+        self._mlp = config.feed_forward(weights, f"{name}.mlp", layer)
+
+    def __call__(self, ops: Ops, hidden: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
+        attended = self._attention(ops, self._attention_norm(ops, hidden), step, angles)
+        hidden = ops.add(hidden, attended)
+        return ops.add(hidden, self._mlp(ops, self._mlp_norm(ops, hidden)))
+
+
+class Llama(LanguageModel):
+    def __init__(
+        self, config: LlamaCloneConfig, blueprint: Blueprint, prefix: str = "model"
+    ) -> None:
+        weights = blueprint.weights
+        super().__init__(config, blueprint, f"{prefix}.embed_tokens", config.rotary(blueprint))
+        self._layers = [
+            LlamaLayer(config, blueprint, f"{prefix}.layers.{layer}", layer)
+            for layer in range(config.num_hidden_layers)
+        ]
+        self._norm = RmsNorm(weights, f"{prefix}.norm", config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        angles, hidden = self.angles(ops, step), self.embed(ops, step)
+        for layer in self._layers:
+            hidden = layer(ops, hidden, step, angles)
+        return self._norm(ops, hidden)
+
+
+FAMILY = Family(LlamaConfig, Llama)

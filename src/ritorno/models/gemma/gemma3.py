@@ -1,0 +1,231 @@
+"""Gemma 3: a norm on each side of every branch, mostly sliding windows, and a SigLIP encoder."""
+
+import math
+
+from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
+from ritorno.checkpoint.tensors import Tensor
+from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import CheckpointError
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
+from ritorno.ir.ops import Ops
+from ritorno.layers.attention import Attention, AttentionSpec
+from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.configs import (
+    ACTIVATIONS,
+    ActivationName,
+    AttentionConfig,
+    Layers,
+    RopeByKind,
+    rope_by_kind,
+    text_settings,
+)
+from ritorno.layers.image_specs import BILINEAR, ImageTokens, SquareSpec, resampling
+from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.linear import linear_of
+from ritorno.layers.mlp import gated_mlp
+from ritorno.layers.norms import RmsNorm
+from ritorno.layers.rope import rope_of_kind
+from ritorno.layers.siglip import SiglipConfig, siglip
+from ritorno.layers.step_inputs import StepInputs
+from ritorno.layers.vision import VisionEncoder
+from ritorno.models.dense.llama import FeedForward, Mixer
+from ritorno.models.family import Family
+
+KINDS = ("full_attention", "sliding_attention")
+
+
+class GemmaConfig(AttentionConfig):
+    """What Gemma 3 and Gemma 4 share."""
+
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size = 4
+    head_dim: Size = 256
+    max_position_embeddings: Size = 131_072
+    hidden_activation: ActivationName = "gelu_pytorch_tanh"
+    attention_bias: bool = False
+    layer_types: tuple[str, ...] | None = None
+    sliding_window_pattern: Size = 6
+    sliding_window: Size
+    final_logit_softcapping: Positive | None = None
+    ropes: RopeByKind
+
+    @property
+    def activation(self) -> Activation:
+        return ACTIVATIONS[self.hidden_activation]
+
+    @property
+    def kinds(self) -> list[str]:
+        if self.layer_types is not None:
+            return self.layer_kinds("layer_types", KINDS)
+        layers = range(1, self.num_hidden_layers + 1)
+        return [KINDS[layer % self.sliding_window_pattern > 0] for layer in layers]
+
+    def window(self, kind: str) -> int | None:
+        return self.sliding_window if kind == "sliding_attention" else None
+
+
+class _TextConfig(GemmaConfig):
+    vocab_size: Size = 262_208
+    num_hidden_layers: Layers = 26
+    sliding_window: Size = 4096
+    query_pre_attn_scalar: Positive = 256
+    attn_logit_softcapping: Positive | None = None
+    use_bidirectional_attention: bool = False
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        full = {"rope_theta": given.get("rope_theta", Positive, 1e6)}
+        sliding = {"rope_theta": given.get("rope_local_base_freq", Positive, 1e4)}
+        return given.replace(ropes=rope_by_kind(given, full, sliding))
+
+    def check(self) -> None:
+        super().check()
+        self.require(
+            not self.attn_logit_softcapping, "attn_logit_softcapping", "scores are not capped"
+        )
+        is_causal = not self.use_bidirectional_attention
+        self.require(is_causal, "use_bidirectional_attention", "that is for an embedding model")
+
+
+class Gemma3Config(Config):
+    text_config: _TextConfig
+    vision_config: SiglipConfig
+    has_encoder: bool
+    mm_tokens_per_image: Size = 256
+    boi_token_index: Count = 255_999
+    eoi_token_index: Count = 256_000
+    image_token_index: Count = 262_144
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        text = text_settings(given, is_tied=True)
+        return given.replace(text_config=text, has_encoder=given.has("vision_config"))
+
+    @property
+    def merge(self) -> int:
+        side, patches = math.isqrt(self.mm_tokens_per_image), self.vision_config.side_patches
+        is_even = side**2 == self.mm_tokens_per_image and patches and patches % side == 0
+        self.require(is_even, "mm_tokens_per_image", f"an image has {patches} patches on a side")
+        return patches // side
+
+
+class SandwichLayer:
+    """Its norms multiply by 1 + w."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        config: AttentionConfig,
+        attention: Mixer,
+        mlp: FeedForward,
+        output_epsilon: float,
+    ) -> None:
+        def norm(part: str, epsilon: float) -> RmsNorm:
+            return RmsNorm(weights, f"{name}.{part}_layernorm", config.hidden_size, epsilon, True)
+
+        self._before_attention = norm("input", config.rms_norm_eps)
+        self._after_attention = norm("post_attention", output_epsilon)
+        self._before_mlp = norm("pre_feedforward", config.rms_norm_eps)
+        self._after_mlp = norm("post_feedforward", output_epsilon)
+        self._attention, self._mlp = attention, mlp
+
+    def __call__(self, ops: Ops, hidden: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
+        attended = self._attention(ops, self._before_attention(ops, hidden), step, angles)
+        hidden = ops.add(hidden, self._after_attention(ops, attended))
+        fed = self._mlp(ops, self._before_mlp(ops, hidden))
+        return ops.add(hidden, self._after_mlp(ops, fed))
+
+
+def _layer(config: _TextConfig, blueprint: Blueprint, name: str, kind: str) -> SandwichLayer:
+    weights, hidden = blueprint.weights, config.hidden_size
+    spec = AttentionSpec(
+        *config.heads,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        window=config.window(kind),
+        head_norm_epsilon=config.rms_norm_eps,
+        norms="zero-centered",
+        scale=config.query_pre_attn_scalar**-0.5,
+        sees_whole_images=True,
+    )
+    attention = Attention(blueprint, f"{name}.self_attn", hidden, spec)
+    mlp = gated_mlp(weights, f"{name}.mlp", hidden, config.intermediate_size, config.activation)
+    return SandwichLayer(weights, name, config, attention, mlp, config.rms_norm_eps)
+
+
+class Gemma3(LanguageModel):
+    def __init__(self, config: Gemma3Config, blueprint: Blueprint) -> None:
+        text, weights = config.text_config, blueprint.weights
+        super().__init__(text, blueprint, "model.embed_tokens", rope=None)
+        self._ropes = {kind: rope_of_kind(blueprint, text, text.ropes, kind) for kind in text.kinds}
+        self._layers = [
+            (_layer(text, blueprint, f"model.layers.{layer}", kind), kind)
+            for layer, kind in enumerate(text.kinds)
+        ]
+        self._norm = RmsNorm(weights, "model.norm", self.hidden_size, text.rms_norm_eps, True)
+        self._logit_cap = text.final_logit_softcapping
+        if config.has_encoder and (settings := blueprint.image_settings):
+            with weights.at_least_8_bits():
+                self.encoder = _encoder(config, weights, settings)
+
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        angles = {kind: rope.angles(ops, step) for kind, rope in self._ropes.items()}
+        hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
+        for layer, kind in self._layers:
+            hidden = layer(ops, hidden, step, angles[kind])
+        return self._norm(ops, hidden)
+
+    def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
+        logits = super().logits(ops, hidden)
+        return ops.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
+
+
+def _encoder(config: Gemma3Config, weights: Weights, settings: ModelConfig) -> VisionEncoder:
+    vision, outputs, name = (
+        config.vision_config,
+        config.text_config.hidden_size,
+        "multi_modal_projector",
+    )
+    shape, hidden = vision.shape(config.merge, is_seen_whole=True), vision.hidden_size
+    norm = RmsNorm(weights, f"{name}.mm_soft_emb_norm", hidden, vision.layer_norm_eps, True)
+    projection = Tensor(f"{name}.mm_input_projection_weight", (hidden, outputs))
+    project = linear_of(weights, [projection.transposed()])
+
+    def merger(ops: Ops, patches: Buffer) -> Buffer:
+        count = shape.token_patches
+        return project(ops, norm(ops, ops.scale(ops.sum_groups(patches, count), 1 / count)))
+
+    return siglip(weights, "vision_tower.vision_model", vision, settings, shape, merger, outputs)
+
+
+def _images(config: Gemma3Config, settings: ModelConfig) -> SquareSpec | None:
+    if not config.has_encoder:
+        return None
+    if settings.flag("do_pan_and_scan"):
+        raise CheckpointError("do_pan_and_scan cannot be True: an image is always one square")
+    fences, vision = (config.boi_token_index, config.eoi_token_index), config.vision_config
+    return SquareSpec(
+        ImageTokens(config.image_token_index, fences[0], fences, margin="\n\n"),
+        patch=vision.patch_size,
+        merge=config.merge,
+        resampling=resampling(settings, BILINEAR),
+        side=vision.image_size,
+    )
+
+
+LLAVA_NAMES = [
+    ("model.", "language_model.model."),
+    ("language_model.model.", "model.language_model."),
+    ("lm_head", "language_model.lm_head"),
+]
+_RENAMES = [
+    *LLAVA_NAMES,
+    ("vision_tower.vision_model.", "vision_tower."),
+    ("vision_tower.", "model.vision_tower."),
+    ("multi_modal_projector.", "model.multi_modal_projector."),
+]
+FAMILY = Family(Gemma3Config, Gemma3, images=_images, renames=_RENAMES)

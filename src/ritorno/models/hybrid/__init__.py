@@ -1,0 +1,1 @@
+"""Families with Mamba or convolution layers."""

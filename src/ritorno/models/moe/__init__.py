@@ -1,0 +1,1 @@
+"""Other families with a mixture of experts."""

@@ -1,0 +1,172 @@
+"""Qwen2.5-VL: Qwen2 with three position axes, and an encoder that mostly attends in windows."""
+
+from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
+from ritorno.checkpoint.weights import Weights
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
+from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.configs import (
+    ACTIVATIONS,
+    ActivationName,
+    Layers,
+    RopeConfig,
+    rope_settings,
+    text_settings,
+)
+from ritorno.layers.image_specs import BICUBIC, ImageTokens, WholeImageSpec, resampling
+from ritorno.layers.linear import linear
+from ritorno.layers.mlp import Mlp, gated_mlp
+from ritorno.layers.norms import RmsNorm
+from ritorno.layers.rope import Rope, patch_frequencies
+from ritorno.layers.vision import (
+    EncoderBlock,
+    EncoderShape,
+    PatchEmbedding,
+    PatchSide,
+    PixelScaling,
+    VisionEncoder,
+    VisionTransformer,
+    require_heads,
+)
+from ritorno.models.dense.llama import Llama
+from ritorno.models.family import Family
+from ritorno.models.qwen.qwen2 import Qwen2Config
+
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
+_ENCODER_EPSILON = 1e-6
+
+
+class _TextConfig(Qwen2Config):
+    rms_norm_eps: Positive = 1e-5
+
+    def rotary(self, blueprint: Blueprint) -> Rope:
+        sections, count = self.rope.mrope_section or (16, 24, 24), self.heads[2] // 2
+        self.rope.require(sum(sections) == count, "mrope_section", f"it must add up to {count}")
+        axis_of = [number % 3 for number, size in enumerate(sections) for _ in range(size)]
+        return Rope(blueprint, self, axis_of)
+
+
+class QwenVisionConfig(Config):
+    """What the encoders of the Qwen-VL line share."""
+
+    hidden_size: Size
+    intermediate_size: Size
+    depth: Layers = 32
+    num_heads: Size = 16
+    hidden_act: ActivationName = "silu"
+    patch_size: PatchSide = 14
+    temporal_patch_size: PatchSide = 2
+    spatial_merge_size: Size = 2
+    rope: RopeConfig
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        # The encoder's rotation is never scaled, whatever type it is saved under.
+        return given.replace(rope=rope_settings(given).replace(rope_type=None))
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.spatial_merge_size
+
+    def check(self) -> None:
+        require_heads(self, "num_heads", self.hidden_size, multiple=4)
+
+    def patches(self, weights: Weights, settings: ModelConfig, bias: bool) -> PatchEmbedding:
+        kernel = self.hidden_size, 3, self.temporal_patch_size, self.patch_size, self.patch_size
+        scaling = PixelScaling.read(settings, _CLIP_MEAN, _CLIP_DEVIATION)
+        return PatchEmbedding(weights, "visual.patch_embed.proj", kernel, bias, scaling)
+
+    def frequencies(self, weights: Weights) -> Buffer:
+        theta = self.rope.rope_theta or 10000.0
+        return patch_frequencies(weights, self.hidden_size // self.num_heads, theta)
+
+    def images(self, settings: ModelConfig, token: int) -> WholeImageSpec:
+        size = settings.section("size", is_optional=True)
+        return WholeImageSpec(
+            ImageTokens(token, token),
+            patch=self.patch_size,
+            merge=self.spatial_merge_size,
+            resampling=resampling(settings, BICUBIC),
+            frames=self.temporal_patch_size,
+            min_pixels=settings.size("min_pixels", size.size("shortest_edge", 56 * 56)),
+            max_pixels=settings.size("max_pixels", size.size("longest_edge", 28 * 28 * 1280)),
+        )
+
+
+class _VisionConfig(QwenVisionConfig):
+    window_size: Size = 112
+    fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+
+    def check(self) -> None:
+        super().check()
+        side = self.token_side
+        self.require(self.window_size >= side, "window_size", f"one token's side is {side}")
+
+
+class Qwen25VlConfig(Config):
+    text_config: _TextConfig
+    vision_config: _VisionConfig
+    image_token_id: Count = 151_655
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        return given.replace(text_config=text_settings(given))
+
+
+def _model(config: Qwen25VlConfig, blueprint: Blueprint) -> Llama:
+    model = Llama(config.text_config, blueprint)
+    if settings := blueprint.image_settings:
+        with blueprint.weights.at_least_8_bits():
+            model.encoder = _encoder(config, blueprint.weights, settings)
+    return model
+
+
+def _encoder(config: Qwen25VlConfig, weights: Weights, settings: ModelConfig) -> VisionEncoder:
+    vision, outputs = config.vision_config, config.text_config.hidden_size
+    hidden, merge = vision.hidden_size, vision.spatial_merge_size
+    patches = vision.patches(weights, settings, bias=False)
+
+    def block(layer: int) -> EncoderBlock:
+        name, activation = f"visual.blocks.{layer}", ACTIVATIONS[vision.hidden_act]
+        return EncoderBlock(
+            attention_norm=RmsNorm(weights, f"{name}.norm1", hidden, _ENCODER_EPSILON),
+            qkv=linear(weights, {f"{name}.attn.qkv": 3 * hidden}, hidden, bias=True),
+            heads=vision.num_heads,
+            output=linear(weights, {f"{name}.attn.proj": hidden}, hidden, bias=True),
+            mlp_norm=RmsNorm(weights, f"{name}.norm2", hidden, _ENCODER_EPSILON),
+            mlp=gated_mlp(
+                weights, f"{name}.mlp", hidden, vision.intermediate_size, activation, True
+            ),
+            windowed=layer not in vision.fullatt_block_indexes,
+        )
+
+    merged = hidden * merge**2
+    return VisionTransformer(
+        EncoderShape(
+            patches.weight.inputs,
+            merge,
+            window_side=vision.window_size // vision.token_side,
+            token_pixels=vision.token_side**2,
+            max_pixels=_images(config, settings).max_pixels,
+        ),
+        patches,
+        [block(layer) for layer in range(vision.depth)],
+        RmsNorm(weights, "visual.merger.ln_q", hidden, _ENCODER_EPSILON),
+        merger=Mlp(
+            linear(weights, {"visual.merger.mlp.0": merged}, merged, bias=True),
+            Activation.GELU,
+            linear(weights, {"visual.merger.mlp.2": outputs}, merged, bias=True),
+        ),
+        outputs=outputs,
+        frequencies=vision.frequencies(weights),
+    )
+
+
+def _images(config: Qwen25VlConfig, settings: ModelConfig) -> WholeImageSpec:
+    return config.vision_config.images(settings, config.image_token_id)
+
+
+# As transformers 5 names them in memory.
+_RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
+FAMILY = Family(Qwen25VlConfig, _model, images=_images, renames=_RENAMES)

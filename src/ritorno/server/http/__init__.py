@@ -1,0 +1,1 @@
+"""Connections, access, and the reading and sending of bodies."""

@@ -1,0 +1,1 @@
+"""Tokenizing, and a cache of its results."""

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from ritorno.ir.buffers import DType
+from tests.support import reference
+from tests.support.device import CUDA, FORMATS, INSTRUCTION_SETS, PRODUCT_SETS, Device
+
+CPU_ONLY = ["test_binding.py", "test_host.py", "test_instruction_sets.py"]
+OF_PRODUCTS = ["test_linear", "test_weight_formats", "test_coded_formats", "test_experts"]
+
+collect_ignore = [] if INSTRUCTION_SETS else CPU_ONLY
+
+
+def pytest_collection_modifyitems(items):
+    """On CUDA, bfloat16 weights and caches go with bfloat16 activations, as users run them. On a
+    CPU, a kernel that several sets share is tested once."""
+
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "devices" and item.path.stem not in OF_PRODUCTS:
+            names = {params.get("device"), params.get("instruction_set")}
+            if names & PRODUCT_SETS:
+                return False
+        if params.get("device") not in ("interpreter", "gpu") or "dtype" not in params:
+            return True
+        return (params["device"] == "gpu") == (params["dtype"] is DType.BFLOAT16)
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, *CUDA])
+def device(request):
+    return Device(request.param)
+
+
+@pytest.fixture(params=FORMATS, ids=lambda dtype: dtype.label)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def normal(request):
+    """Draws values that the test's device holds exactly."""
+    rng, has_device = np.random.default_rng(0), "device" in request.fixturenames
+    dtype = request.getfixturevalue("device").dtype if has_device else DType.FLOAT32
+    return lambda *shape: reference.rounded(rng.standard_normal(shape, np.float32), dtype)
