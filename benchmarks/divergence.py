@@ -20,7 +20,7 @@ from ritorno import SamplingParams
 from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.core.config import DEFAULT_MODEL
 from ritorno.engine.engine import Engine
-from ritorno.ir.launches import Sample
+from ritorno.ir.ops.sample import Sample
 
 PIECE = 512
 

@@ -31,7 +31,8 @@ from ritorno.devices.cuda.kernels.upkeep import OPTIONS
 from ritorno.devices.cuda.lowering import LOWERINGS
 from ritorno.ir.buffers import Buffer, DType, Groups, WeightFormat
 from ritorno.ir.coded import FORMS
-from ritorno.ir.launches import PagedAttention, SegmentAttention
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.segment_attention import SegmentAttention
 from tests.cuda.shapes import GPUS, SHAPES, calls_of, recorders_of
 
 # FlashInfer's own kernels are not compiled here, only those that lay a step out for them.

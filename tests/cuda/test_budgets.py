@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 from ritorno.devices.cuda.calls import DenseProduct, KernelCall
 from ritorno.devices.cuda.lowering import LOWERINGS
-from ritorno.ir.launches import Lookup
+from ritorno.ir.ops.lookup import Lookup
 from tests.cuda.shapes import SHAPES, calls_of, recorders_of, text
 
 LLAMA_8B = text(4096, 32, 8, 14336, 128256, model_type="llama", num_hidden_layers=32)

@@ -9,7 +9,7 @@ from ritorno.core.errors import ConfigError
 from ritorno.devices import registry as devices
 from ritorno.graphs.recorder import Recorder
 from ritorno.ir.buffers import DType
-from ritorno.ir.launches import Lookup
+from ritorno.ir.ops.lookup import Lookup
 from ritorno.runner.inspection import _load_random_step
 from ritorno.runner.tables import table_bytes
 from tests.support.checkpoints import oracle_logprobs, random_prompt

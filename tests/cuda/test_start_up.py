@@ -8,7 +8,7 @@ import torch
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
-from ritorno.devices import registry as devices
+from ritorno.devices.cuda import device as devices
 
 pytest.importorskip("triton")
 

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ from tests.support.device import CUDA, FORMATS, INSTRUCTION_SETS, PRODUCT_SETS, 
 
 CPU_ONLY = ["test_binding.py", "test_host.py", "test_instruction_sets.py"]
 OF_PRODUCTS = ["test_linear", "test_weight_formats", "test_coded_formats", "test_experts"]
+OF_NARROW_FORMATS = ["test_weight_formats", "test_coded_formats", "test_byte_cache"]
+REFERENCE = ["reference"] if find_spec("torch") else []
 
 collect_ignore = [] if INSTRUCTION_SETS else CPU_ONLY
 
@@ -21,6 +25,8 @@ def pytest_collection_modifyitems(items):
             names = {params.get("device"), params.get("instruction_set")}
             if names & PRODUCT_SETS:
                 return False
+        if params.get("device") == "reference":
+            return item.path.stem not in OF_NARROW_FORMATS
         if params.get("device") not in ("interpreter", "gpu") or "dtype" not in params:
             return True
         return (params["device"] == "gpu") == (params["dtype"] is DType.BFLOAT16)
@@ -33,7 +39,7 @@ def instruction_set(request):
     return request.param
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, *CUDA])
+@pytest.fixture(params=[*INSTRUCTION_SETS, *CUDA, *REFERENCE])
 def device(request):
     return Device(request.param)
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ritorno.ir.buffers import DType
-from ritorno.ir.launches import Visibility
+from ritorno.ir.ops.paged_attention import Visibility
 from tests.support import reference
 from tests.support.device import GPU, Device, PagedCache
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.ir.buffers import CacheShape, DType, PooledKeys
-from ritorno.ir.launches import Visibility
+from ritorno.ir.ops.paged_attention import Visibility
 from tests.support import reference
 from tests.support.device import Device, PagedCache
 

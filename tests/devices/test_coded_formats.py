@@ -10,7 +10,7 @@ from ritorno.ir.buffers import DType, Groups, WeightFormat
 from ritorno.ir.coded import FORMS as LAYOUTS
 from ritorno.ir.coded import scalings_of
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops.route import RouterSpec
 from tests.support import reference
 from tests.support.device import Device
 from tests.support.gguf_blocks import QUANTIZED, random_blocks

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.ir.buffers import DType
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops.route import RouterSpec
 from tests.support import reference
 
 

@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose
 
 from ritorno.ir.buffers import CacheShape, DType
-from ritorno.ir.launches import Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.paged_attention import Visibility
 from tests.support import HAS_GPU, flashinfer_reference, reference
 from tests.support.device import GPU, ON_INTERPRETER, Device, PagedCache
 

@@ -7,7 +7,8 @@ import pytest
 
 from ritorno.core.step import NO_SLOT, StateMove
 from ritorno.ir.buffers import DeltaShape, DType, Recurrence, ScanShape
-from ritorno.ir.launches import DeltaWeights, ScanWeights
+from ritorno.ir.ops.delta_rule import DeltaWeights
+from ritorno.ir.ops.selective_scan import ScanWeights
 from tests.support import reference
 
 SLOTS, DRAFTS = 5, 6

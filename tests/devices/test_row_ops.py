@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ritorno.ir.buffers import CacheShape, DType
 from ritorno.ir.host_arrays import HOST_DTYPES
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import NgramHashing, Rotation
+from ritorno.ir.ops.hash_ngrams import NgramHashing
+from ritorno.ir.ops.rope import Rotation
 from tests.support import reference
 
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ritorno.checkpoint.schemes.float8 import CODE_VALUES
 from ritorno.ir.buffers import DType, WeightFormat
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops.route import RouterSpec
 from tests.support import reference
 from tests.support.device import CUDA, Device
 

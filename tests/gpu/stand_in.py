@@ -303,7 +303,7 @@ def install(interprets):
             )
         )
 
-    from ritorno.devices import registry as devices
+    from ritorno.devices.cuda import device as devices
     from ritorno.devices.cuda import toolchain
 
     toolchain.driver_cuda_release = lambda: 13

@@ -7,8 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ritorno.graphs.arena import allocate_arenas, plan_slots
 from ritorno.graphs.recorder import Recorder
 from ritorno.ir.buffers import Buffer, DType, LiveRows, Storage
-from ritorno.ir.launches import Gather, Rotation
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.gather import Gather
+from ritorno.ir.ops.rope import Rotation
 from tests.support import reference
 from tests.support.device import Device
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.ir.buffers import DType
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import Rotation
+from ritorno.ir.ops.rope import Rotation
 from tests.support.checkpoints import random_prompt
 from tests.support.device import Device
 from tests.support.models import DISTINCT_FAMILIES, exact, fingerprints, small_llm

@@ -10,8 +10,8 @@ from ritorno.devices.cpu import lowering
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.ir.launch import Support
-from ritorno.ir.launches import RmsNorm
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.rms_norm import RmsNorm
 from tests.support.checkpoints import random_prompt
 from tests.support.models import exact, fingerprints, kv_blocks, replays, small_llm
 

@@ -10,8 +10,9 @@ from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
 from ritorno.ir.buffers import CacheShape, DType, Sequences
 from ritorno.ir.host_arrays import as_float32
-from ritorno.ir.launches import Linear, Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.ir.passes import run_passes
 from tests.support import HAS_GPU, INTERPRETS, STAND_IN, reference
 
@@ -38,11 +39,14 @@ PRODUCT_SETS = {name for name, base in BASES.items() if name != base and base in
 
 class Device:
     def __init__(self, name=None, threads=3, dtype=None, **flags):
-        """`name` is an instruction set, or one of CUDA. A GPU has activations in bfloat16."""
+        """`name` is an instruction set, one of CUDA, or `reference`. A GPU has activations in bfloat16."""
         self.is_cuda = name in ("interpreter", "gpu")
         self.is_interpreted = self.is_cuda and INTERPRETS
         self.dtype = dtype or (DType.BFLOAT16 if name == "gpu" else DType.FLOAT32)
-        if self.is_cuda:
+        self.is_reference = name == "reference"
+        if self.is_reference:
+            self.backend = create_backend(EngineConfig(device="torch:cpu"), self.dtype)
+        elif self.is_cuda:
             self.backend = create_backend(EngineConfig(device="cuda", **flags), self.dtype)
         else:
             self.backend = CpuBackend(threads, name)
@@ -59,9 +63,11 @@ class Device:
 
     def tolerance(self, dtype):
         """Tensor cores, and a bfloat16 dot product, round their other operand too."""
-        if dtype is DType.BFLOAT16 and (self.is_cuda or "bf16" in self.backend.description):
+        if dtype is DType.BFLOAT16 and (
+            self.is_cuda or self.is_reference or "bf16" in self.backend.description
+        ):
             return 3e-2
-        return 4e-3 if dtype is DType.FLOAT16 and self.is_cuda else 3e-5
+        return 4e-3 if dtype is DType.FLOAT16 and (self.is_cuda or self.is_reference) else 3e-5
 
     def assert_same(self, actual, expected):
         """For results of different batches: the same bits, where the back end promises that."""
@@ -115,10 +121,9 @@ class Device:
             self.backend.fill_with_nan(out)
             recorder.run(graph)
             values, live = self.backend.read(out)(), self.backend.read(out.live.total)().item()
-            # torch's dense products do compute padded rows.
-            if len(graph.launches) == 1 and not (
-                self.is_cuda and type(graph.launches[0]) is Linear
-            ):
+            # References, and torch's dense products, do compute padded rows.
+            is_dense = self.is_reference or (self.is_cuda and type(graph.launches[0]) is Linear)
+            if len(graph.launches) == 1 and not is_dense:
                 assert (values[live:].view(np.uint8) == 0xFF).all(), "a padded row was written"
             is_bits = out.dtype is DType.BFLOAT16
             return as_float32(values[:live], out.dtype) if is_bits else values[:live]
@@ -175,7 +180,7 @@ class PagedCache:
     def _store_directly(self, parts, slots):
         import torch
 
-        from ritorno.devices.cuda.calls import tensor_of
+        from ritorno.devices.base.tensors import tensor_of
 
         size, blocks = self.cache.block_size, tensor_of(self.cache.blocks)
         block, offset = np.divmod(slots, size)

@@ -6,7 +6,10 @@ import numpy as np
 
 from ritorno.graphs import arena
 from ritorno.ir.buffers import DType, Recurrence
-from ritorno.ir.launches import PagedAttention, RopeAndCache, SegmentAttention, SelectiveScan
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.rope_and_cache import RopeAndCache
+from ritorno.ir.ops.segment_attention import SegmentAttention
+from ritorno.ir.ops.selective_scan import SelectiveScan
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.step_buffer import Section
 from tests.support.device import Device

@@ -18,7 +18,7 @@ from ritorno.core.fields import read_json_object
 from ritorno.core.messages import Adapter
 from ritorno.ir.adapter_layout import PackedAdapter, pack
 from ritorno.ir.host_arrays import HostArray
-from ritorno.ir.launches import AdapterSlots
+from ritorno.ir.ops.low_rank import AdapterSlots
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -1,11 +1,12 @@
 """Reads tensors into matrices. An encoded matrix is first read whole into a plain one."""
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
 from ritorno.checkpoint.tensors import Coding, Tensor, TensorSource
-from ritorno.devices.base.interface import Backend
+from ritorno.devices.base.interface import EncodedMatrices, MatrixStore
 from ritorno.ir.buffers import DType, Matrix, WeightFormat
 from ritorno.ir.host_arrays import HostArray
 
@@ -86,8 +87,9 @@ def _in_sheets(runs: Iterator[Run], rows: int) -> Iterator[Run]:
 
 
 class MatrixLoader:
-    def __init__(self, backend: Backend, source: TensorSource, rounds_again: bool) -> None:
+    def __init__(self, backend: MatrixStore, source: TensorSource, rounds_again: bool) -> None:
         self._backend = backend
+        self._encoder = cast(EncodedMatrices, backend)  # Only for the formats that it has chosen.
         self._rounds_again = rounds_again
         self._source = source
         self._stages: dict[tuple[object, ...], Matrix] = {}
@@ -110,7 +112,7 @@ class MatrixLoader:
                     expert, row = divmod(filled, matrix.stored_rows)
                     count = min(len(codes), matrix.stored_rows - row)
                     own = codes[:count], scalings[:count]
-                    self._backend.fill_codes(matrix.expert(expert), row, *own, order)
+                    self._encoder.fill_codes(matrix.expert(expert), row, *own, order)
                     filled, codes, scalings = filled + count, codes[count:], scalings[count:]
 
     def _fill(self, matrix: Matrix, tensors: Sequence[Tensor]) -> bool:
@@ -130,7 +132,7 @@ class MatrixLoader:
                     scales = scales[len(own) :]
                 if stage and filled % matrix.stored_rows == 0:
                     joined = np.concatenate(all_scales) if all_scales else None
-                    if not self._backend.encode_matrix(matrix.expert(expert), stage, joined):
+                    if not self._encoder.encode_matrix(matrix.expert(expert), stage, joined):
                         return False
                     all_scales.clear()
         return True

@@ -29,7 +29,7 @@ from ritorno.ir.buffers import (
     unplaced,
 )
 from ritorno.ir.host_arrays import as_float32
-from ritorno.ir.launches import AdapterSlots
+from ritorno.ir.ops.low_rank import AdapterSlots
 
 Renames = Sequence[tuple[str, str]]
 """Each pair is a part of a name that a family asks for, and what a checkpoint may have instead."""

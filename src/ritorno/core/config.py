@@ -67,7 +67,9 @@ class EngineFlags:
     weight_cache_bytes: Annotated[int, Meta(ge=0)] | None = _flag(
         None, "Disk space for loaded weights, so that the next start is quick. 20G; 0 is off."
     )
-    device: Literal["auto", "cpu", "cuda"] = _flag("auto", "auto, cpu or cuda.", "DEVICE")
+    device: str = _flag(
+        "auto", "auto, cpu, cuda, hpu, xpu, mps, torch:cpu or a plug-in's.", "DEVICE"
+    )
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
         None, "Compute threads. By default, the cores that this process may use."
     )

@@ -1,103 +1,57 @@
-"""Chooses the back end that `--device` names."""
+"""Chooses the device that `--device` names, among Ritorno's own and those of other packages."""
 
-import ctypes
 import logging
 import os
-from importlib.util import find_spec
+import pkgutil
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.core.plugins import plugins
+from ritorno.devices.base.device import Device
 from ritorno.devices.base.interface import Backend
 from ritorno.ir.buffers import DType
-from ritorno.ir.launches import PagedAttention, SegmentAttention
 
 logger = logging.getLogger(__name__)
 
-_AMD_DRIVER = "/dev/kfd"
-_AMD_ARCHITECTURES = "gfx942", "gfx950"
-_DEFAULT_MEMORY_SHARE = 0.9
-_LEAST_CAPABILITY = (8, 0)  # The first with bfloat16 on tensor cores.
+# In the order in which `auto` tries them, after those of other packages.
+_OWN = {
+    "cuda": "cuda.device:DEVICE",
+    "hpu": "torch.device:HPU",
+    "xpu": "torch.device:XPU",
+    "mps": "torch.device:MPS",
+    "torch:cpu": "torch.device:CPU",
+    "cpu": "cpu.device:DEVICE",
+}
 
 
 def create_backend(config: EngineConfig, dtype: DType, beside: Backend | None = None) -> Backend:
-    """Only the chosen one is imported: torch takes seconds, and a GPU needs no native core. On a
-    CPU it shares the threads of the one `beside` it."""
-    device = (
-        os.environ.get("RITORNO_DEVICE") or "auto" if config.device == "auto" else config.device
+    """`beside` is the back end of a model that the process serves already."""
+    name, origin = config.device, "--device"
+    if name == "auto" and (variable := os.environ.get("RITORNO_DEVICE")):
+        name, origin = variable, "RITORNO_DEVICE"
+    if name == "auto":
+        return _best().create(config, dtype, beside)
+    if name not in _OWN and name not in plugins("devices"):
+        known = ", ".join(["auto", *_OWN, *plugins("devices")])
+        raise ConfigError(f"{origin} is {name[:100]!r}, and not one of {known}")
+    if obstacle := (device := _named(name)).obstacle():
+        raise ConfigError(f"--device {name} cannot run: {obstacle}")
+    return device.create(config, dtype, beside)
+
+
+def _named(name: str) -> Device:
+    device: Device = (
+        pkgutil.resolve_name(f"{__package__}.{_OWN[name]}")
+        if name in _OWN
+        else plugins("devices")[name].load()
     )
-    if device not in ("auto", "cpu", "cuda"):
-        raise ConfigError(f"RITORNO_DEVICE is {device!r}, not auto, cpu or cuda")
-    if device == "cuda" and (
-        lack := _missing_packages() or (None if _interprets() else _missing_gpu())
-    ):
-        raise ConfigError(f"--device cuda cannot run: {lack}")
-    if device == "auto" and _has_driver():
-        if lack := _missing_packages() or _missing_gpu():
-            logger.warning("running on the CPU, since %s", lack)
-        else:
-            device = "cuda"
-    if device == "cuda":
-        return _cuda_backend(config, dtype)
-
-    from ritorno.devices.cpu.backend import CpuBackend
-
-    if config.gpu_memory_utilization is not None:
-        logger.warning(
-            "--gpu-memory-utilization has no effect: on a CPU, use --kv-cache-memory-bytes"
-        )
-    if "FLASHINFER" in (config.attention_backend, config.mm_encoder_attn_backend):
-        logger.warning("FLASHINFER has no effect: the model runs on a CPU")
-    return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
+    return device
 
 
-def _cuda_backend(config: EngineConfig, dtype: DType) -> Backend:
-    from ritorno.devices.cuda.backend import CudaBackend
-    from ritorno.devices.cuda.queues import GpuQueue, InterpretedQueue
-
-    if config.threads:
-        logger.warning("--threads has no effect: the model runs on a GPU")
-    share = config.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
-    chosen = {
-        PagedAttention: config.attention_backend,
-        SegmentAttention: config.mm_encoder_attn_backend,
-    }
-    flashinfer_ops = [op for op, name in chosen.items() if name == "FLASHINFER"]
-    queue = InterpretedQueue(share) if _interprets() else GpuQueue(share)
-    return CudaBackend(queue, dtype, flashinfer_ops)
-
-
-def _interprets() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def _has_driver() -> bool:
-    """It spares a machine with no GPU the seconds that importing torch takes."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return os.path.exists(_AMD_DRIVER)
-    return True
-
-
-def _missing_packages() -> str | None:
-    if names := [name for name in ("torch", "triton") if not find_spec(name)]:
-        return f"{' and '.join(names)} must be installed, with `pip install '.[cuda]'`"
-    return None
-
-
-def _missing_gpu() -> str | None:
-    if not _has_driver():
-        return "there is no NVIDIA driver, and no ROCm driver"
-    import torch
-
-    if not (torch.version.cuda or torch.version.hip):
-        return f"torch {torch.__version__} was built without CUDA or ROCm"
-    if not torch.cuda.is_available():
-        return "no GPU is visible"
-    if torch.version.hip:
-        facts = torch.cuda.get_device_properties(torch.cuda.current_device())
-        if not facts.gcnArchName.startswith(_AMD_ARCHITECTURES):
-            return f"the {facts.name} is not one of {' and '.join(_AMD_ARCHITECTURES)}"
-    elif torch.cuda.get_device_capability() < _LEAST_CAPABILITY:
-        return f"the {torch.cuda.get_device_name()} is older than compute capability 8.0"
-    return None
+def _best() -> Device:
+    for name in (*plugins("devices"), *_OWN):
+        if (device := _named(name)).is_present():
+            if not (obstacle := device.obstacle()):
+                return device
+            logger.warning("not running on %s, since %s", name, obstacle)
+    return _named("cpu")

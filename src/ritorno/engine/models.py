@@ -176,9 +176,8 @@ def _device_weights(
     dtype, is_dummy = dtype_of(checkpoint.config, config.dtype), config.load_format == "dummy"
     quantization: str | None = config.quantization
     if quantization and quantization not in backend.quantizations:
-        raise ConfigError(
-            f"on a GPU, --quantization can only be {', '.join(backend.quantizations)}"
-        )
+        known = ", ".join(backend.quantizations) or "left out"
+        raise ConfigError(f"on {backend.description}, --quantization can only be {known}")
     source: TensorSource = RandomSource() if is_dummy else checkpoint.open_tensors()
     if is_dummy and (own := checkpoint.quantization):
         if own.usual_coding.format.is_coded:
@@ -198,7 +197,7 @@ def _device_weights(
         checkpoint.quantization and checkpoint.quantization.has_fp8_inputs
     )
     if (limit := config.weight_cache_bytes) and not isinstance(backend, HostMatrices):
-        logger.warning("--weight-cache-bytes has no effect: the model runs on a GPU")
+        logger.warning("--weight-cache-bytes has no effect on %s", backend.description)
     if not is_dummy:
         limit = DEFAULT_LIMIT_BYTES if limit is None else limit
         weights.cache_on_disk(ModelIdentity(config, checkpoint), limit)

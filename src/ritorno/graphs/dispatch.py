@@ -21,7 +21,8 @@ def choose(
     """Return the smallest graph that holds the step, or why it runs eagerly."""
     if step.kind in plan.without_graphs:
         return plan.without_graphs[step.kind]
-    if step.kind is Kind.MIXED and step.tokens + step.prefill_context > plan.prefill_limit:
+    has_prefill = step.kind is Kind.MIXED or step.prefill_context
+    if has_prefill and step.tokens + step.prefill_context > plan.prefill_limit:
         return Fallback.LONG_PREFILL
     sizes = plan.sizes[step.kind]
     if step.tokens > sizes[-1]:

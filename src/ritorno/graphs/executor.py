@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.devices.base.buckets import Buckets, StaticShapes
 from ritorno.devices.base.host import collector_paused
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.dispatch import StepShape, choose
@@ -164,6 +165,11 @@ class GraphExecutor:
     def _capture(self, config: GraphConfig) -> None:
         started = time.perf_counter()
         plan = make_plan(config, self._limits, self._weakest_op.support)
+        if isinstance(backend := self.recorders[Kind.MIXED].backend, StaticShapes):
+            limits = self._limits
+            backend.set_buckets(
+                Buckets(limits.max_context, limits.draft_tokens + 1, plan.prefill_limit)
+            )
         with collector_paused():  # Capture makes many objects and no garbage.
             graphs = self._capture_plan(plan)
         if missing := [str(key) for key in plan.graph_keys() if key not in graphs]:

@@ -53,6 +53,9 @@ class StepLimits:
     encoder_budgets: tuple[int, ...] = ()
     has_drafter: bool = False
     decodes: bool = True
+    max_context: int = 0
+    usual_sizes: tuple[int, ...] = ()
+    """The device's own candidates for the capture list, if it has any."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -123,7 +126,7 @@ def make_plan(config: GraphConfig, limits: StepLimits, support: Support) -> Capt
     sizes = {
         kind: limits.encoder_budgets
         if kind is Kind.ENCODER
-        else capture_sizes(config, limits.largest(kind), ceiling)
+        else capture_sizes(config, limits.largest(kind), ceiling, limits.usual_sizes)
         for kind in limits.kinds
         if kind not in without_graphs
     }
@@ -146,12 +149,15 @@ def allowed_mode(wanted: GraphMode, limits: StepLimits, support: Support) -> Gra
 
 
 def capture_sizes(
-    config: GraphConfig, largest_step: int, usual_ceiling: int = DEFAULT_MAX_SIZE
+    config: GraphConfig,
+    largest_step: int,
+    usual_ceiling: int = DEFAULT_MAX_SIZE,
+    usual_sizes: tuple[int, ...] = (),
 ) -> tuple[int, ...]:
     """The candidates below the cap, then the cap itself, so that the largest step replays too."""
     ceiling = config.max_capture_size or max(config.capture_sizes or [usual_ceiling])
     cap = min(ceiling, largest_step)
-    candidates = sorted(set(config.capture_sizes)) if config.capture_sizes else _default_sizes()
+    candidates = sorted(set(config.capture_sizes or usual_sizes)) or _default_sizes()
     return (*itertools.takewhile(lambda size: size < cap, candidates), cap)
 
 

@@ -1,4 +1,4 @@
-"""What every launch has. launches.py has a class for each op."""
+"""What every launch has. ops/ has a class for each op."""
 
 import typing
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.nested_buffers import buffers_in
+from ritorno.ir.reference import Frame, Tensor
 
 T = TypeVar("T")
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
@@ -45,6 +46,8 @@ class Launch:
     """Whether it writes memory that outlives the step. No pass moves a launch past such a one."""
     is_row_wise: ClassVar[bool] = False
     """Whether each row of `out` depends only on the same row of its inputs, and on weights."""
+    extent_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields of `Extent` that its reference reads."""
 
     out: Buffer
 
@@ -57,6 +60,10 @@ class Launch:
         """The buffer whose live rows say how much work there is."""
         return self.out
 
+    def reference(self, frame: Frame) -> Tensor | None:
+        """Compute it in plain torch. Return all the rows of `out`, unless that is a state."""
+        raise NotImplementedError
+
     def buffers(self) -> list[Buffer]:
         """Every buffer that it reads or writes, `out` first."""
         found = list(buffers_in(self))
@@ -64,6 +71,13 @@ class Launch:
 
     def inputs(self) -> list[Buffer]:
         return self.buffers()[1:]
+
+
+@dataclass(eq=False)
+class RowWise(Launch):
+    is_row_wise = True
+
+    source: Buffer
 
 
 class Lowerings(dict[type[Launch], Callable[..., T]]):

@@ -13,6 +13,7 @@ from ritorno.core.request_limits import (
     MAX_STOP_TOKENS,
     MAX_TOP_LOGPROBS,
 )
+from ritorno.core.sampling_params import SamplingParams
 
 _HEADER = np.dtype(
     [
@@ -93,6 +94,14 @@ def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32
     )
     parts = np.array([header], _HEADER), biases, stops, named
     return np.frombuffer(b"".join(part.tobytes() for part in parts), np.int32)
+
+
+def is_plain_draw(params: SamplingParams) -> bool:
+    """Whether no bias, penalty or filter can change the token."""
+    is_filtered = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+    penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
+    is_adjusted = params.logit_bias or params.min_tokens or any(penalties)
+    return not (is_adjusted or (is_filtered and params.temperature >= _GREEDY_BELOW))
 
 
 def decode_tokens(results: NDArray[np.int32]) -> list[int]:

@@ -6,8 +6,9 @@ from typing import Literal
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import Rotation, Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec, full_cache, shared_cache, window_cache
 from ritorno.layers.linear import linear

@@ -7,8 +7,9 @@ from msgspec import Meta
 
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.ir.launch import Activation
-from ritorno.ir.ops import MAX_CONV_TAPS, MAX_HEAD_SIZE
-from ritorno.ir.row_ops import MAX_EXPERTS
+from ritorno.ir.ops.causal_conv import MAX_CONV_TAPS
+from ritorno.ir.ops.rope import MAX_HEAD_SIZE
+from ritorno.ir.ops.route import MAX_EXPERTS
 
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 ExpertCount = Annotated[int, Meta(ge=0, le=MAX_EXPERTS)]

@@ -8,8 +8,8 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.configs import ExpertCount
 from ritorno.layers.linear import Linear, exact_linear
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launches import Rotation, Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import latent_cache
 from ritorno.layers.linear import linear, linear_of

@@ -7,8 +7,9 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.speculation import MAX_DRAFT_TOKENS
 from ritorno.ir.buffers import Buffer, ScanShape
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import ScanWeights
-from ritorno.ir.ops import MAX_HEAD_STATE_FLOATS, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.recurrent import MAX_HEAD_STATE_FLOATS
+from ritorno.ir.ops.selective_scan import ScanWeights
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.convolution import CausalConv
 from ritorno.layers.linear import linear

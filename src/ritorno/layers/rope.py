@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, RopeByKind, RopeConfig
 from ritorno.layers.step_inputs import StepInputs

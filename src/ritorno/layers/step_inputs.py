@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from ritorno.ir.buffers import Buffer, KVCache, PooledKeys, Recurrence, Sequences
-from ritorno.ir.launches import Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.layers.caches import KvSpec, PooledSpec, StateSpec
 
 

@@ -4,8 +4,8 @@ from ritorno.checkpoint.model_config import Config, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.ir.buffers import Buffer, Matrix
-from ritorno.ir.launches import Distances
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.segment_attention import Distances
 from ritorno.layers.configs import Layers
 from ritorno.layers.language_model import Model
 from ritorno.layers.linear import Linear

@@ -14,7 +14,8 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, Matrix
-from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.linear import Layer as Layer
 from ritorno.layers.linear import Linear
 from ritorno.layers.mlp import Mlp

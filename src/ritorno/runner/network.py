@@ -6,11 +6,15 @@ from collections.abc import Callable, Sequence
 
 from ritorno.core.speculation import StepCost
 from ritorno.core.step import Chunk
+from ritorno.devices.base.buckets import StaticShapes
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint
 from ritorno.ir.host_arrays import HostArray
-from ritorno.ir.launches import GroupedLinear, Linear, PagedAttention
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.grouped_linear import GroupedLinear
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.reference import Extent
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
 from ritorno.runner.components.component import BuiltModel, Component, Role, Rows, Shared
@@ -56,6 +60,7 @@ class Network:
         self.built, self.model = built, built.model
         self.components = [*(component(shared, built) for component in components), head]
         self._shared, self._head = shared, head
+        self._static_shapes = shared.backend if isinstance(shared.backend, StaticShapes) else None
         sections = dict.fromkeys(("token_rows", "positions"), Section())
         sections["output_rows"] = Section(capacity=shared.limits.logit_rows)
         sections["query_offsets"] = Section(
@@ -67,8 +72,9 @@ class Network:
         self._step_buffer = StepBuffer(shared.backend, sections, max_tokens)
         self.recorder = Recorder(shared.backend, self._trace, max_tokens, passes)
 
-    def load(self, chunks: Sequence[Chunk]) -> None:
-        """Put a step's inputs where its launches will read them. The tables must be up to date."""
+    def load(self, chunks: Sequence[Chunk]) -> Extent | None:
+        """Put a step's inputs where its launches will read them. The tables must be up to date.
+        Return the step's extent, if the device needs it."""
         layout = StepLayout(chunks)
         contents: dict[str, Sequence[int] | HostArray] = {
             "token_rows": layout.token_rows,
@@ -79,6 +85,12 @@ class Network:
         for component in self.components:
             contents |= component.contents(layout)
         self._step_buffer.upload(contents)
+        if not self._static_shapes:
+            return None
+        query, context = max(len(one.span) for one in chunks), max(one.end for one in chunks)
+        is_plain = self._shared.tables.rows_with_options.isdisjoint(one.row for one in chunks)
+        self._static_shapes.set_extent(extent := Extent(len(chunks), query, context, is_plain))
+        return extent
 
     def read_results(self, chunks: Sequence[Chunk]) -> Callable[[], HostArray]:
         return self._shared.backend.read(self._head.live_results(chunks))

@@ -5,6 +5,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -102,6 +103,8 @@ class Runner:
             encoder_budgets=limits.images.budgets if limits.images else (),
             has_drafter=bool(self.drafter),
             decodes=limits.vector_size is None,
+            max_context=limits.max_model_len,
+            usual_sizes=self.backend.defaults.capture_sizes,
         )
         self.executor = GraphExecutor(
             self.recorders,
@@ -191,7 +194,11 @@ class Runner:
         return unmasked
 
     def _run(self, network: Network, chunks: Sequence[Chunk], shape: StepShape) -> Mismatch | None:
-        network.load(chunks)
+        extent = network.load(chunks)
+        if extent and extent.query > self.limits.draft_tokens + 1:
+            # Static shapes pad every sequence to the longest context, so that one is what counts.
+            context = max(shape.prefill_context, extent.context - shape.tokens)
+            shape = replace(shape, prefill_context=max(context, shape.kind is Kind.DRAFT))
         return self.executor.run(shape, lambda: network.footprint(chunks))
 
     def _logprobs_wanted(self, chunks: Sequence[Chunk]) -> list[tuple[int, int, Sequence[int]]]:

@@ -11,7 +11,7 @@ from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.ir.buffers import DType
 from ritorno.ir.host_arrays import HostArray
-from ritorno.ir.sampling import SETTINGS_WORDS, encode_settings
+from ritorno.ir.sampling import SETTINGS_WORDS, encode_settings, is_plain_draw
 from ritorno.runner.step_layout import StepLayout
 
 
@@ -51,6 +51,8 @@ class RequestTables:
         self.masks = backend.allocate(*masks, DType.INT32)
         """Of this step's logits that follow a grammar."""
         self.rows_with_logprobs: set[int] = set()
+        self.rows_with_options: set[int] = set()
+        """Those whose tokens are not plain draws at some temperature."""
         self.rows_with_long_lists: set[int] = set()
         """Those that list more tokens than the sampler does."""
         self._host_tables = {one: np.zeros(blocks, np.int32) for one in limits.windows}
@@ -86,6 +88,9 @@ class RequestTables:
             self.rows_with_logprobs.discard(row)
             if params.wants_logprobs or params.prompt_logprobs is not None:
                 self.rows_with_logprobs.add(row)
+            self.rows_with_options.discard(row)
+            if row in self.rows_with_logprobs or not is_plain_draw(params):
+                self.rows_with_options.add(row)
             self.rows_with_long_lists.discard(row)
             if max(params.logprobs or 0, params.prompt_logprobs or 0) > MAX_TOP_LOGPROBS:
                 self.rows_with_long_lists.add(row)

@@ -4,15 +4,13 @@ from dataclasses import dataclass
 
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import (
-    Activate,
-    ActivateAndMultiply,
-    Add,
-    Glu,
-    Multiply,
-    Repeat,
-    Scale,
-)
+from ritorno.ir.ops.activate import Activate
+from ritorno.ir.ops.activate_and_multiply import ActivateAndMultiply
+from ritorno.ir.ops.add import Add
+from ritorno.ir.ops.glu import Glu
+from ritorno.ir.ops.multiply import Multiply
+from ritorno.ir.ops.repeat import Repeat
+from ritorno.ir.ops.scale import Scale
 
 Elementwise = Add | Multiply | Scale | Activate | ActivateAndMultiply | Glu | Repeat
 

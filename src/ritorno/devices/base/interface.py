@@ -30,12 +30,17 @@ class Defaults:
     batched_tokens: int
     warmups: int
     cache_share: float | None
-    """Of the memory that the weights leave. None is all that the states and a step leave too."""
+    """The KV cache's share of the memory that the weights leave. None is all that the states and a
+    step leave too."""
     scored_tokens: int | None = None
     """No flag sets this one. See Limits."""
+    capture_sizes: tuple[int, ...] = ()
+    """For a device on which the usual graphs would be too many."""
 
 
-class Backend(Protocol):
+class Traits(Protocol):
+    """What the code above a device may ask about it."""
+
     defaults: Defaults
     description: str
     kernels: str
@@ -63,46 +68,14 @@ class Backend(Protocol):
     multiplies_per_byte: float
     """About how many weights it multiplies by one row in the time that reading a byte takes."""
 
+
+class Memory(Protocol):
+    """Buffers and KV caches."""
+
     def available_bytes(self) -> int: ...
 
     def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
         """Zeroed memory that never moves."""
-
-    def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
-        """The nearest that it has, for a matrix that `embed` may read if `is_table`."""
-
-    def allocate_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: DType,
-        gated: bool,
-        experts: int = 1,
-        format: WeightFormat = WeightFormat.PLAIN,
-        groups: Groups = NO_GROUPS,
-    ) -> Matrix: ...
-
-    def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
-        """Store some of a plain matrix's rows, converting them from `dtype`."""
-
-    def fill_codes(
-        self,
-        matrix: Matrix,
-        first_row: int,
-        codes: HostArray,
-        scalings: HostArray,
-        order: HostArray | None = None,
-    ) -> None:
-        """Store some rows of one expert in a coded format, once. A code is a byte, and a row of
-        `scalings` is a float32 factor and its groups' fields, all in uint16. If the matrix is
-        permuted, `order` names the input that each column of codes takes."""
-
-    def encode_matrix(self, matrix: Matrix, plain: Matrix, scales: HostArray | None = None) -> bool:
-        """Fill one expert, once, from a plain matrix. With `scales`, a row of them for each of its
-        rows, `plain` holds the codes' values. False if the values do not pack."""
-
-    def open_table(self, parts: Sequence[HostArray], dtype: DType) -> RowTable:
-        """The parts may be mapped from files."""
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int: ...
 
@@ -121,11 +94,59 @@ class Backend(Protocol):
 
     def checksum_rows(self, buffer: Buffer) -> HostArray: ...
 
+
+class MatrixStore(Protocol):
+    """Weights, in the device's own layout."""
+
+    def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
+        """The nearest that it has, for a matrix that `embed` may read if `is_table`."""
+
+    def allocate_matrix(
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        gated: bool,
+        experts: int = 1,
+        format: WeightFormat = WeightFormat.PLAIN,
+        groups: Groups = NO_GROUPS,
+    ) -> Matrix: ...
+
+    def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
+        """Store some of a plain matrix's rows, converting them from `dtype`."""
+
+    def open_table(self, parts: Sequence[HostArray], dtype: DType) -> RowTable:
+        """The parts may be mapped from files."""
+
+
+class EncodedMatrices(Protocol):
+    """What a store also has if `format_for` can give other formats than the plain one."""
+
+    def fill_codes(
+        self,
+        matrix: Matrix,
+        first_row: int,
+        codes: HostArray,
+        scalings: HostArray,
+        order: HostArray | None = None,
+    ) -> None:
+        """Store some rows of one expert in a coded format, once. A code is a byte, and a row of
+        `scalings` is a float32 factor and its groups' fields, all in uint16. If the matrix is
+        permuted, `order` names the input that each column of codes takes."""
+
+    def encode_matrix(self, matrix: Matrix, plain: Matrix, scales: HostArray | None = None) -> bool:
+        """Fill one expert, once, from a plain matrix. With `scales`, a row of them for each of its
+        rows, `plain` holds the codes' values. False if the values do not pack."""
+
+
+class Executor(Protocol):
+    """Turns launches into programs, and runs those."""
+
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         """The most working memory that any one of the launches needs."""
 
     def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
-        """Say which launches use another library's kernels, and why others that should do not."""
+        """Say which launches do not run on its own kernels, or on those that were asked for."""
 
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         """Have ready every kernel that these steps need, so that no request waits for one."""
@@ -146,3 +167,7 @@ class Backend(Protocol):
 
     def time(self, programs: Sequence[Program]) -> list[float]:
         """Run, and return each launch's seconds."""
+
+
+class Backend(Traits, Memory, MatrixStore, Executor, Protocol):
+    """One model's use of a device."""

@@ -1,10 +1,11 @@
 """A quick comparison of one instruction set's kernels with another's, for start-up."""
 
 from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 
-from ritorno.devices.base.interface import Backend
+from ritorno.devices.base.interface import Backend, EncodedMatrices
 from ritorno.ir.buffers import Buffer, CacheShape, DType, Groups, Sequences, WeightFormat
 from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
@@ -44,7 +45,7 @@ def _product(backend: Backend, format: WeightFormat) -> Case:
     backend.fill_matrix(plain, 0, weight, DType.FLOAT32)
     if format is not WeightFormat.PLAIN:
         matrix = backend.allocate_matrix(*shape, 1, format, Groups(format.group * format.is_coded))
-        backend.encode_matrix(matrix, plain)
+        cast(EncodedMatrices, backend).encode_matrix(matrix, plain)
     return lambda rows: _run(
         backend, lambda ops: ops.linear(_live(backend, source[-rows:]), matrix)
     )

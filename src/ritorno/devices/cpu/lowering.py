@@ -3,11 +3,41 @@
 from typing import Any
 
 from ritorno.devices.base.elementwise import Elementwise, formula_of
-from ritorno.ir import launches
 from ritorno.ir.adapter_layout import PART_WORDS
 from ritorno.ir.buffers import Buffer, DType
-from ritorno.ir.launch import Activation, Launch, Lowerings
-from ritorno.ir.launches import HeadNorms, Rotation
+from ritorno.ir.launch import Activation, Launch, Lowerings, RowWise
+from ritorno.ir.ops.causal_conv import CausalConv
+from ritorno.ir.ops.clamp import Clamp
+from ritorno.ir.ops.clamped_glu import ClampedGlu
+from ritorno.ir.ops.combine_experts import CombineExperts
+from ritorno.ir.ops.concatenate import Concatenate
+from ritorno.ir.ops.delta_rule import DeltaRule
+from ritorno.ir.ops.embed import Embed
+from ritorno.ir.ops.gather import Gather
+from ritorno.ir.ops.group_dots import GroupDots
+from ritorno.ir.ops.grouped_linear import GroupedLinear
+from ritorno.ir.ops.hash_ngrams import HashNgrams
+from ritorno.ir.ops.layer_norm import LayerNorm
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.lookup import Lookup
+from ritorno.ir.ops.low_rank import LowRank
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.pool_rows import PoolRows
+from ritorno.ir.ops.position_scales import PositionScales
+from ritorno.ir.ops.recurrent import Recurrent
+from ritorno.ir.ops.rms_norm import RmsNorm
+from ritorno.ir.ops.rope import Rope, Rotation
+from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
+from ritorno.ir.ops.rope_angles import RopeAngles
+from ritorno.ir.ops.route import Route
+from ritorno.ir.ops.sample import Sample
+from ritorno.ir.ops.scale_bytes import ScaleBytes
+from ritorno.ir.ops.scatter import Scatter
+from ritorno.ir.ops.segment_attention import SegmentAttention
+from ritorno.ir.ops.select_keys import SelectKeys
+from ritorno.ir.ops.selective_scan import SelectiveScan
+from ritorno.ir.ops.store_kv import StoreKv
+from ritorno.ir.ops.table_rows import TableRows
 
 Call = tuple[str, dict[str, Any]]
 
@@ -21,7 +51,7 @@ def _call(kernel: str, /, **fields: Any) -> Call:
     return kernel, fields
 
 
-def _row_call(kernel: str, op: launches.RowWise, /, **fields: Any) -> Call:
+def _row_call(kernel: str, op: RowWise, /, **fields: Any) -> Call:
     """Most row-wise kernels give these fields the same names."""
     return _call(
         kernel, rows=op.out, input=op.source, output=op.out, width=op.out.columns, **fields
@@ -48,20 +78,20 @@ def _elementwise(op: Elementwise, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _lookup(op: launches.Lookup, scratch: int) -> Call:
+def _lookup(op: Lookup, scratch: int) -> Call:
     cells = {"table_rows": op.rows, "table_columns": op.columns}
     replaced = {"unless": op.unless, "otherwise": op.otherwise}
     return _call("lookup", rows=op.out, table=op.table, **cells, **replaced, output=op.out)
 
 
 @LOWERINGS.register
-def _hash_ngrams(op: launches.HashNgrams, scratch: int) -> Call:
+def _hash_ngrams(op: HashNgrams, scratch: int) -> Call:
     cells = {"history": op.history, "table_rows": op.rows, "positions": op.positions}
     return _call("hash_ngrams", rows=op.out, **cells, **vars(op.hashing), output=op.out)
 
 
 @LOWERINGS.register
-def _table_rows(op: launches.TableRows, scratch: int) -> Call:
+def _table_rows(op: TableRows, scratch: int) -> Call:
     table = op.table
     return _call(
         "table_rows",
@@ -78,48 +108,48 @@ def _table_rows(op: launches.TableRows, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _position_scales(op: launches.PositionScales, scratch: int) -> Call:
+def _position_scales(op: PositionScales, scratch: int) -> Call:
     fields = {"positions": op.positions, "period": op.period, "growth": op.growth}
     return _call("position_scales", rows=op.out, **fields, output=op.out)
 
 
 @LOWERINGS.register
-def _clamp(op: launches.Clamp, scratch: int) -> Call:
+def _clamp(op: Clamp, scratch: int) -> Call:
     return _row_call("clamp", op, bounds=op.bounds)
 
 
 @LOWERINGS.register
-def _clamped_glu(op: launches.ClampedGlu, scratch: int) -> Call:
+def _clamped_glu(op: ClampedGlu, scratch: int) -> Call:
     return _row_call("clamped_glu", op, limit=op.limit, alpha=op.alpha, groups=op.groups)
 
 
 @LOWERINGS.register
-def _group_dots(op: launches.GroupDots, scratch: int) -> Call:
+def _group_dots(op: GroupDots, scratch: int) -> Call:
     group_width = op.source.columns // op.out.columns
     return _row_call("group_dots", op, other=op.other, group_width=group_width)
 
 
 @LOWERINGS.register
-def _embed(op: launches.Embed, scratch: int) -> Call:
+def _embed(op: Embed, scratch: int) -> Call:
     tokens = {"tokens": op.tokens, "tokens_per_row": op.tokens.columns}
     return _call("embed", rows=op.out, **tokens, table=op.table, output=op.out)
 
 
 @LOWERINGS.register
-def _scale_bytes(op: launches.ScaleBytes, scratch: int) -> Call:
+def _scale_bytes(op: ScaleBytes, scratch: int) -> Call:
     return _row_call("scale_bytes", op, scales=op.scales, offsets=op.offsets)
 
 
 @LOWERINGS.register
-def _gather_or_scatter(op: launches.Gather | launches.Scatter, scratch: int) -> Call:
+def _gather_or_scatter(op: Gather | Scatter, scratch: int) -> Call:
     fields = {"input": op.source, "indices": op.indices, "output": op.out, "width": op.out.columns}
-    if isinstance(op, launches.Gather):
+    if isinstance(op, Gather):
         return _call("gather", rows=op.out, otherwise=op.otherwise, **fields)
     return _call("scatter", rows=op.indices, **fields)
 
 
 @LOWERINGS.register
-def _concatenate(op: launches.Concatenate, scratch: int) -> Call:
+def _concatenate(op: Concatenate, scratch: int) -> Call:
     return _call(
         "concatenate",
         rows=op.out,
@@ -133,18 +163,18 @@ def _concatenate(op: launches.Concatenate, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _layer_norm(op: launches.LayerNorm, scratch: int) -> Call:
+def _layer_norm(op: LayerNorm, scratch: int) -> Call:
     return _row_call("layer_norm", op, weight=op.weight, bias=op.bias, epsilon=op.epsilon)
 
 
 @LOWERINGS.register
-def _rms_norm(op: launches.RmsNorm, scratch: int) -> Call:
+def _rms_norm(op: RmsNorm, scratch: int) -> Call:
     widths = {"weight_width": op.weight.columns, "group_width": op.out.columns // op.groups}
     return _row_call("rms_norm", op, gate=op.gate, weight=op.weight, **widths, epsilon=op.epsilon)
 
 
 @LOWERINGS.register
-def _linear(op: launches.Linear, scratch: int) -> Call:
+def _linear(op: Linear, scratch: int) -> Call:
     epilogue = {
         "bias": op.bias,
         "activation": _ACTIVATIONS[op.activation],
@@ -159,7 +189,7 @@ def _linear(op: launches.Linear, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _route(op: launches.Route, scratch: int) -> Call:
+def _route(op: Route, scratch: int) -> Call:
     rules = dict(vars(op.spec))
     top_k = rules.pop("top_k")
     return _call(
@@ -175,7 +205,7 @@ def _route(op: launches.Route, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _grouped_linear(op: launches.GroupedLinear, scratch: int) -> Call:
+def _grouped_linear(op: GroupedLinear, scratch: int) -> Call:
     weight, out = op.weight, op.out
     epilogue = {
         "bias": op.bias and op.bias.repeated(),
@@ -201,13 +231,13 @@ def _grouped_linear(op: launches.GroupedLinear, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _combine_experts(op: launches.CombineExperts, scratch: int) -> Call:
+def _combine_experts(op: CombineExperts, scratch: int) -> Call:
     routing = {"words": op.routing, "top_k": op.source.columns // op.out.columns}
     return _row_call("combine_experts", op, routing=routing, scale=op.scale, residual=op.residual)
 
 
 @LOWERINGS.register
-def _rope_angles(op: launches.RopeAngles, scratch: int) -> Call:
+def _rope_angles(op: RopeAngles, scratch: int) -> Call:
     return _call(
         "rope_angles",
         rows=op.out,
@@ -225,7 +255,7 @@ def _rotate_and_store(
     head_size: int,
     queries: Buffer | None = None,
     rotation: Rotation | None = None,
-    store: launches.StoreKv | None = None,
+    store: StoreKv | None = None,
     norms: HeadNorms | None = None,
 ) -> Call:
     return _call(
@@ -249,23 +279,23 @@ def _rotate_and_store(
 
 
 @LOWERINGS.register
-def _rope(op: launches.Rope, scratch: int) -> Call:
+def _rope(op: Rope, scratch: int) -> Call:
     return _rotate_and_store(op, op.head_size, op.source, op.rotation)
 
 
 @LOWERINGS.register
-def _store_kv(op: launches.StoreKv, scratch: int) -> Call:
+def _store_kv(op: StoreKv, scratch: int) -> Call:
     return _rotate_and_store(op, op.cache.shape.key_size, store=op)
 
 
 @LOWERINGS.register
-def _rope_and_cache(op: launches.RopeAndCache, scratch: int) -> Call:
+def _rope_and_cache(op: RopeAndCache, scratch: int) -> Call:
     head_size = op.store.cache.shape.key_size
     return _rotate_and_store(op, head_size, op.queries, op.rotation, op.store, op.norms)
 
 
 @LOWERINGS.register
-def _select_keys(op: launches.SelectKeys, scratch: int) -> Call:
+def _select_keys(op: SelectKeys, scratch: int) -> Call:
     pooled = op.pooled
     return _call(
         "select_keys",
@@ -286,7 +316,7 @@ def _select_keys(op: launches.SelectKeys, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _paged_attention(op: launches.PagedAttention, scratch: int) -> Call:
+def _paged_attention(op: PagedAttention, scratch: int) -> Call:
     sequences, visible = op.sequences, op.visible
     return _call(
         "paged_attention",
@@ -311,7 +341,7 @@ def _paged_attention(op: launches.PagedAttention, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _segment_attention(op: launches.SegmentAttention, scratch: int) -> Call:
+def _segment_attention(op: SegmentAttention, scratch: int) -> Call:
     head_size = op.out.columns // op.heads
     return _call(
         "segment_attention",
@@ -334,13 +364,13 @@ def _segment_attention(op: launches.SegmentAttention, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _pool_rows(op: launches.PoolRows, scratch: int) -> Call:
+def _pool_rows(op: PoolRows, scratch: int) -> Call:
     fields = {"input": op.source, "spans": op.spans, "mode": op.mode, "width": op.out.columns}
     return _call("pool_rows", rows=op.out, **fields, output=op.out)
 
 
 @LOWERINGS.register
-def _low_rank(op: launches.LowRank, scratch: int) -> Call:
+def _low_rank(op: LowRank, scratch: int) -> Call:
     weights, parts = op.adapters.weights, op.adapters.parts
     return _call(
         "low_rank",
@@ -360,14 +390,14 @@ def _low_rank(op: launches.LowRank, scratch: int) -> Call:
     )
 
 
-def _recurrent_call(kernel: str, op: launches.Recurrent, /, **fields: Any) -> Call:
+def _recurrent_call(kernel: str, op: Recurrent, /, **fields: Any) -> Call:
     moves, offsets = op.recurrence.moves, op.recurrence.query_offsets
     recurrence = {"sequences": moves, "moves": moves, "query_offsets": offsets, "slots": op.state}
     return _call(kernel, recurrence=recurrence, input=op.source, output=op.out, **fields)
 
 
 @LOWERINGS.register
-def _causal_conv(op: launches.CausalConv, scratch: int) -> Call:
+def _causal_conv(op: CausalConv, scratch: int) -> Call:
     return _recurrent_call(
         "causal_conv",
         op,
@@ -380,7 +410,7 @@ def _causal_conv(op: launches.CausalConv, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _selective_scan(op: launches.SelectiveScan, scratch: int) -> Call:
+def _selective_scan(op: SelectiveScan, scratch: int) -> Call:
     weights, shape = op.weights, op.weights.shape
     return _recurrent_call(
         "selective_scan",
@@ -400,7 +430,7 @@ def _selective_scan(op: launches.SelectiveScan, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _delta_rule(op: launches.DeltaRule, scratch: int) -> Call:
+def _delta_rule(op: DeltaRule, scratch: int) -> Call:
     shape = op.weights.shape
     return _recurrent_call(
         "delta_rule",
@@ -418,7 +448,7 @@ def _delta_rule(op: launches.DeltaRule, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _sample(op: launches.Sample, scratch: int) -> Call:
+def _sample(op: Sample, scratch: int) -> Call:
     return _call(
         "sample",
         rows=op.logits,

@@ -1,26 +1,24 @@
 """The Backend interface on torch and Triton. Calls queue their work and return at once."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.devices.base.interface import Defaults
-from ritorno.devices.cuda import coded, flashinfer_attention, float8
-from ritorno.devices.cuda.calls import (
+from ritorno.devices.base.tensors import (
     ALIGNMENT_BYTES,
-    TORCH_DTYPES,
-    Call,
-    KernelCall,
-    Resources,
+    HOST_BITS,
+    from_host,
     tensor_of,
-    weight_of,
 )
+from ritorno.devices.cuda import coded, flashinfer_attention, float8
+from ritorno.devices.cuda.calls import Call, KernelCall, ReferenceCall, Resources, weight_of
 from ritorno.devices.cuda.kernels.upkeep import OPTIONS, checksum
 from ritorno.devices.cuda.lowering import LOWERINGS
 from ritorno.devices.cuda.overrides import Override, notes_on
@@ -41,10 +39,11 @@ from ritorno.ir.buffers import (
 )
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
 from ritorno.ir.launch import Launch, Support
-from ritorno.ir.launches import PagedAttention, SegmentAttention
+from ritorno.ir.nested_buffers import parts_of
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.segment_attention import SegmentAttention
 
 _COPIED_VALUES = 2**25  # Of a mapped table at a time.
-_BITS = {DType.BFLOAT16: torch.int16, DType.FLOAT8: torch.uint8}  # numpy has neither.
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ class CudaBackend:
         matrix.require_room(first_row, *values.shape)
         with self._queue.active():
             # Not through pinned memory, of which a whole model's worth could pile up.
-            weight_of(matrix)[first_row : first_row + len(values)].copy_(_from_host(values, dtype))
+            weight_of(matrix)[first_row : first_row + len(values)].copy_(from_host(values, dtype))
 
     def fill_codes(
         self,
@@ -153,7 +152,7 @@ class CudaBackend:
             float8.encode(
                 matrix,
                 weight_of(plain),
-                None if scales is None else _from_host(scales, DType.FLOAT32),
+                None if scales is None else from_host(scales, DType.FLOAT32),
             )
         return True
 
@@ -164,7 +163,7 @@ class CudaBackend:
         with self._queue.active():
             for number, part in enumerate(parts):
                 for first in range(0, len(part), run_rows):
-                    values = _from_host(part[first : first + run_rows], dtype)
+                    values = from_host(part[first : first + run_rows], dtype)
                     tensor_of(data)[number * part_rows + first :][: len(values)].copy_(values)
         return RowTable(data, data.rows, part_rows, columns, dtype)
 
@@ -185,7 +184,7 @@ class CudaBackend:
             return
         with self._after_writes():
             target = tensor_of(buffer).view(-1)[start : start + values.size]
-            self._queue.upload(target, _from_host(values, buffer.dtype).view(-1))
+            self._queue.upload(target, from_host(values, buffer.dtype).view(-1))
 
     def fill_with_nan(self, buffer: Buffer) -> None:
         with self._after_writes():
@@ -194,7 +193,7 @@ class CudaBackend:
     def read(self, buffer: Buffer) -> Callable[[], HostArray]:
         source = tensor_of(buffer)
         with self._after_writes():
-            wait = self._queue.download(source.view(_BITS.get(buffer.dtype, source.dtype)))
+            wait = self._queue.download(source.view(HOST_BITS.get(buffer.dtype, source.dtype)))
         return lambda: wait().numpy().view(HOST_DTYPES[buffer.dtype])
 
     def checksum_rows(self, buffer: Buffer) -> HostArray:
@@ -216,7 +215,11 @@ class CudaBackend:
         return max((self._lower(None, launch, None)[1] for launch in launches), default=0)
 
     def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
-        return notes_on(self._overrides, launches, self._queue.gpu)
+        plain = Counter(launch.name for launch in launches if type(launch) not in LOWERINGS)
+        return notes_on(self._overrides, launches, self._queue.gpu) + [
+            f"{name} x {count}: its reference in plain torch, since it has no kernel here"
+            for name, count in plain.items()
+        ]
 
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         calls = (call for step in steps for own in self.lower(step, scratch) for call in own)
@@ -266,7 +269,10 @@ class CudaBackend:
     ) -> tuple[list[Call], int]:
         """Return its calls, and the bytes of scratch that they use."""
         device = Resources(self._queue.gpu, scratch, previous)
-        lower, override = LOWERINGS[type(launch)], self._overrides.get(type(launch))
+        lower, override = (
+            LOWERINGS.get(type(launch), _by_reference),
+            self._overrides.get(type(launch)),
+        )
         if override and not override.obstacle(launch, device.gpu):
             lower = override.lower
         # A launch with no rows would have an empty grid, which CUDA refuses.
@@ -284,6 +290,16 @@ class CudaBackend:
         return bound
 
 
+def _by_reference(op: Launch, device: Resources) -> list[Call]:
+    parts = [*parts_of(op).values()]
+    parts += [inner for part in parts for inner in parts_of(part).values()]
+    for part in parts:
+        is_narrow = isinstance(part, KVCache) and part.blocks.dtype.itemsize == 1
+        if is_narrow or (isinstance(part, Matrix) and part.format is not WeightFormat.PLAIN):
+            raise GraphError(f"{op.name} has no kernel, and its reference takes nothing quantized")
+    return [ReferenceCall(op)]
+
+
 def _with_previous(launches: Sequence[Launch]) -> Iterator[tuple[Launch | None, Launch]]:
     return zip([None, *launches], launches, strict=False)
 
@@ -292,10 +308,3 @@ def _run_each(launches: Iterable[list[Work]]) -> None:
     for calls in launches:
         for call in calls:
             call()
-
-
-def _from_host(values: HostArray, dtype: DType) -> torch.Tensor:
-    array = np.require(values, HOST_DTYPES[dtype], ["C", "W"])
-    return torch.from_numpy(array.view(np.int16) if dtype is DType.BFLOAT16 else array).view(
-        TORCH_DTYPES[dtype]
-    )

@@ -8,30 +8,12 @@ from typing import Any
 
 import torch
 
+from ritorno.devices.base.tensors import ALIGNMENT_BYTES, bound_reference, tensor_of
 from ritorno.devices.cuda.kernels.shared import STEP_ARGUMENTS
 from ritorno.ir.buffers import Buffer, DType, Matrix, Storage
 from ritorno.ir.launch import Launch, Lowerings
 
-TORCH_DTYPES = {
-    DType.FLOAT32: torch.float32,
-    DType.FLOAT16: torch.float16,
-    DType.BFLOAT16: torch.bfloat16,
-    DType.FLOAT8: torch.float8_e4m3fn,
-    DType.INT32: torch.int32,
-    DType.INT8: torch.int8,
-    DType.BYTE: torch.uint8,
-}
-ALIGNMENT_BYTES = 256
-
 _NARROW_SUMS = "allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"
-
-
-def tensor_of(buffer: Buffer) -> torch.Tensor:
-    """A storage's owner is a tensor of bytes, whose length is aligned."""
-    owner: torch.Tensor = buffer.storage.owner
-    first = (buffer.address - owner.data_ptr()) // buffer.dtype.itemsize
-    values = owner.view(TORCH_DTYPES[buffer.dtype])
-    return values.as_strided((buffer.rows, buffer.columns), (stride_of(buffer), 1), first)
 
 
 def stride_of(buffer: Buffer | None) -> int:
@@ -132,7 +114,17 @@ class LibraryCall:
         return partial(self.function, **arguments)
 
 
-Call = KernelCall | DenseProduct | LibraryCall
+@dataclass(frozen=True)
+class ReferenceCall:
+    """An op that has no kernel here, in plain torch."""
+
+    launch: Launch
+
+    def bind(self) -> Callable[[], object]:
+        return bound_reference(self.launch)
+
+
+Call = KernelCall | DenseProduct | LibraryCall | ReferenceCall
 
 LOWERINGS: Lowerings[list[Call]] = Lowerings()
 """Each takes a launch and its Resources. The modules of lowering/ register them."""

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ritorno.devices.cuda.calls import tensor_of, tiles
+from ritorno.devices.base.tensors import tensor_of
+from ritorno.devices.cuda.calls import tiles
 from ritorno.ir.buffers import Buffer, DType, Matrix
 from ritorno.ir.coded import FORMS
 from ritorno.ir.host_arrays import HostArray

@@ -23,7 +23,8 @@ from ritorno.devices.cuda.calls import (
 from ritorno.devices.cuda.kernels import packing
 from ritorno.devices.cuda.lowering.attention import paged_attention, rotate_segments
 from ritorno.ir.buffers import Buffer, DType
-from ritorno.ir.launches import PagedAttention, SegmentAttention
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.segment_attention import SegmentAttention
 
 WORKSPACE_BYTES = 64 * 2**20
 _COUNTER_BYTES = 8 * 2**20  # They start the workspace, must be zero, and each launch resets them.

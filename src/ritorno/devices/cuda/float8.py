@@ -2,7 +2,8 @@
 
 import torch
 
-from ritorno.devices.cuda.calls import tensor_of, tiles
+from ritorno.devices.base.tensors import tensor_of
+from ritorno.devices.cuda.calls import tiles
 from ritorno.ir.buffers import Buffer, DType, Matrix, WeightFormat
 
 _LARGEST_CODE = 448

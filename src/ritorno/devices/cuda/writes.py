@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ritorno.devices.cuda.calls import KernelCall, tensor_of
+from ritorno.devices.base.tensors import tensor_of
+from ritorno.devices.cuda.calls import KernelCall
 from ritorno.devices.cuda.kernels.upkeep import OPTIONS, WRITE_WORDS, spread_writes
 from ritorno.devices.cuda.queues import Queue
 from ritorno.ir.buffers import Buffer, DType

@@ -9,16 +9,14 @@ from typing import Any
 
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Launch
-from ritorno.ir.launches import (
-    Activate,
-    Add,
-    CausalConv,
-    CombineExperts,
-    Glu,
-    GroupedLinear,
-    Linear,
-    Scale,
-)
+from ritorno.ir.ops.activate import Activate
+from ritorno.ir.ops.add import Add
+from ritorno.ir.ops.causal_conv import CausalConv
+from ritorno.ir.ops.combine_experts import CombineExperts
+from ritorno.ir.ops.glu import Glu
+from ritorno.ir.ops.grouped_linear import GroupedLinear
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.scale import Scale
 from ritorno.ir.passes.fusion import Dataflow
 
 

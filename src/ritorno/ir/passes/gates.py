@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from ritorno.ir.launch import Activation, Launch
-from ritorno.ir.launches import Activate, ActivateAndMultiply, Multiply, RmsNorm
+from ritorno.ir.ops.activate import Activate
+from ritorno.ir.ops.activate_and_multiply import ActivateAndMultiply
+from ritorno.ir.ops.multiply import Multiply
+from ritorno.ir.ops.rms_norm import RmsNorm
 from ritorno.ir.passes.fusion import Dataflow
 
 

@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from ritorno.ir.launch import Launch
-from ritorno.ir.launches import HeadNorms, RmsNorm, Rope, RopeAndCache, StoreKv
+from ritorno.ir.ops.rms_norm import RmsNorm
+from ritorno.ir.ops.rope import Rope
+from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
+from ritorno.ir.ops.store_kv import StoreKv
 from ritorno.ir.passes.fusion import Dataflow
 
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from ritorno.ir.buffers import Buffer, DType, Storage, unplaced
 from ritorno.ir.launch import Launch
-from ritorno.ir.launches import Gather, PagedAttention
 from ritorno.ir.nested_buffers import map_buffers
+from ritorno.ir.ops.gather import Gather
+from ritorno.ir.ops.paged_attention import PagedAttention
 
 
 def skip_unused_rows(launches: Sequence[Launch]) -> list[Launch]:

@@ -9,8 +9,8 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import Distances
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.segment_attention import Distances
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ACTIVATIONS, ActivationName
 from ritorno.layers.linear import Layer, exact_linear, linear

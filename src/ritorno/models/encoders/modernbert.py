@@ -7,8 +7,8 @@ from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import Distances
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.segment_attention import Distances
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ACTIVATIONS, ActivationName
 from ritorno.layers.linear import Layer, linear, linear_of

@@ -11,8 +11,8 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec

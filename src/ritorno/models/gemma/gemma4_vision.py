@@ -8,7 +8,8 @@ from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, DType
-from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.configs import ACTIVATIONS, ActivationName, Layers, RopeConfig, rope_settings
 from ritorno.layers.image_specs import (
     BICUBIC,

@@ -4,8 +4,8 @@ import math
 
 from ritorno.checkpoint.model_config import Count, Positive, Size
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import Attention, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Silu, Taps

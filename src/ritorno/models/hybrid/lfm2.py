@@ -5,8 +5,8 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import Attention, AttentionSpec, GatedAttention
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (

@@ -9,7 +9,8 @@ from typing import Literal
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.ops import MAX_HEAD_SIZE, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount, respelled
 from ritorno.layers.experts import ExpertMlps, ExpertsSpec, GroupedRouterConfig

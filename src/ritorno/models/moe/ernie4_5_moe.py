@@ -4,8 +4,8 @@ from ritorno.checkpoint.model_config import Count, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, DType
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import Attention, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount

@@ -4,8 +4,8 @@ from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launches import RouterSpec
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.configs import ExpertCount, Silu, respelled, with_default_rope
 from ritorno.layers.experts import Router

@@ -6,7 +6,7 @@ from ritorno.checkpoint.model_config import Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import DType
-from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount

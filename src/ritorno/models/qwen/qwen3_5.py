@@ -10,8 +10,10 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, DeltaShape
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import DeltaWeights, RouterSpec, Visibility
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.delta_rule import DeltaWeights
+from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, Silu, Taps, text_settings

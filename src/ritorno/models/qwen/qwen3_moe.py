@@ -2,7 +2,7 @@
 
 from ritorno.checkpoint.model_config import Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
-from ritorno.ir.launches import RouterSpec
+from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.configs import ExpertCount
 from ritorno.layers.experts import Experts, ExpertsSpec
 from ritorno.models.dense.llama import FeedForward, Llama

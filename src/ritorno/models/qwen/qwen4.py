@@ -13,8 +13,11 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
-from ritorno.ir.launches import NgramHashing, Rotation, Visibility
-from ritorno.ir.ops import KEY_GROUP_SIZES, MAX_CONV_TAPS, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.causal_conv import MAX_CONV_TAPS
+from ritorno.ir.ops.hash_ngrams import NgramHashing
+from ritorno.ir.ops.paged_attention import KEY_GROUP_SIZES, Visibility
+from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount, Taps
 from ritorno.layers.convolution import CausalConv

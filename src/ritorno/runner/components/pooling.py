@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.ops import SPAN_WORDS, Ops
+from ritorno.ir.ops import Ops
+from ritorno.ir.ops.pool_rows import SPAN_WORDS
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.components.heads import Head

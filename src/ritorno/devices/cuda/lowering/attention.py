@@ -16,9 +16,14 @@ from ritorno.devices.cuda.calls import (
 from ritorno.devices.cuda.kernels import attention, rotary, segments, selection
 from ritorno.devices.cuda.kernels.softmax import main_width, tail_width
 from ritorno.devices.cuda.tuning import Tiles, tiles_on
-from ritorno.ir import launches
 from ritorno.ir.buffers import Buffer, DType, KVCache
-from ritorno.ir.launches import HeadNorms, Rotation
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.rope import Rope, Rotation
+from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
+from ritorno.ir.ops.rope_angles import RopeAngles
+from ritorno.ir.ops.segment_attention import SegmentAttention
+from ritorno.ir.ops.select_keys import SelectKeys
+from ritorno.ir.ops.store_kv import StoreKv
 
 _USUAL_TOKEN_BYTES = 512  # Of a key and a value with 128 dimensions in 16 bits.
 _MOST_GRID_ROWS = 2**15
@@ -48,7 +53,7 @@ def _scales_of(cache: KVCache) -> Buffer | None:
 
 
 @LOWERINGS.register
-def rope_angles(op: launches.RopeAngles, device: Resources) -> list[Call]:
+def rope_angles(op: RopeAngles, device: Resources) -> list[Call]:
     count = op.frequencies.columns
     call = kernel_call(
         rotary.angles,
@@ -72,7 +77,7 @@ def _rotate(
     out: Buffer | None = None,
     queries: Buffer | None = None,
     rotation: Rotation | None = None,
-    store: launches.StoreKv | None = None,
+    store: StoreKv | None = None,
     norms: HeadNorms | None = None,
 ) -> Call:
     return kernel_call(
@@ -105,23 +110,23 @@ def _rotate(
 
 
 @LOWERINGS.register
-def rope(op: launches.Rope, device: Resources) -> list[Call]:
+def rope(op: Rope, device: Resources) -> list[Call]:
     return [_rotate(op.out, op.head_size, op.out, op.source, op.rotation)]
 
 
 @LOWERINGS.register
-def store_kv(op: launches.StoreKv, device: Resources) -> list[Call]:
+def store_kv(op: StoreKv, device: Resources) -> list[Call]:
     return [_rotate(op.keys, op.cache.shape.key_size, store=op)]
 
 
 @LOWERINGS.register
-def rope_and_cache(op: launches.RopeAndCache, device: Resources) -> list[Call]:
+def rope_and_cache(op: RopeAndCache, device: Resources) -> list[Call]:
     size = op.store.cache.shape.key_size
     return [_rotate(op.out, size, op.out, op.queries, op.rotation, op.store, op.norms)]
 
 
 @LOWERINGS.register
-def select_keys(op: launches.SelectKeys, device: Resources) -> list[Call]:
+def select_keys(op: SelectKeys, device: Resources) -> list[Call]:
     pooled, size, tile = op.pooled, op.pooled.rows.columns, tiles_on(device.gpu, "key selection")
     programs = min(op.out.rows, tile.programs * device.gpu.multiprocessors)
     call = kernel_call(
@@ -151,7 +156,7 @@ def select_keys(op: launches.SelectKeys, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def paged_attention(op: launches.PagedAttention, device: Resources) -> list[Call]:
+def paged_attention(op: PagedAttention, device: Resources) -> list[Call]:
     out, cache, sequences, visible = op.out, op.cache, op.sequences, op.visible
     heads, key_size, size = cache.shape.heads, cache.shape.key_size, cache.shape.value_size
     group = out.columns // size // heads
@@ -228,7 +233,7 @@ def paged_attention(op: launches.PagedAttention, device: Resources) -> list[Call
     return [*calls, merge]
 
 
-def rotate_segments(op: launches.SegmentAttention, device: Resources) -> tuple[list[Call], Buffer]:
+def rotate_segments(op: SegmentAttention, device: Resources) -> tuple[list[Call], Buffer]:
     """Return any call that rotates, and the buffer whose rows then start with queries and keys."""
     out = op.out
     if not op.angles:
@@ -239,7 +244,7 @@ def rotate_segments(op: launches.SegmentAttention, device: Resources) -> tuple[l
 
 
 @LOWERINGS.register
-def segment_attention(op: launches.SegmentAttention, device: Resources) -> list[Call]:
+def segment_attention(op: SegmentAttention, device: Resources) -> list[Call]:
     out, size = op.out, op.out.columns // op.heads
     tile = _tiles_for("encoder attention", size, size, out.dtype, device.gpu)
     calls, rotated = rotate_segments(op, device)

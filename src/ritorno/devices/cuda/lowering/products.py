@@ -18,8 +18,11 @@ from ritorno.devices.cuda.calls import (
 )
 from ritorno.devices.cuda.kernels import experts, products
 from ritorno.devices.cuda.tuning import Tiles, tiles_on
-from ritorno.ir import launches
 from ritorno.ir.buffers import Buffer, DType, Matrix, WeightFormat
+from ritorno.ir.ops.combine_experts import CombineExperts
+from ritorno.ir.ops.grouped_linear import GroupedLinear
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.route import Route
 
 _COLUMNS = 1024
 _ROW_CLASSES = {
@@ -33,12 +36,12 @@ _FEW_ROWS = 16
 _MOST_PREFETCHING_ROWS = 64
 _PREFETCHED_BYTES = 16 * 2**20  # Of one matrix. They must stay in the L2 cache until they are used.
 
-Product = TypeVar("Product", launches.Linear, launches.GroupedLinear)
+Product = TypeVar("Product", Linear, GroupedLinear)
 
 
-def _epilogue_arguments(op: launches.Linear | launches.GroupedLinear) -> dict[str, Any]:
+def _epilogue_arguments(op: Linear | GroupedLinear) -> dict[str, Any]:
     bias, residual, scale = op.bias and op.bias.repeated(), None, 1.0
-    if isinstance(op, launches.Linear):
+    if isinstance(op, Linear):
         bias, residual, scale = op.bias, op.residual, op.scale
     return {
         "bias": bias,
@@ -137,7 +140,7 @@ def _with_fp8_source(op: Product, device: Resources) -> tuple[list[Call], Produc
 
 
 def _product(
-    op: launches.Linear | launches.GroupedLinear,
+    op: Linear | GroupedLinear,
     tile: Tiles,
     row_tiles: int,
     gpu: Gpu,
@@ -178,7 +181,7 @@ def _product(
     )
 
 
-def _finish(op: launches.Linear, sums: Buffer, splits: int = 1) -> Call:
+def _finish(op: Linear, sums: Buffer, splits: int = 1) -> Call:
     return kernel_call(
         products.epilogue,
         (op.out.rows, tiles(op.out.columns, _COLUMNS)),
@@ -205,7 +208,7 @@ def _split_sums(weight: Matrix, device: Resources) -> Buffer:
     return device.scratch(most, weight.stored_rows, DType.FLOAT32)
 
 
-def _split_product(op: launches.Linear, device: Resources) -> list[Call]:
+def _split_product(op: Linear, device: Resources) -> list[Call]:
     out, weight, gpu = op.out, op.weight, device.gpu
     sums = _split_sums(weight, device)
     tile, splits = _tiles_for(out.rows, weight, gpu), _splits(out.rows, weight, gpu)
@@ -215,13 +218,13 @@ def _split_product(op: launches.Linear, device: Resources) -> list[Call]:
     if splits == 1:
         return [*calls, _product(op, tile, row_tiles, gpu, source_scales=scales)]
     sums = replace(sums, rows=out.rows, live=out.live)
-    plain = launches.Linear(sums, op.source, weight, bias=None)
+    plain = Linear(sums, op.source, weight, bias=None)
     product = _product(plain, tile, row_tiles, gpu, splits, source_scales=scales)
     return [*calls, product, _finish(op, sums, splits)]
 
 
 @LOWERINGS.register
-def linear(op: launches.Linear, device: Resources) -> list[Call]:
+def linear(op: Linear, device: Resources) -> list[Call]:
     out, weight = op.out, op.weight
     if out.live and out.live.skipped:
         # torch's product pays for padded rows, and the LM head's later groups are mostly that.
@@ -242,7 +245,7 @@ def linear(op: launches.Linear, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def route(op: launches.Route, device: Resources) -> list[Call]:
+def route(op: Route, device: Resources) -> list[Call]:
     count, spec = op.source.columns, op.spec
     call = kernel_call(
         experts.route,
@@ -268,7 +271,7 @@ def route(op: launches.Route, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def grouped_linear(op: launches.GroupedLinear, device: Resources) -> list[Call]:
+def grouped_linear(op: GroupedLinear, device: Resources) -> list[Call]:
     count, top_k, rows = op.weight.data.rows, op.top_k, op.out.rows
     counts, pairs = device.scratch(count, 1, DType.INT32), device.scratch(count, rows, DType.INT32)
     listing = kernel_call(
@@ -292,7 +295,7 @@ def grouped_linear(op: launches.GroupedLinear, device: Resources) -> list[Call]:
     )
     previous = device.previous
     is_listed = (
-        isinstance(previous, launches.GroupedLinear)
+        isinstance(previous, GroupedLinear)
         and previous.routing
         and op.routing
         and previous.routing.storage is op.routing.storage
@@ -302,7 +305,7 @@ def grouped_linear(op: launches.GroupedLinear, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def combine_experts(op: launches.CombineExperts, device: Resources) -> list[Call]:
+def combine_experts(op: CombineExperts, device: Resources) -> list[Call]:
     out = op.out
     call = kernel_call(
         experts.combine,

@@ -17,8 +17,10 @@ from ritorno.devices.cuda.calls import (
 from ritorno.devices.cuda.kernels import convolution, delta, delta_chunks, scan, scan_chunks
 from ritorno.devices.cuda.kernels.moves import FEW_TOKENS
 from ritorno.devices.cuda.tuning import TILES, Tiles, tiles_on
-from ritorno.ir import launches
 from ritorno.ir.buffers import DELTA_STRIP, DType
+from ritorno.ir.ops.causal_conv import CausalConv
+from ritorno.ir.ops.delta_rule import DeltaRule
+from ritorno.ir.ops.selective_scan import SelectiveScan
 
 _CONV_TOKENS, _CONV_CHANNELS = 8, 256
 _MOST_STATE_SIZE = 256  # A head's state must fit in a program's registers.
@@ -39,7 +41,7 @@ def _tiles_for(name: str, state_size: int, dtype: DType, gpu: Gpu) -> Tiles:
 
 
 @LOWERINGS.register
-def causal_conv(op: launches.CausalConv, device: Resources) -> list[Call]:
+def causal_conv(op: CausalConv, device: Resources) -> list[Call]:
     moves, channels = op.recurrence.moves, op.out.columns
     shared = {
         "inputs": op.source,
@@ -75,7 +77,7 @@ def causal_conv(op: launches.CausalConv, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def selective_scan(op: launches.SelectiveScan, device: Resources) -> list[Call]:
+def selective_scan(op: SelectiveScan, device: Resources) -> list[Call]:
     weights, shape, moves = op.weights, op.weights.shape, op.recurrence.moves
     if shape.state_size > _MOST_STATE_SIZE:
         raise CheckpointError(
@@ -157,7 +159,7 @@ def selective_scan(op: launches.SelectiveScan, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def delta_rule(op: launches.DeltaRule, device: Resources) -> list[Call]:
+def delta_rule(op: DeltaRule, device: Resources) -> list[Call]:
     shape, moves, out = op.weights.shape, op.recurrence.moves, op.out
     heads, block_key = shape.value_heads, power_of_two(shape.key_size, 16)
     inputs = {

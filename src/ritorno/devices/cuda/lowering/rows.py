@@ -16,9 +16,25 @@ from ritorno.devices.cuda.calls import (
 from ritorno.devices.cuda.kernels import codes, low_rank, rows, sampler, scores, segments, tokens
 from ritorno.devices.cuda.kernels.sampler_layout import FIGURES, RUN
 from ritorno.devices.cuda.tuning import TILES
-from ritorno.ir import launches
 from ritorno.ir.adapter_layout import PART_WORDS, RANK_MULTIPLE
 from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.ops.clamp import Clamp
+from ritorno.ir.ops.clamped_glu import ClampedGlu
+from ritorno.ir.ops.concatenate import Concatenate
+from ritorno.ir.ops.embed import Embed
+from ritorno.ir.ops.gather import Gather
+from ritorno.ir.ops.group_dots import GroupDots
+from ritorno.ir.ops.hash_ngrams import HashNgrams
+from ritorno.ir.ops.layer_norm import LayerNorm
+from ritorno.ir.ops.lookup import Lookup
+from ritorno.ir.ops.low_rank import LowRank
+from ritorno.ir.ops.pool_rows import PoolRows
+from ritorno.ir.ops.position_scales import PositionScales
+from ritorno.ir.ops.rms_norm import RmsNorm
+from ritorno.ir.ops.sample import Sample
+from ritorno.ir.ops.scale_bytes import ScaleBytes
+from ritorno.ir.ops.scatter import Scatter
+from ritorno.ir.ops.table_rows import TableRows
 
 _COLUMNS = 1024
 _INDICES = 128
@@ -63,7 +79,7 @@ def _by_rows(kernel: Any, out: Buffer, /, **arguments: Any) -> list[Call]:
 
 
 @LOWERINGS.register
-def lookup(op: launches.Lookup, device: Resources) -> list[Call]:
+def lookup(op: Lookup, device: Resources) -> list[Call]:
     return _by_rows(
         rows.lookup,
         op.out,
@@ -98,7 +114,7 @@ def elementwise(op: Elementwise, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def pool_rows(op: launches.PoolRows, device: Resources) -> list[Call]:
+def pool_rows(op: PoolRows, device: Resources) -> list[Call]:
     shape = {"WIDTH": op.out.columns, "STRIDE": stride_of(op.source)}
     return _by_columns(
         segments.pool_rows, op.out, source=op.source, spans=op.spans, MODE=op.mode, **shape
@@ -106,7 +122,7 @@ def pool_rows(op: launches.PoolRows, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def adapt(op: launches.LowRank, device: Resources) -> list[Call]:
+def adapt(op: LowRank, device: Resources) -> list[Call]:
     out, adapters = op.out, op.adapters
     parts, fours = adapters.parts.columns // PART_WORDS, tiles(adapters.max_rank, RANK_MULTIPLE)
     shared = {
@@ -129,7 +145,7 @@ def adapt(op: launches.LowRank, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def embed(op: launches.Embed, device: Resources) -> list[Call]:
+def embed(op: Embed, device: Resources) -> list[Call]:
     if op.table.format.is_coded:
         count, inputs = op.tokens.columns, op.table.inputs
         call = kernel_call(
@@ -151,23 +167,23 @@ def embed(op: launches.Embed, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def scale_bytes(op: launches.ScaleBytes, device: Resources) -> list[Call]:
+def scale_bytes(op: ScaleBytes, device: Resources) -> list[Call]:
     return [_copy(op.out, op.out, op.source, scales_and_offsets=(op.scales, op.offsets))]
 
 
 @LOWERINGS.register
-def gather(op: launches.Gather, device: Resources) -> list[Call]:
+def gather(op: Gather, device: Resources) -> list[Call]:
     calls = [_copy(op.out, op.out, op.otherwise)] if op.otherwise else []
     return [*calls, _copy(op.out, op.out, op.source, source_rows=op.indices)]
 
 
 @LOWERINGS.register
-def scatter(op: launches.Scatter, device: Resources) -> list[Call]:
+def scatter(op: Scatter, device: Resources) -> list[Call]:
     return [_copy(op.indices, op.out, op.source, out_rows=op.indices)]
 
 
 @LOWERINGS.register
-def concatenate(op: launches.Concatenate, device: Resources) -> list[Call]:
+def concatenate(op: Concatenate, device: Resources) -> list[Call]:
     return _by_columns(
         rows.concatenate,
         op.out,
@@ -182,13 +198,13 @@ def concatenate(op: launches.Concatenate, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def clamp(op: launches.Clamp, device: Resources) -> list[Call]:
+def clamp(op: Clamp, device: Resources) -> list[Call]:
     shape = {"WIDTH": op.out.columns, "STRIDE": stride_of(op.source)}
     return _by_columns(rows.clamp, op.out, source=op.source, bounds=op.bounds, **shape)
 
 
 @LOWERINGS.register
-def clamped_glu(op: launches.ClampedGlu, device: Resources) -> list[Call]:
+def clamped_glu(op: ClampedGlu, device: Resources) -> list[Call]:
     return _by_columns(
         rows.clamped_glu,
         op.out,
@@ -202,7 +218,7 @@ def clamped_glu(op: launches.ClampedGlu, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def group_dots(op: launches.GroupDots, device: Resources) -> list[Call]:
+def group_dots(op: GroupDots, device: Resources) -> list[Call]:
     call = kernel_call(
         rows.group_dots,
         (op.out.rows, op.out.columns),
@@ -218,13 +234,13 @@ def group_dots(op: launches.GroupDots, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def table_rows(op: launches.TableRows, device: Resources) -> list[Call]:
+def table_rows(op: TableRows, device: Resources) -> list[Call]:
     shape = {"TABLE_ROWS": op.table.rows, "COLUMNS": op.table.columns, "COUNT": op.indices.columns}
     return _by_columns(tokens.table_rows, op.out, indices=op.indices, table=op.table.data, **shape)
 
 
 @LOWERINGS.register
-def hash_ngrams(op: launches.HashNgrams, device: Resources) -> list[Call]:
+def hash_ngrams(op: HashNgrams, device: Resources) -> list[Call]:
     return _by_rows(
         tokens.hash_ngrams,
         op.out,
@@ -240,13 +256,13 @@ def hash_ngrams(op: launches.HashNgrams, device: Resources) -> list[Call]:
 
 
 @LOWERINGS.register
-def position_scales(op: launches.PositionScales, device: Resources) -> list[Call]:
+def position_scales(op: PositionScales, device: Resources) -> list[Call]:
     constants = {"PERIOD": op.period, "GROWTH": float(op.growth)}
     return _by_rows(tokens.position_scales, op.out, positions=op.positions, **constants)
 
 
 def _normalize(
-    op: launches.RmsNorm | launches.LayerNorm, groups: int, gate: Buffer | None, bias: Buffer | None
+    op: RmsNorm | LayerNorm, groups: int, gate: Buffer | None, bias: Buffer | None
 ) -> list[Call]:
     width = op.out.columns // groups
     call = kernel_call(
@@ -271,17 +287,17 @@ def _normalize(
 
 
 @LOWERINGS.register
-def rms_norm(op: launches.RmsNorm, device: Resources) -> list[Call]:
+def rms_norm(op: RmsNorm, device: Resources) -> list[Call]:
     return _normalize(op, op.groups, op.gate, None)
 
 
 @LOWERINGS.register
-def layer_norm(op: launches.LayerNorm, device: Resources) -> list[Call]:
+def layer_norm(op: LayerNorm, device: Resources) -> list[Call]:
     return _normalize(op, 1, None, op.bias)
 
 
 @LOWERINGS.register
-def sample(op: launches.Sample, device: Resources) -> list[Call]:
+def sample(op: Sample, device: Resources) -> list[Call]:
     count, vocabulary, tile = op.logits.rows, op.logits.columns, TILES["sampler"]
     runs = tiles(vocabulary, RUN.value)
     block_runs = min(tile.rows, power_of_two(runs))

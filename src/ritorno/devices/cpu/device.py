@@ -1,0 +1,26 @@
+"""The CPU, through the native core."""
+
+import logging
+
+from ritorno.core.config import EngineConfig
+from ritorno.devices.base.device import Device
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType
+
+logger = logging.getLogger(__name__)
+
+
+def _create(config: EngineConfig, dtype: DType, beside: Backend | None) -> Backend:
+    """Models in one process share their threads."""
+    from ritorno.devices.cpu.backend import CpuBackend
+
+    if config.gpu_memory_utilization is not None:
+        logger.warning(
+            "--gpu-memory-utilization has no effect: on a CPU, use --kv-cache-memory-bytes"
+        )
+    if "FLASHINFER" in (config.attention_backend, config.mm_encoder_attn_backend):
+        logger.warning("FLASHINFER has no effect: the model runs on a CPU")
+    return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
+
+
+DEVICE = Device(_create)

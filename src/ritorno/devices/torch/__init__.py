@@ -1,0 +1,1 @@
+"""Any device that torch reaches. It runs each op by its reference."""

@@ -1,0 +1,65 @@
+"""The accelerators that only torch reaches, and the CPU as a stand-in for them."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError
+from ritorno.devices.base.device import Device
+from ritorno.devices.base.interface import Backend
+from ritorno.ir.buffers import DType
+
+
+def _create(
+    name: str, compiler: str | None, config: EngineConfig, dtype: DType, beside: Backend | None
+) -> Backend:
+    import torch
+
+    from ritorno.devices.torch.backend import TorchBackend
+
+    if config.gpu_memory_utilization is not None:
+        raise ConfigError(f"on {name}, use --kv-cache-memory-bytes for --gpu-memory-utilization")
+    if "FLASHINFER" in (config.attention_backend, config.mm_encoder_attn_backend):
+        raise ConfigError(f"FLASHINFER cannot run on {name}")
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    return TorchBackend(name, dtype, compiler)
+
+
+def _obstacle(name: str, package: str) -> str | None:
+    if not find_spec(package.partition(".")[0]):
+        return f"{package.partition('.')[0]} must be installed"
+    import_module(package)
+    return (
+        None
+        if import_module("torch").get_device_module(name).is_available()
+        else (f"torch sees no {name} device")
+    )
+
+
+def _device(
+    name: str, compiler: str | None, is_present: Callable[[], bool], package: str = "torch"
+) -> Device:
+    return Device(partial(_create, name, compiler), partial(_obstacle, name, package), is_present)
+
+
+CPU = _device("cpu", None, lambda: False)
+HPU = _device(
+    "hpu",
+    "hpu_backend",
+    lambda: os.path.exists("/sys/module/habanalabs"),
+    "habana_frameworks.torch",
+)
+# Most laptops have a driver for an Intel GPU, so it is torch's build for them that counts.
+XPU = _device("xpu", "inductor", lambda: _has_torch_file("libtorch_xpu.so"))
+MPS = _device("mps", None, lambda: sys.platform == "darwin" and bool(find_spec("torch")))
+
+
+def _has_torch_file(name: str) -> bool:
+    spec = find_spec("torch")
+    folders = spec.submodule_search_locations or () if spec else ()
+    return any(os.path.exists(os.path.join(folder, "lib", name)) for folder in folders)

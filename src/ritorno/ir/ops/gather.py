@@ -1,0 +1,31 @@
+"""Takes rows by their indices."""
+
+from dataclasses import dataclass
+
+from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.launch import Launch
+from ritorno.ir.reference import Frame, Tensor, torch
+from ritorno.ir.trace import Trace, expect
+
+
+@dataclass(eq=False)
+class Gather(Launch):
+    source: Buffer
+    indices: Buffer
+    otherwise: Buffer | None = None
+
+    def reference(self, frame: Frame) -> Tensor:
+        rows = frame(self.source).index_select(0, frame.indices(self.indices, self.source.rows))
+        if self.otherwise:
+            return torch.where(frame(self.indices) < 0, frame(self.otherwise), rows)
+        return rows
+
+
+def gather(ops: Trace, source: Buffer, indices: Buffer, otherwise: Buffer | None = None) -> Buffer:
+    """Take source[indices[i]] for each i, or otherwise[i] where the index is negative."""
+    expect(source, source.rows, source.columns, ops.dtype)
+    expect(indices, indices.rows, 1, DType.INT32)
+    if otherwise:
+        expect(otherwise, indices.rows, source.columns, ops.dtype)
+    out = ops.temporary(otherwise or indices, source.columns, ops.dtype)
+    return ops.emit(Gather(out, source, indices, otherwise))
