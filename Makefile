@@ -42,7 +42,7 @@ format: .venv/installed-for-tests
 	@$(BIN)/clang-format -i $(ALL_CPP)
 
 check-install: .venv/installed-for-tests
-	$(BIN)/python -m pytest tests/packaging/check_install.py
+	$(BIN)/python -m pytest tests/packaging/check_install.py -k "$(INSTALLS)"
 
 COMPILE := $(BIN)/python tests/cuda/check_compilation.py
 check-kernels: .venv/installed-for-tests

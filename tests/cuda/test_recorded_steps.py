@@ -6,17 +6,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
-from ritorno.devices import registry as devices
+from ritorno.devices import registry
+from ritorno.devices.cuda import device as devices
 from ritorno.graphs.recorder import Recorder
 from ritorno.ir.buffers import DType
 from ritorno.ir.ops.lookup import Lookup
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.rms_norm import RmsNorm
 from ritorno.runner.inspection import _load_random_step
 from ritorno.runner.tables import table_bytes
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.client import fetch_json
 from tests.support.command import serving
 from tests.support.device import ON_INTERPRETER
-from tests.support.models import kv_blocks, small_llm
+from tests.support.models import exact, kv_blocks, small_llm
 
 pytest.importorskip("triton")
 
@@ -136,7 +139,7 @@ def test_the_kv_cache_takes_what_the_weights_and_the_arena_leave_of_the_share(ti
 @ON_INTERPRETER
 def test_what_cuda_lacks_is_named(monkeypatch, caplog):
     def create(device):
-        return devices.create_backend(EngineConfig(device=device), DType.FLOAT32)
+        return registry.create_backend(EngineConfig(device=device), DType.FLOAT32)
 
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.delenv("RITORNO_DEVICE")
@@ -177,3 +180,19 @@ def test_the_server_answers_in_bfloat16_under_the_interpreter(tiny, tmp_path):
         (choice,) = fetch_json(f"{url}/v1/completions", body)[1]["choices"]
     (expected,) = oracle_logprobs(tiny, [body["prompt"]])
     assert choice["logprobs"]["token_logprobs"][0] == pytest.approx(expected[-1].max(), abs=0.1)
+
+
+def test_an_op_with_no_kernel_runs_its_reference_and_the_report_says_so(cuda_llm, monkeypatch):
+    prompt, params = random_prompt(5), exact(2)
+    expected = cuda_llm("llama").generate(prompt, params)[0].outputs[0]
+    for op in (RmsNorm, PagedAttention):  # The second reads what a kernel has cached.
+        monkeypatch.delitem(LOWERINGS, op)
+    llm = cuda_llm("llama")
+    output = llm.generate(prompt, params)[0].outputs[0]
+    assert output.token_ids == expected.token_ids
+    assert output.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-3)
+    notes = llm.graph_report()["kernel_notes"]
+    assert [note.split()[0] for note in notes if "its reference" in note] == [
+        "RmsNorm",
+        "PagedAttention",
+    ]

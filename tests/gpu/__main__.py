@@ -68,13 +68,15 @@ def command_of(stage, is_dry):
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "-p", "tests.gpu.reporting", "-qq"]
     command += ["--tb=short", "-p", "no:cacheprovider", *stage.arguments]
-    if stage.is_sanitized and not is_dry:
+    if stage.is_sanitized:
         return ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", *command]
     return [*command, "--numprocesses", str(workers)]
 
 
 def run(stage, log, is_dry):
     """Return the verdict."""
+    if stage.is_sanitized and is_dry:
+        return "skipped: it needs a GPU"
     command = command_of(stage, is_dry)
     if not shutil.which(command[0]):
         return f"failed: {command[0]} is not on the PATH"
@@ -129,7 +131,7 @@ def main(arguments=None):
         with (options.out_dir / "summary.txt").open("a") as summary:
             for file in (summary, sys.stdout):
                 print(f"{name}: {verdict} ({remark})", file=file, flush=True)
-        if verdict != "passed":
+        if verdict.startswith("failed"):
             has_failed = True
             print(log.read_text()[-3000:] if log.exists() else "", flush=True)
     return int(has_failed)

@@ -1,5 +1,7 @@
 """Seeded requests, well and badly formed, that schemathesis makes from the bodies' schemas."""
 
+import json
+
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
@@ -8,6 +10,8 @@ from schemathesis import GenerationMode
 
 from ritorno.server.routes import MODEL_ROUTES
 from tests.support.client import fetch
+from tests.support.command import serving
+from tests.support.encoders import save_tiny_embedder, save_tiny_encoder
 
 BODIES = {path: route.body for path, route in MODEL_ROUTES.items()}
 VALID = {
@@ -17,7 +21,23 @@ VALID = {
     "messages": [{"role": "user", "content": "a"}],
     "max_tokens": 2,
 }
+VALID_PAIRS = {"query": "a", "queries": "a", "documents": ["a", "b"]}
 QUICK = {"suppress_health_check": [*HealthCheck]}
+
+
+@pytest.fixture(scope="module")
+def url(tiny, tmp_path_factory):
+    """A server with a model for each route."""
+    folder = tmp_path_factory.mktemp("generated")
+    models = [
+        {"model": str(tiny), "max-model-len": 300},
+        {"model": str(save_tiny_embedder(folder, "bert"))},
+        {"model": str(save_tiny_encoder(folder / "reranker", "bert", is_reranker=True))},
+    ]
+    (folder / "config.yaml").write_text(json.dumps({"models": models}))
+    with serving(folder / "log", "--config", folder / "config.yaml") as (url, _):
+        yield url
+    assert "Traceback" not in (folder / "log").read_text()
 
 
 def operation(route):
@@ -62,3 +82,18 @@ def test_no_odd_value_in_a_valid_request_gets_a_500(url, route):
         assert fetch(url + route, VALID | changes)[0] in (200, 400, 404)
 
     ask()
+
+
+@pytest.mark.parametrize("route", ["/v1/embeddings", "/v1/rerank", "/v1/score"])
+def test_odd_values_reach_the_models_that_pool(url, route):
+    fields = BODIES[route].model_fields
+    valid = {key: value for key, value in (VALID | VALID_PAIRS).items() if key in fields}
+    statuses = set()
+
+    @settings(max_examples=200, **QUICK)
+    @given(st.dictionaries(st.sampled_from([*fields]), VALUES, max_size=2))
+    def ask(odd):
+        statuses.add(fetch(url + route, valid | odd)[0])
+
+    ask()
+    assert {200, 400} <= statuses <= {200, 400, 404}

@@ -39,7 +39,7 @@ PRODUCT_SETS = {name for name, base in BASES.items() if name != base and base in
 
 class Device:
     def __init__(self, name=None, threads=3, dtype=None, **flags):
-        """`name` is an instruction set, one of CUDA, or `reference`. A GPU has activations in bfloat16."""
+        """`name` is an instruction set, one of CUDA, or `reference`. A GPU is in bfloat16."""
         self.is_cuda = name in ("interpreter", "gpu")
         self.is_interpreted = self.is_cuda and INTERPRETS
         self.dtype = dtype or (DType.BFLOAT16 if name == "gpu" else DType.FLOAT32)

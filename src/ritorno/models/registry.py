@@ -8,6 +8,7 @@ from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.pooling import Pooling, read_pooling
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError
+from ritorno.core.plugins import plugins
 from ritorno.ir.buffers import DType
 from ritorno.models.family import Family
 
@@ -81,6 +82,9 @@ def family_of(config: ModelConfig) -> Family[Any]:
     model_type = config.get("model_type", str)
     architectures = config.get("architectures", list[str], [])
     place = FAMILIES.get(model_type) or ENCODERS.get(model_type)
+    if not place and (plugin := plugins("families").get(model_type)):
+        added: Family[Any] = plugin.load()
+        return added
     if not place or not all(name.endswith(_HEADS) for name in architectures):
         raise CheckpointError(
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type}) "

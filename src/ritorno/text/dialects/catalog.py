@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ritorno.core.errors import ConfigError
+from ritorno.core.plugins import plugins
 from ritorno.text.dialects.description import (
     CallDialect,
     Channels,
@@ -219,14 +220,20 @@ D = TypeVar("D", bound=CallDialect | ReasoningDialect)
 
 def choose_dialect(template: str, call_parser: str | None, reasoning_parser: str | None) -> Dialect:
     """A flag overrides the template. Where one name has several forms, the template picks one."""
-    calls = _signed(CALL_DIALECTS, template) or HERMES_LIST
+    added = [plugin.load() for plugin in plugins("dialects").values()]
+    for_calls = [*(one for one in added if isinstance(one, CallDialect)), *CALL_DIALECTS]
+    for_reasoning = [
+        *(one for one in added if not isinstance(one, CallDialect)),
+        *REASONING_DIALECTS,
+    ]
+    calls = _signed(for_calls, template) or HERMES_LIST
     if call_parser:
-        forms = _named(CALL_DIALECTS, _CALL_ALIASES, call_parser, "--tool-call-parser")
+        forms = _named(for_calls, _CALL_ALIASES, call_parser, "--tool-call-parser")
         calls = _signed(forms, template) or (MISTRAL if MISTRAL in forms else forms[0])
-    reasoning = None if reasoning_parser else _signed(REASONING_DIALECTS, template)
+    reasoning = None if reasoning_parser else _signed(for_reasoning, template)
     if reasoning_parser and reasoning_parser != _NO_REASONING:
         flag = "--reasoning-parser"
-        (reasoning,) = _named(REASONING_DIALECTS, _REASONING_ALIASES, reasoning_parser, flag)
+        (reasoning,) = _named(for_reasoning, _REASONING_ALIASES, reasoning_parser, flag)
     if calls.header and not isinstance(reasoning, Channels):  # Its calls are messages.
         reasoning = REASONING_DIALECTS[calls is HARMONY]
     return Dialect(calls, reasoning)
