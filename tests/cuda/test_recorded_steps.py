@@ -1,5 +1,7 @@
 """What a CUDA graph demands of a step, and how the back end is chosen and sized."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -151,9 +153,10 @@ def test_what_cuda_lacks_is_named(monkeypatch, caplog):
     with pytest.raises(ConfigError, match=r"built without CUDA|no GPU is visible"):
         create("cuda")
     monkeypatch.setattr(devices, "find_spec", lambda name: name == "torch")
+    monkeypatch.setattr(devices, "DEVICE", replace(devices.DEVICE, is_present=lambda: True))
     assert create("auto").description.startswith("cpu")
     assert caplog.messages == [
-        "running on the CPU, since triton must be installed, with `pip install '.[cuda]'`"
+        "not running on cuda, since triton must be installed, with `pip install '.[cuda]'`"
     ]
 
 
