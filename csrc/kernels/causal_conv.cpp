@@ -23,7 +23,7 @@ struct Arguments {
 };
 
 constexpr int64_t kTileChannels = 256;
-constexpr int kMaxTaps = 16;  // MAX_CONV_TAPS in ir/ops.py.
+constexpr int kMaxTaps = 16;  // MAX_CONV_TAPS in ir/ops/causal_conv.py.
 constexpr float kZeros[kTileChannels] = {};
 
 void convolve(const Arguments& arguments, int64_t sequence, int64_t first_channel, auto activate) {

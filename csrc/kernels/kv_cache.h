@@ -14,7 +14,7 @@
 namespace ritorno::RITORNO_ISA {
 
 inline constexpr int kPageTokens = kChunk;
-inline constexpr int kMaxHeadSize = 576;  // MAX_HEAD_SIZE in ir/ops.py.
+inline constexpr int kMaxHeadSize = 576;  // MAX_HEAD_SIZE in ir/ops/rope.py.
 
 // Its cells are unscaled, and so exact in bfloat16.
 struct CacheBytes {

@@ -192,6 +192,27 @@ def test_written_calls_read_back_and_their_strings_stream(calls):
     assert '"zip": "a \\"b' in second.text
 
 
+@pytest.mark.parametrize(
+    ("text", "is_allowed"),
+    [
+        ('{"name": "f", "parameters": {"a": 1}}', True),
+        ('{"name": "f", "parameters": {"a": "x"}}', False),
+        ("the fox", True),
+    ],
+)
+def test_a_strict_tool_is_kept_to_in_a_dialect_with_no_marker(tiny, text, is_allowed):
+    tokenizer, schema = (
+        Tokenizer(FolderCheckpoint(tiny)),
+        {"properties": {"a": {"type": "integer"}}},
+    )
+    tools = [Tool("f", schema | {"type": "object"}, True, {})]
+    dialect = choose_dialect("", "llama3_json", None)
+    grammar = reply_grammar(dialect, tokenizer.split_at_added, tools, True, "free", Start.IN_ANSWER)
+    matcher = LLMatcher(LLTokenizer(tokenizer.definition(), eos_token=2), grammar, log_level=0)
+    matcher.consume_tokens(tokenizer.encode(text, False))
+    assert (matcher.is_accepting() and not matcher.is_error()) == is_allowed
+
+
 @pytest.mark.parametrize("has_tokens", [False, True])
 @every_dialect
 def test_whatever_a_forcing_grammar_allows_is_a_valid_call(tiny, tmp_path, calls, has_tokens):

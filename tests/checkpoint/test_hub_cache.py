@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 
 from ritorno import LLM, RitornoError
+from tests.support.checkpoints import hub_listing
 from tests.support.encoders import TEXTS, save_tiny_embedder, vectors
 
 _OF_TRANSFORMERS = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
@@ -27,10 +28,10 @@ def hub(published, tmp_path, monkeypatch):
         shutil.copy(published / name, snapshot)
     hub = SimpleNamespace(is_up=True, snapshot=snapshot)
 
-    def list_files(name, revision, token):
+    def describe(name, revision, token, timeout):
         if not hub.is_up:
             raise OSError("no route")
-        return [str(one.relative_to(published)) for one in published.rglob("*") if one.is_file()]
+        return hub_listing(published)
 
     def download(name, revision, allow_patterns, **_):
         assert revision == "abc"
@@ -40,7 +41,7 @@ def hub(published, tmp_path, monkeypatch):
         return snapshot
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", describe)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return hub
 
@@ -48,7 +49,7 @@ def hub(published, tmp_path, monkeypatch):
 def test_the_missing_files_are_fetched_once(hub, published, monkeypatch):
     expected = vectors(LLM(published), TEXTS)
     assert vectors(LLM("org/embedder"), TEXTS) == expected
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: pytest.fail("asked"))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: pytest.fail("asked"))
     assert vectors(LLM("org/embedder"), TEXTS) == expected
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 
 import huggingface_hub
@@ -12,7 +11,7 @@ from ritorno import SamplingParams
 from ritorno.checkpoint import safetensors
 from ritorno.checkpoint.locate import Hub, locate
 from ritorno.core.errors import CheckpointError
-from tests.support.checkpoints import edited_copy
+from tests.support.checkpoints import edited_copy, hub_listing
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
 
@@ -158,7 +157,7 @@ def fetched(tiny, tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: os.listdir(tiny))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: hub_listing(tiny))
     return fetched
 
 

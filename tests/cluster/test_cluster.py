@@ -28,6 +28,8 @@ def test_engines_get_a_gpu_each_or_a_clear_refusal():
     assert place(EngineConfig(), 2, [{"CPU": 8, "GPU": 2}]).gpus == 1
     with pytest.raises(ConfigError, match="3 engines need a GPU each, and Ray has 2"):
         place(EngineConfig(), 3, [{"CPU": 8, "GPU": 2}])
+    with pytest.raises(ConfigError, match="--device is hpu"):
+        place(EngineConfig(device="hpu"), 2, NODES)
     with pytest.raises(ConfigError, match="2 engines of 6 threads do not fit"):
         place(EngineConfig(threads=6), 2, NODES)
 

@@ -5,6 +5,7 @@ import functools
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import safetensors.torch
 import tokenizers
@@ -138,6 +139,12 @@ def edited_copy(source, folder, drop=(), **changes):
     kept = {key: value for key, value in config.items() if key not in drop}
     (folder / "config.json").write_text(json.dumps(kept | changes))
     return folder
+
+
+def hub_listing(folder):
+    """What the hub's `model_info` says of a repository with a folder's files."""
+    files = (str(one.relative_to(folder)) for one in folder.rglob("*") if one.is_file())
+    return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
 
 
 def with_tensor_value(source, folder, name, row, value):

@@ -25,6 +25,7 @@ from ritorno.core.errors import CheckpointError, ConfigError
 logger = logging.getLogger(__name__)
 
 _TAGGED = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
+_ASKING_SECONDS = 10  # A firewall may drop the request, and the cached copy may be whole.
 _ADAPTER_CONFIG = "adapter_config.json"
 _OPTIONAL_FILES = [*OPTIONAL_FILES, INDEX_FILE, MODELOPT_FILE, _ADAPTER_CONFIG]
 _SMALL_FILES = [*NEEDED_FILES, *_OPTIONAL_FILES, "[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"]
@@ -167,12 +168,13 @@ def _fill_in(model: str, hub: Hub, folder: Path) -> list[str]:
         return []
     try:
         with _from_hub(model):
-            from huggingface_hub import list_repo_files
+            from huggingface_hub import model_info
 
-            names = list_repo_files(model, revision=folder.name, token=hub.token)
+            info = model_info(model, revision=folder.name, token=hub.token, timeout=_ASKING_SECONDS)
     except CheckpointError as problem:
         logger.debug("%s", problem)
         return unknown
+    names = [file.rfilename for file in info.siblings or ()]
     wanted = (name for name in names if any(fnmatch(name, one) for one in _SMALL_FILES))
     if missing := [name for name in wanted if not (folder / name).exists()]:
         logger.info("downloading %s from %s", ", ".join(missing), model)

@@ -83,6 +83,8 @@ def place(config: EngineConfig, engines: int, nodes: list[dict[str, float]]) -> 
         return sum(int(node.get(resource, 0) // each) for node in nodes)
 
     gpus, cores = room("GPU", 1), room("CPU", 1)
+    if config.device not in ("auto", "cpu", "cuda"):
+        raise ConfigError(f"Ray can reserve only cores and GPUs, and --device is {config.device}")
     if config.device == "cuda" or (config.device == "auto" and gpus):
         if gpus < engines:
             raise ConfigError(f"{engines} engines need a GPU each, and Ray has {gpus}")

@@ -55,8 +55,10 @@ class TorchBackend:
         self._device = torch.device(device)
 
     def available_bytes(self) -> int:
-        if self._device.type in ("cpu", "mps"):  # The latter shares the host's memory.
+        if self._device.type == "cpu":
             return host.available_memory_bytes()
+        if self._device.type == "mps":
+            return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         free, _ = torch.get_device_module(self._device).mem_get_info()
         return int(free)
 
