@@ -31,14 +31,11 @@ def _create(
 
 
 def _obstacle(name: str, package: str) -> str | None:
-    if not find_spec(package.partition(".")[0]):
-        return f"{package.partition('.')[0]} must be installed"
-    import_module(package)
-    return (
-        None
-        if import_module("torch").get_device_module(name).is_available()
-        else (f"torch sees no {name} device")
-    )
+    if not find_spec(root := package.partition(".")[0]):
+        return f"{root} must be installed"
+    import_module(package)  # It may add the device to torch.
+    is_available = import_module("torch").get_device_module(name).is_available()
+    return None if is_available else f"torch sees no {name} device"
 
 
 def _device(
