@@ -47,6 +47,7 @@ TILES = {
     "product of 64 rows": Tiles(64, 64, depth=256, warps=4, stages=4, programs=2),
     "product of 256 rows": Tiles(64, 128, depth=128, warps=8, stages=4, programs=1),
     "product of more rows": Tiles(128, 128, depth=128, warps=8, stages=4),
+    "FP8 product of more rows": Tiles(128, 64, depth=128, warps=4, stages=4),  # A wider one spills.
     # Rows are a chunk's tokens, columns are channels, and the depth is a span's tokens.
     "scan": Tiles(32, 64, depth=256, warps=8, stages=2),
     "delta rule": Tiles(64, warps=4, stages=2),

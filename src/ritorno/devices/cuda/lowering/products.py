@@ -84,6 +84,8 @@ def _tiles_for(rows: int, weight: Matrix, gpu: Gpu) -> Tiles:
     if rows <= _FEW_ROWS and weight_bytes == 2 and weight.data.rows == 1:
         is_wide = tiles(weight.stored_rows, tile.columns) * 2 > gpu.multiprocessors
         tile = tiles_on(gpu, "wide plain product" if is_wide else "narrow plain product")
+    if gpu.is_hopper and _row_class(rows) == sys.maxsize and _takes_fp8_inputs(rows, weight, gpu):
+        tile = tiles_on(gpu, "FP8 product of more rows")
     depth = min(tile.depth // weight_bytes, _most_depth(weight))
     if weight.dtype is DType.FLOAT32:  # Each product is three, with their own operands.
         tile = replace(tile, rows=min(tile.rows, 64), columns=64, warps=4, stages=2)
