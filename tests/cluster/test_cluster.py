@@ -21,11 +21,15 @@ NODES = [{"CPU": 8}, {"CPU": 5}]
 @pytest.mark.parametrize(("engines", "threads"), [(1, 8), (2, 5), (3, 4), (13, 1)])
 def test_engines_get_as_many_threads_as_fit(engines, threads):
     placement = place(EngineConfig(), engines, NODES)
-    assert (placement.cpus, placement.config.threads, placement.gpus) == (threads, threads, 0)
+    assert (placement.cpus, placement.config.threads, placement.accelerators) == (
+        threads,
+        threads,
+        {},
+    )
 
 
 def test_engines_get_a_gpu_each_or_a_clear_refusal():
-    assert place(EngineConfig(), 2, [{"CPU": 8, "GPU": 2}]).gpus == 1
+    assert place(EngineConfig(), 2, [{"CPU": 8, "GPU": 2}]).actor_options["num_gpus"] == 1
     with pytest.raises(ConfigError, match="3 engines need a GPU each, and Ray has 2"):
         place(EngineConfig(), 3, [{"CPU": 8, "GPU": 2}])
     with pytest.raises(ConfigError, match="--device is hpu"):

@@ -76,7 +76,7 @@ def source_of(call):
     for parameter in call.kernel.params:
         value = options.pop(name := parameter.name)
         if isinstance(value, Buffer):
-            types[name] = TYPES[value.dtype] + "?" * (value.address % 16 > 0)  # Not aligned.
+            types[name] = TYPES[value.dtype] + "?" * (value.start_bytes % 16 > 0)  # Not aligned.
         elif parameter.is_constexpr or value is None:
             constants[name] = value
         else:

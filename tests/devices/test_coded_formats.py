@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.checkpoint.gguf.blocks import codes_and_fields
 from ritorno.checkpoint.tensors import QuantizedRows
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType, Groups, WeightFormat
 from ritorno.ir.coded import FORMS as LAYOUTS
 from ritorno.ir.coded import scalings_of
@@ -51,7 +52,7 @@ def coded(device, form, rows, inputs, experts=1, gated=False):
     """A matrix of random codes, and its values."""
     (format, groups), rng, all_values = FORMS[form], np.random.default_rng(0), []
     shape = rows // (1 + gated), inputs, device.dtype, gated, experts
-    matrix = device.backend.allocate_matrix(*shape, format, groups)
+    matrix = allocate_matrix(device.backend, *shape, format, groups)
     for expert in range(experts):
         codes, fields, values = (_blocks if form in QUANTIZED else _integers)(
             form, rows, inputs, rng
@@ -123,7 +124,7 @@ def test_the_largest_codes_do_not_overflow(instruction_set, form):
     _, fields, _ = (_blocks if form in QUANTIZED else _integers)(
         form, levels, 256, np.random.default_rng(0)
     )
-    matrix = device.backend.allocate_matrix(levels, 256, device.dtype, False, 1, format, groups)
+    matrix = allocate_matrix(device.backend, levels, 256, device.dtype, False, 1, format, groups)
     codes = np.arange(levels, dtype=np.uint8).repeat(256).reshape(levels, 256)
     order = np.arange(256) if groups.is_permuted else None
     device.backend.fill_codes(matrix, 0, codes, scalings_of(format, 1, fields), order)
@@ -157,7 +158,7 @@ def test_rounding_to_a_k_format_beats_rounding_to_the_range(
     """Evenly spaced from the least of 32 normal values to the greatest, 16 codes err by 0.078."""
     device, values = Device(instruction_set), normal(70, 330) / 50
     values[1], values[2], values[3, 300] = 0, np.abs(values[2]), np.nan
-    matrix = device.backend.allocate_matrix(70, 330, DType.FLOAT32, False, 1, format, Groups(256))
+    matrix = allocate_matrix(device.backend, 70, 330, DType.FLOAT32, False, 1, format, Groups(256))
     device.backend.encode_matrix(matrix, device.matrix(values, DType.FLOAT32))
     tokens = device.live(np.arange(70), DType.INT32)
     stored = device.run(lambda ops: ops.embed(tokens, matrix))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops.route import RouterSpec
@@ -17,7 +18,7 @@ def routed(device, logits, choices, renormalize=True, vectors=(), **more):
 
 def expert_matrix(device, values, dtype, gated=False):
     experts, rows, inputs = values.shape
-    matrix = device.backend.allocate_matrix(rows // (1 + gated), inputs, dtype, gated, experts)
+    matrix = allocate_matrix(device.backend, rows // (1 + gated), inputs, dtype, gated, experts)
     for number, own in enumerate(values):
         device.backend.fill_matrix(matrix.expert(number), 0, own, DType.FLOAT32)
     return matrix

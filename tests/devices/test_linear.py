@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType
 from ritorno.ir.launch import Activation
 from tests.support import reference
@@ -80,7 +81,7 @@ def test_embed_returns_the_weights_rounded_to_nearest_even(device, dtype, normal
 
 def test_every_float16_widens_exactly(device):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, 256)
-    matrix = device.backend.allocate_matrix(256, 256, DType.FLOAT32, gated=False)
+    matrix = allocate_matrix(device.backend, 256, 256, DType.FLOAT32, gated=False)
     device.backend.fill_matrix(matrix, 0, halves, DType.FLOAT16)
     tokens = device.live(np.arange(256), DType.INT32)
 

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.checkpoint.schemes.float8 import CODE_VALUES
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType, WeightFormat
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops.route import RouterSpec
@@ -22,7 +23,7 @@ def encoded(device, values, format, gated=False, scales=None):
     experts, rows, inputs = values.reshape(-1, *values.shape[-2:]).shape
     dtype = DType.BFLOAT16 if format is PACKED else device.dtype
     backend = device.backend
-    matrix = backend.allocate_matrix(rows // (1 + gated), inputs, dtype, gated, experts, format)
+    matrix = allocate_matrix(backend, rows // (1 + gated), inputs, dtype, gated, experts, format)
     for number, own in enumerate(values.reshape(experts, rows, inputs)):
         if not backend.encode_matrix(
             matrix.expert(number), device.matrix(own, dtype, gated), scales

@@ -57,9 +57,9 @@ def test_a_llama_layer_is_eight_launches_and_the_last_mlp_sees_only_output_rows(
         *rest,
         *("RmsNorm", "Linear", "Sample"),
     ]
-    counts = Counter(launch.out.live.total.address for launch in recorded[-9:])
+    counts = Counter(launch.out.live.total.start_bytes for launch in recorded[-9:])
     assert list(counts.values()) == [9]
-    assert recorded[-10].out.live.total.address not in counts
+    assert recorded[-10].out.live.total.start_bytes not in counts
 
 
 OPS = {
@@ -104,6 +104,11 @@ def test_no_list_of_ops_changes_by_a_bit(program):
 
 def test_layers_that_share_a_cache_see_only_the_rows_that_are_sampled(tiny_family):
     recorded = launches(small_llm(tiny_family("gemma4")))
-    sampled = recorded[-1].out.live.total.address
+    sampled = recorded[-1].out.live.total.start_bytes
     attentions = [op for op in recorded if op.name == "PagedAttention"]
-    assert [op.out.live.total.address == sampled for op in attentions] == [False, True, True, True]
+    assert [op.out.live.total.start_bytes == sampled for op in attentions] == [
+        False,
+        True,
+        True,
+        True,
+    ]

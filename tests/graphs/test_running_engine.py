@@ -263,7 +263,7 @@ def test_the_reported_arena_holds_every_temporary_with_none_of_it_spare(load):
     executor = llm._engine.runner.executor
     arena = executor.recorders[Kind.MIXED].arena
     ends = {
-        buffer.storage.address + buffer.storage.nbytes - arena.memory.address
+        buffer.storage.offset_bytes + buffer.storage.nbytes - arena.memory.start_bytes
         for graph in executor.graphs.values()
         for launch in graph.launches
         for buffer in launch.buffers()

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.core.config import EngineConfig
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.devices.registry import create_backend
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.recorder import Recorder
@@ -99,7 +100,7 @@ class Device:
 
     def matrix(self, values, dtype, gated=False):
         outputs, inputs = values.shape
-        matrix = self.backend.allocate_matrix(outputs // (1 + gated), inputs, dtype, gated)
+        matrix = allocate_matrix(self.backend, outputs // (1 + gated), inputs, dtype, gated)
         cut = outputs // 3  # In two parts, as fused weights arrive.
         self.backend.fill_matrix(matrix, 0, values[:cut], DType.FLOAT32)
         self.backend.fill_matrix(matrix, cut, values[cut:], DType.FLOAT32)

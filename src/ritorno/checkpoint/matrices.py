@@ -7,6 +7,7 @@ import numpy as np
 
 from ritorno.checkpoint.tensors import Coding, Tensor, TensorSource
 from ritorno.devices.base.interface import EncodedMatrices, MatrixStore
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType, Matrix, WeightFormat
 from ritorno.ir.host_arrays import HostArray
 
@@ -95,6 +96,7 @@ class MatrixLoader:
         self._stages: dict[tuple[object, ...], Matrix] = {}
 
     def load(self, matrix: Matrix, tensors: Sequence[Tensor]) -> None:
+        self._backend.place_matrix(matrix)
         if matrix.format.is_coded and is_coded(self._source, tensors[0]) and not self._rounds_again:
             self._fill_codes(matrix, tensors)
         elif not self._fill(matrix, tensors):
@@ -144,6 +146,6 @@ class MatrixLoader:
         return self._stages[key]
 
     def _allocate_like(self, matrix: Matrix, experts: int) -> Matrix:
-        return self._backend.allocate_matrix(
-            matrix.outputs, matrix.inputs, matrix.dtype, matrix.gated, experts
+        return allocate_matrix(
+            self._backend, matrix.outputs, matrix.inputs, matrix.dtype, matrix.gated, experts
         )

@@ -26,7 +26,7 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.cache_folder import cache_folder
 from ritorno.core.errors import CheckpointError
 from ritorno.core.units import gigabytes
-from ritorno.ir.buffers import Matrix, WeightFormat
+from ritorno.ir.buffers import Buffer, Matrix, WeightFormat
 from ritorno.ir.host_arrays import HostArray
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class HostMatrices(Protocol):
     layout_file: Path
     """The code that lays a matrix out."""
 
-    def expert_bytes(self, matrix: Matrix) -> int: ...
+    def lay_out(self, matrix: Matrix) -> Buffer: ...
 
     def bytes_of(self, matrix: Matrix) -> HostArray: ...
 
@@ -150,7 +150,7 @@ class WeightCache:
         for matrix, (checksum, is_plain) in zip(self._matrices, records, strict=True):
             if is_plain:
                 matrix = replace(matrix, format=WeightFormat.PLAIN)
-            start, end = end, end + matrix.data.rows * self._backend.expert_bytes(matrix)
+            start, end = end, end + self._backend.lay_out(matrix).storage.nbytes
             if end > len(whole) or self._backend.checksum_bytes(whole[start:end]) != checksum:
                 return None
             found.append((matrix.format, whole[start:end]))

@@ -260,10 +260,12 @@ class DeviceWeights(Weights):
             coding = coding or Coding(WeightFormat.PACKED if packs else WeightFormat.PLAIN)
             format = self._backend.format_for(coding.format, spec.is_table)
             self._count(tensors, dtype, format)
-            self._matrices[tensors] = self._backend.allocate_matrix(
-                spec.outputs, spec.inputs, dtype, spec.gated, spec.experts, format, coding.groups
+            matrix = replace(super().matrix(spec), dtype=dtype, format=format, groups=coding.groups)
+            matrix.data, matrix.allows_fp8_inputs = (
+                self._backend.lay_out(matrix),
+                self.allows_fp8_inputs,
             )
-            self._matrices[tensors].allows_fp8_inputs = self.allows_fp8_inputs
+            self._matrices[tensors] = matrix
         return self._matrices[tensors]
 
     def constant(self, *rows: Sequence[float]) -> Buffer:

@@ -54,7 +54,7 @@ def cluster_answerer(
         import ray
 
         names = names or [config.model]
-        task = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus)(_digests)
+        task = ray.remote(**placement.actor_options)(_digests)
         if isinstance(digests := ray.get(task.remote(NamedConfig(placement.config, names))), str):
             raise ConfigError(digests)
         yield Answerer(digests, lambda lines: _answer(lines, placement, names, engines))
@@ -109,8 +109,7 @@ def _run(
         compute=ray.data.ActorPoolStrategy(
             size=min(engines, len(unanswered)), max_tasks_in_flight_per_actor=1
         ),
-        num_cpus=placement.cpus,
-        num_gpus=placement.gpus,
+        **placement.actor_options,
         max_task_retries=_TRIES - 1,
     )
     try:

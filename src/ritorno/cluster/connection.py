@@ -4,31 +4,39 @@ import logging
 import os
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ritorno.api.checkpoints import check_text_flags
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.devices.base import host
+from ritorno.devices.registry import device_named, device_names
 
 _OBJECT_STORE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Of each engine."""
+    """What each engine reserves on its node, and the flags that it runs with there."""
 
     config: EngineConfig
     cpus: int
-    gpus: int
+    accelerators: Mapping[str, int] = field(default_factory=dict)
+    """By Ray's name for their kind."""
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        others = dict(self.accelerators)
+        return {"num_cpus": self.cpus, "num_gpus": others.pop("GPU", 0), "resources": others}
 
     def config_on_this_node(self) -> EngineConfig:
         """Engines that share a node share its memory as they share its cores."""
-        if self.gpus:
+        if self.accelerators:
             return self.config
         return replace(self.config, memory_share=min(1, self.cpus / host.usable_cores()))
 
@@ -77,21 +85,25 @@ def connected(config: EngineConfig, engines: int, address: str | None) -> Iterat
 
 
 def place(config: EngineConfig, engines: int, nodes: list[dict[str, float]]) -> Placement:
-    """A GPU each if there are any, and otherwise as many cores as let them all fit."""
+    """Give each an accelerator if there are any, and otherwise as many cores as let all fit."""
 
-    def room(resource: str, each: int) -> int:
-        return sum(int(node.get(resource, 0) // each) for node in nodes)
+    def room(resource: str | None, each: int = 1) -> int:
+        return sum(int(node.get(resource or "", 0) // each) for node in nodes)
 
-    gpus, cores = room("GPU", 1), room("CPU", 1)
-    if config.device not in ("auto", "cpu", "cuda"):
-        raise ConfigError(f"Ray can reserve only cores and GPUs, and --device is {config.device}")
-    if config.device == "cuda" or (config.device == "auto" and gpus):
-        if gpus < engines:
-            raise ConfigError(f"{engines} engines need a GPU each, and Ray has {gpus}")
-        return Placement(config, 1, 1)
+    name, cores = config.device, room("CPU")
+    if name == "auto":
+        name = next((one for one in device_names() if room(device_named(one).ray_resource)), "cpu")
+    if not (resource := device_named(name).ray_resource):
+        raise ConfigError(f"Ray cannot reserve such a device, and --device is {name}")
+    if resource != "CPU":
+        if room(resource) < engines:
+            raise ConfigError(
+                f"{engines} engines need a {resource} each, and Ray has {room(resource)}"
+            )
+        return Placement(replace(config, device=name), 1, {resource: 1})
     for threads in [config.threads] if config.threads else range(cores, 0, -1):
         if room("CPU", threads) >= engines:
-            return Placement(replace(config, threads=threads, device="cpu"), threads, 0)
+            return Placement(replace(config, threads=threads, device=name), threads)
     raise ConfigError(
         f"{engines} engines of {config.threads or 1} threads do not fit Ray's {cores} cores "
         f"on {len(nodes)} nodes"

@@ -58,7 +58,7 @@ def _deploy(placement: Placement, options: ServerOptions, names: list[str]) -> l
     sequences = placement.config.max_num_seqs or _DEFAULT_MOST_SEQUENCES
     deployment = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": placement.cpus, "num_gpus": placement.gpus},
+        ray_actor_options=placement.actor_options,
         # Serve's default is 5. The engine has a queue of its own, and refuses what overflows it.
         max_ongoing_requests=sequences + MAX_QUEUED_REQUESTS + _SPARE_CALLS,
         health_check_period_s=2,

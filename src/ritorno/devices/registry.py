@@ -31,15 +31,20 @@ def create_backend(config: EngineConfig, dtype: DType, beside: Backend | None = 
         name, origin = variable, "RITORNO_DEVICE"
     if name == "auto":
         return _best().create(config, dtype, beside)
-    if name not in _OWN and name not in plugins("devices"):
-        known = ", ".join(["auto", *_OWN, *plugins("devices")])
-        raise ConfigError(f"{origin} is {name[:100]!r}, and not one of {known}")
-    if obstacle := (device := _named(name)).obstacle():
+    if obstacle := (device := device_named(name, origin)).obstacle():
         raise ConfigError(f"--device {name} cannot run: {obstacle}")
     return device.create(config, dtype, beside)
 
 
-def _named(name: str) -> Device:
+def device_names() -> list[str]:
+    """List them in the order in which `auto` tries them."""
+    return [*plugins("devices"), *_OWN]
+
+
+def device_named(name: str, origin: str = "--device") -> Device:
+    if name not in _OWN and name not in plugins("devices"):
+        known = ", ".join(["auto", *_OWN, *plugins("devices")])
+        raise ConfigError(f"{origin} is {name[:100]!r}, and not one of {known}")
     device: Device = (
         pkgutil.resolve_name(f"{__package__}.{_OWN[name]}")
         if name in _OWN
@@ -49,9 +54,9 @@ def _named(name: str) -> Device:
 
 
 def _best() -> Device:
-    for name in (*plugins("devices"), *_OWN):
-        if (device := _named(name)).is_present():
+    for name in device_names():
+        if (device := device_named(name)).is_present():
             if not (obstacle := device.obstacle()):
                 return device
             logger.warning("not running on %s, since %s", name, obstacle)
-    return _named("cpu")
+    return device_named("cpu")

@@ -16,7 +16,6 @@ from ritorno.runner.costs import Costs
 logger = logging.getLogger(__name__)
 
 # Shares of the memory that the weights leave.
-_CACHE_SHARE_BESIDE_STATES = 0.5
 _DEFAULT_STATE_SHARE = 0.25
 _DEFAULT_SNAPSHOT_SHARE = 0.125
 _DEFAULT_TABLE_SHARE = 0.25
@@ -69,7 +68,7 @@ def _share_out(
 ) -> Limits:
     limits = usual_limits(config, costs, defaults)
     slot_bytes = costs.state_bytes + costs.drafter_state_bytes
-    share = defaults.cache_share or (_CACHE_SHARE_BESIDE_STATES if slot_bytes else 1)
+    share = defaults.cache_share_beside_states if slot_bytes else defaults.cache_share
     for choice in _window_choices(config, limits):
         blocks = _blocks(config, choice, costs, available_bytes, share * config.memory_share)
         limits = replace(choice, num_blocks=blocks)

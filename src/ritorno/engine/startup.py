@@ -128,7 +128,7 @@ def _declare(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> 
     else:
         warn_of_image_options(config)
     if config.cpu_cache_bytes:
-        if defaults.cache_share is None or config.kv_cache_memory_bytes:
+        if backend.has_own_memory or config.kv_cache_memory_bytes:
             logger.warning("VLLM_CPU_KVCACHE_SPACE has no effect: it is only a CPU's default")
         else:
             config = replace(config, kv_cache_memory_bytes=config.cpu_cache_bytes)
@@ -177,7 +177,7 @@ def _load(declared: _Declared, memory_bytes: int) -> Engine:
     encoder = target.model.encoder
     available_bytes = cache_bytes = max(memory_bytes - weight_bytes, 0)
     plan = cache(declared.step_bytes)
-    if defaults.cache_share is None:
+    if backend.has_own_memory:
         reserved = 0
         if encoder:
             usual = usual_item_tokens(config, encoder.shape)

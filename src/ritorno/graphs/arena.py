@@ -67,15 +67,16 @@ class Arena:
         self.nbytes = self._slot_bytes + backend.scratch_bytes(largest)
 
     def occupy(self, memory: Buffer) -> None:
-        """Give the temporaries their addresses."""
+        """Give the temporaries their places in this memory."""
         self.memory, self.scratch = memory, memory.slice(self._slot_bytes, self.nbytes)
         for storage, slot in self._slots.items():
-            storage.owner, storage.address = memory.storage.owner, memory.address + slot.offset
+            storage.place(memory.storage, memory.offset_bytes + slot.offset)
 
     def offset_of(self, buffer: Buffer) -> int | None:
         """None if the buffer lives outside the arena."""
-        offset = buffer.address - self.memory.address
-        return offset if 0 <= offset < self.nbytes else None
+        offset = buffer.start_bytes - self.memory.start_bytes
+        is_inside = buffer.storage.owner is self.memory.storage.owner and 0 <= offset < self.nbytes
+        return offset if is_inside else None
 
 
 def allocate_arenas(backend: Backend, arenas: Collection[Arena]) -> Buffer:

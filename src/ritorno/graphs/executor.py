@@ -47,9 +47,7 @@ class GraphExecutor:
         backend = recorders[Kind.MIXED].backend
         self.memory = allocate_arenas(backend, arenas)
         self._warmups = backend.defaults.warmups if config.warmups is None else config.warmups
-        self._weakest_op = min(
-            (one.weakest_op for one in recorders.values()), key=lambda op: op.support
-        )
+        self._support, weakest_op = min(one.weakest_op for one in recorders.values())
         self._config = config
         self._limits = limits
         self._load_warm_up = load_warm_up
@@ -68,13 +66,12 @@ class GraphExecutor:
                     self._warm_up(GraphKey(kind, size))
         self._capture(config)
         if self.plan.mode is not (wanted := config.mode or GraphMode.FULL):
-            op = self._weakest_op
             logger.warning(
                 "graph mode %s steps down to %s: the op %s supports only %s",
                 wanted,
                 self.plan.mode,
-                op.__name__,
-                op.support.name,
+                weakest_op,
+                self._support.name,
             )
 
     def recapture(self, sizes: tuple[int, ...]) -> None:
@@ -164,7 +161,7 @@ class GraphExecutor:
 
     def _capture(self, config: GraphConfig) -> None:
         started = time.perf_counter()
-        plan = make_plan(config, self._limits, self._weakest_op.support)
+        plan = make_plan(config, self._limits, self._support)
         if isinstance(backend := self.recorders[Kind.MIXED].backend, StaticShapes):
             limits = self._limits
             backend.set_buckets(

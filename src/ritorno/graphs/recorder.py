@@ -48,7 +48,8 @@ class Recorder:
         trace(ops)
         self.largest = run_passes(ops.launches) if passes else ops.launches
         self.arena = Arena(backend, self.largest)
-        self.weakest_op = type(min(self.largest, key=lambda launch: launch.support))
+        self.weakest_op = min((self.support_of(launch), launch.name) for launch in self.largest)
+        """The least support among its launches, and the name of an op that has it."""
         self._resizer = resizer = Resizer(self.largest)
         multiples = max_tokens // backend.eager_multiple if backend.eager_multiple > 1 else 0
         keep = functools.lru_cache(_KEPT_SIZES + multiples)
@@ -58,6 +59,9 @@ class Recorder:
     def prepared_sizes(self) -> list[int]:
         """A back end chooses its kernels by classes of size, and each class has a power of two."""
         return [*(2**power for power in range(self.max_tokens.bit_length())), self.max_tokens]
+
+    def support_of(self, launch: Launch) -> Support:
+        return min(launch.support, self.backend.weaker_support.get(type(launch), Support.ALWAYS))
 
     def prepare(self) -> None:
         steps = [self._record(size) for size in self.prepared_sizes]
@@ -78,7 +82,7 @@ class Recorder:
 
     def piecewise(self, size: int, support_needed: Support) -> Recording:
         runs = itertools.groupby(
-            self._record(size), lambda op: op.cuts_pieces or op.support < support_needed
+            self._record(size), lambda op: op.cuts_pieces or self.support_of(op) < support_needed
         )
         return Recording(
             [Piece(list(run), None) if eager else self._capture(list(run)) for eager, run in runs]

@@ -136,7 +136,7 @@ def _find_overlap(launches: Sequence[Launch], arena: Arena) -> str | None:
             continue
         alive = [buffer for buffer in alive if last_uses[buffer.storage] >= at]
         for old in (buffer.storage for buffer in alive):
-            if new.address < old.address + old.nbytes and old.address < new.address + new.nbytes:
+            if -new.nbytes < new.offset_bytes - old.offset_bytes < old.nbytes:
                 return (
                     f"the output of {_describe(launches, at)} overlaps in the arena with that of "
                     f"{_describe(launches, first_uses[old])}, which is still needed"

@@ -23,12 +23,16 @@ class DType(Enum):
 
 @dataclass(slots=True, eq=False)
 class Storage:
-    """A run of bytes. A temporary has no owner until it is placed in the arena."""
+    """A run of bytes. A temporary or a matrix has no owner until it is placed."""
 
     nbytes: int
     owner: Any = None
     """The back end's own object for the allocation that holds these bytes."""
-    address: int = 0
+    offset_bytes: int = 0
+    """Where they start in it. Only a back end turns that into an address or a view."""
+
+    def place(self, within: "Storage", offset_bytes: int = 0) -> None:
+        self.owner, self.offset_bytes = within.owner, within.offset_bytes + offset_bytes
 
 
 @dataclass(slots=True, eq=False)
@@ -55,8 +59,9 @@ class Buffer:
     """Between one row's end and the next one's start, in a part of a wider buffer."""
 
     @property
-    def address(self) -> int:
-        return self.storage.address + self.offset_bytes
+    def start_bytes(self) -> int:
+        """Where it starts in the allocation that owns it."""
+        return self.storage.offset_bytes + self.offset_bytes
 
     @property
     def stride(self) -> int:

@@ -18,3 +18,6 @@ class Device:
     """Says why it cannot run here, if it cannot."""
     is_present: Callable[[], bool] = lambda: False
     """Quickly says whether the machine seems to have one, which `--device auto` then prefers."""
+    ray_resource: str | None = None
+    """What Ray calls the units that one engine reserves: CPU for cores, or an accelerator's name.
+    With none, Ray cannot place engines on it."""

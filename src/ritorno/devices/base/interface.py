@@ -1,22 +1,20 @@
 """What a device must offer. Writes, runs and reads take effect in the order they were called."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ritorno.ir.buffers import (
-    NO_GROUPS,
     Buffer,
     CacheShape,
     DType,
-    Groups,
     KVCache,
     Matrix,
     RowTable,
     WeightFormat,
 )
 from ritorno.ir.host_arrays import HostArray
-from ritorno.ir.launch import Launch
+from ritorno.ir.launch import Launch, Support
 
 Program = Any
 """Launches in the back end's own form, with every address and scalar frozen."""
@@ -29,9 +27,10 @@ class Defaults:
     sequences: int
     batched_tokens: int
     warmups: int
-    cache_share: float | None
-    """The KV cache's share of the memory that the weights leave. None is all that the states and a
-    step leave too."""
+    cache_share: float
+    """The KV cache's share of the memory that the weights leave."""
+    cache_share_beside_states: float
+    """The same for a model that has recurrent states too."""
     scored_tokens: int | None = None
     """No flag sets this one. See Limits."""
     capture_sizes: tuple[int, ...] = ()
@@ -65,6 +64,11 @@ class Traits(Protocol):
     packs_by_default: bool
     has_fp8_cache: bool
     """If not, `--kv-cache-dtype fp8` gives the int8 cache."""
+    has_own_memory: bool
+    """Whether its memory is there for the model alone, so that the caches may take all that a step
+    leaves. A host's memory is shared with other programs."""
+    weaker_support: Mapping[type[Launch], Support]
+    """The ops that it can freeze into graphs for fewer steps than their own `support` says."""
     multiplies_per_byte: float
     """About how many weights it multiplies by one row in the time that reading a byte takes."""
 
@@ -101,16 +105,11 @@ class MatrixStore(Protocol):
     def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
         """The nearest that it has, for a matrix that `embed` may read if `is_table`."""
 
-    def allocate_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: DType,
-        gated: bool,
-        experts: int = 1,
-        format: WeightFormat = WeightFormat.PLAIN,
-        groups: Groups = NO_GROUPS,
-    ) -> Matrix: ...
+    def lay_out(self, matrix: Matrix) -> Buffer:
+        """Return an unplaced buffer that can be the matrix's `data`, with a row for each expert."""
+
+    def place_matrix(self, matrix: Matrix) -> None:
+        """Give zeroed memory to a matrix that has been laid out."""
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         """Store some of a plain matrix's rows, converting them from `dtype`."""

@@ -29,7 +29,7 @@ ANY_EXTENT = Extent(2**31, 2**31, 2**31)
 def tensor_of(buffer: Buffer) -> torch.Tensor:
     """View a buffer whose storage's owner is a tensor of bytes, of an aligned length."""
     owner: torch.Tensor = buffer.storage.owner
-    first = (buffer.address - owner.data_ptr()) // buffer.dtype.itemsize
+    first = buffer.start_bytes // buffer.dtype.itemsize
     values = owner.view(TORCH_DTYPES[buffer.dtype])
     return values.as_strided((buffer.rows, buffer.columns), (buffer.stride, 1), first)
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +16,20 @@ from ritorno.devices.cpu import _native
 from ritorno.devices.cpu.binding import packer
 from ritorno.devices.cpu.kernel_check import first_fault
 from ritorno.devices.cpu.lowering import LOWERINGS, Call
-from ritorno.devices.cpu.memory import Allocator, Region, bytes_of
+from ritorno.devices.cpu.memory import Allocator, Region, address_of, bytes_of
 from ritorno.ir.buffers import (
-    NO_GROUPS,
     Buffer,
     CacheShape,
     DType,
-    Groups,
     KVCache,
     Matrix,
     RowTable,
-    Storage,
     WeightFormat,
     unplaced,
 )
 from ritorno.ir.coded import scalings_width
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
-from ritorno.ir.launch import Launch
+from ritorno.ir.launch import Launch, Support
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +57,19 @@ class CpuBackend:
     activation_dtype = DType.FLOAT32
     steps_in_flight = 1
     is_batch_invariant = maps_tables = True
-    has_fp8_cache = False
+    has_fp8_cache = has_own_memory = False
+    weaker_support: Mapping[type[Launch], Support] = {}
     compiles_on_first_use = False
     eager_multiple = width_multiple = 1
     quantizations: tuple[str, ...] = ("fp8", "int8", "int8_wide", "int4", "q4_mix")
     logit_group_rows = 64, 64  # A row can be over half a megabyte.
-    defaults = Defaults(sequences=64, batched_tokens=512, warmups=0, cache_share=0.25)
+    defaults = Defaults(
+        sequences=64,
+        batched_tokens=512,
+        warmups=0,
+        cache_share=0.25,
+        cache_share_beside_states=0.25,
+    )
 
     def __init__(
         self,
@@ -113,26 +117,14 @@ class CpuBackend:
     def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
         return wanted
 
-    def allocate_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: DType,
-        gated: bool,
-        experts: int = 1,
-        format: WeightFormat = WeightFormat.PLAIN,
-        groups: Groups = NO_GROUPS,
-    ) -> Matrix:
-        matrix = Matrix(unplaced(0, 0, DType.BYTE), outputs, inputs, dtype, gated, format, groups)
-        nbytes = self.expert_bytes(matrix)
-        storage = self._matrix_allocator.allocate(experts * nbytes)
-        matrix.data = Buffer(storage, experts, nbytes, DType.BYTE)
-        for expert in range(experts if self._spans_nodes else 0):
-            self.run_kernel("place", matrix=matrix.expert(expert))
-        return matrix
+    def lay_out(self, matrix: Matrix) -> Buffer:
+        return unplaced(matrix.data.rows, self._size_in_bytes("matrix", matrix), DType.BYTE)
 
-    def expert_bytes(self, matrix: Matrix) -> int:
-        return self._size_in_bytes("matrix", matrix)
+    def place_matrix(self, matrix: Matrix) -> None:
+        storage = matrix.data.storage
+        storage.place(self._matrix_allocator.allocate(storage.nbytes))
+        for expert in range(matrix.data.rows if self._spans_nodes else 0):
+            self.run_kernel("place", matrix=matrix.expert(expert))
 
     def bytes_of(self, matrix: Matrix) -> HostArray:
         return bytes_of(matrix.data)
@@ -145,14 +137,12 @@ class CpuBackend:
         return zlib.crc32(sums.data, zlib.crc32(data[rows * _CHECKSUM_ROW_BYTES :].data))
 
     def adopt(self, matrix: Matrix, data: HostArray) -> None:
-        experts = matrix.data.rows
+        matrix.data = self.lay_out(matrix)
         if not self._spans_nodes:
-            matrix.data = Buffer(Region(data).whole(), experts, len(data) // experts, DType.BYTE)
+            matrix.data.storage.place(Region(data).whole())
             return
         # A file's pages are on whichever node read them first, so they are copied.
-        if len(data) != matrix.data.storage.nbytes:
-            shape = matrix.outputs, matrix.inputs, matrix.dtype, matrix.gated, experts
-            matrix.data = self.allocate_matrix(*shape, matrix.format, matrix.groups).data
+        self.place_matrix(matrix)
         bytes_of(matrix.data)[:] = data
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
@@ -194,16 +184,13 @@ class CpuBackend:
         if scales is not None:
             shape = matrix.stored_rows, -(-matrix.inputs // matrix.format.group)
             scales = np.ascontiguousarray(scales, np.float32).reshape(shape)
-            given = Buffer(
-                Storage(scales.nbytes, scales, scales.ctypes.data), *shape, DType.FLOAT32
-            )
+            given = Buffer(Region(scales).whole(), *shape, DType.FLOAT32)
         self.run_kernel("quantize", source=plain, target=matrix, scales=given)
         return True
 
     def open_table(self, parts: Sequence[HostArray], dtype: DType) -> RowTable:
         addresses = np.array([part.ctypes.data for part in parts], np.int64)
-        storage = Storage(addresses.nbytes, (addresses, parts), addresses.ctypes.data)
-        data = Buffer(storage, len(parts), addresses.itemsize, DType.BYTE)
+        data = Buffer(Region(addresses, parts).whole(), len(parts), addresses.itemsize, DType.BYTE)
         return RowTable(data, sum(map(len, parts)), len(parts[0]), parts[0].shape[1], dtype)
 
     def cache_block_bytes(self, shape: CacheShape, block_size: int, dtype: DType) -> int:
@@ -244,7 +231,7 @@ class CpuBackend:
         """Its kernels were compiled with the package."""
 
     def compile(self, launches: Sequence[Launch], scratch: Buffer) -> _native.Program:
-        program = self._lower(launches, scratch.address)
+        program = self._lower(launches, address_of(scratch))
         needed = program.scratch_bytes(self._pool.threads)
         if needed > scratch.rows * scratch.row_bytes:
             raise GraphError(f"a launch needs {needed:,} bytes of scratch, more than was planned")

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ritorno.devices.cpu.memory import address_of
 from ritorno.ir.buffers import Buffer, KVCache, Matrix
 
 FieldType = tuple[str, str, list["FieldType"]]
@@ -35,7 +36,7 @@ def _layout(field: FieldType) -> str:
 def _converter(field: FieldType) -> Converter:
     kind, names, members = field
     if kind == "address":
-        address = _address_of(names)
+        address = _typed_address(names)
         return lambda value: (address(value),)
     if kind == "enum":
         codes = _codes(field)
@@ -47,7 +48,7 @@ def _codes(enum: FieldType) -> dict[str, int]:
     return {name: code for code, name in enumerate(enum[1].split(", "))}
 
 
-def _address_of(element: str) -> Callable[[Buffer | int | None], int]:
+def _typed_address(element: str) -> Callable[[Buffer | int | None], int]:
     """An address is a buffer of the right elements, a number for host memory, or None."""
 
     def address(value: Buffer | int | None) -> int:
@@ -55,7 +56,7 @@ def _address_of(element: str) -> Callable[[Buffer | int | None], int]:
             return value or 0
         if element not in (value.dtype.label, "any"):
             raise TypeError(f"a buffer of {value.dtype.label} was given for one of {element}")
-        return value.storage.address + value.offset_bytes
+        return address_of(value)
 
     return address
 
@@ -79,7 +80,7 @@ def _struct(names: list[str], members: list[FieldType]) -> Converter:
 
 
 def _rows(members: list[FieldType]) -> Converter:
-    address = _address_of(members[0][1])
+    address = _typed_address(members[0][1])
 
     def convert(rows: Buffer | None) -> Words:
         return (address(rows), rows.columns + rows.gap_columns) if rows else (0, 0)
@@ -88,7 +89,7 @@ def _rows(members: list[FieldType]) -> Converter:
 
 
 def _live_rows(members: list[FieldType]) -> Converter:
-    return lambda rows: (rows.live.total.address, rows.live.skipped, rows.rows)
+    return lambda rows: (address_of(rows.live.total), rows.live.skipped, rows.rows)
 
 
 def _matrix(members: list[FieldType]) -> Converter:
@@ -97,7 +98,7 @@ def _matrix(members: list[FieldType]) -> Converter:
     def convert(matrix: Matrix) -> Words:
         code = codes[matrix.format_label]
         shape = matrix.outputs, matrix.inputs, matrix.gated
-        return matrix.data.address, code, *shape, matrix.groups.size, matrix.groups.is_permuted
+        return address_of(matrix.data), code, *shape, matrix.groups.size, matrix.groups.is_permuted
 
     return convert
 
@@ -110,7 +111,7 @@ def _cache(members: list[FieldType]) -> Converter:
             return (0,) * len(members)
         blocks, shape = cache.blocks, cache.shape
         sizes = cache.block_size, shape.heads, shape.key_size, shape.value_size
-        return blocks.address, codes[blocks.dtype.label], *sizes, shape.is_latent
+        return address_of(blocks), codes[blocks.dtype.label], *sizes, shape.is_latent
 
     return convert
 

@@ -23,4 +23,4 @@ def _create(config: EngineConfig, dtype: DType, beside: Backend | None) -> Backe
     return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
 
 
-DEVICE = Device(_create)
+DEVICE = Device(_create, ray_resource="CPU")

@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 
 from ritorno.devices.base.interface import Backend, EncodedMatrices
+from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import Buffer, CacheShape, DType, Groups, Sequences, WeightFormat
 from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
@@ -41,10 +42,10 @@ def _cases(backend: Backend) -> Iterator[tuple[str, Case]]:
 def _product(backend: Backend, format: WeightFormat) -> Case:
     source, weight = np.split(_values(_ROWS + _COLUMNS, _DEPTH), [_ROWS])
     shape = _COLUMNS, _DEPTH, DType.BFLOAT16, False
-    matrix = plain = backend.allocate_matrix(*shape)
+    matrix = plain = allocate_matrix(backend, *shape)
     backend.fill_matrix(plain, 0, weight, DType.FLOAT32)
     if format is not WeightFormat.PLAIN:
-        matrix = backend.allocate_matrix(*shape, 1, format, Groups(format.group * format.is_coded))
+        matrix = allocate_matrix(backend, *shape, 1, format, Groups(format.group * format.is_coded))
         cast(EncodedMatrices, backend).encode_matrix(matrix, plain)
     return lambda rows: _run(
         backend, lambda ops: ops.linear(_live(backend, source[-rows:]), matrix)
@@ -87,8 +88,7 @@ def _run(backend: Backend, call: Callable[[Ops], Buffer]) -> HostArray:
     """The call's result must be its only temporary."""
     ops = Ops(DType.FLOAT32)
     out = call(ops)
-    memory = backend.allocate(out.rows, out.columns, out.dtype).storage
-    out.storage.owner, out.storage.address = memory.owner, memory.address
+    out.storage.place(backend.allocate(out.rows, out.columns, out.dtype).storage)
     scratch = backend.allocate(1, backend.scratch_bytes(ops.launches), DType.BYTE)
     backend.run([backend.compile(ops.launches, scratch)])
     return backend.read(out)()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ritorno.devices.base.elementwise import Elementwise, formula_of
+from ritorno.devices.cpu.memory import address_of
 from ritorno.ir.adapter_layout import PART_WORDS
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.launch import Activation, Launch, Lowerings, RowWise
@@ -381,7 +382,7 @@ def _low_rank(op: LowRank, scratch: int) -> Call:
         slot_count=parts.rows,
         parts=parts,
         part_count=parts.columns // PART_WORDS,
-        weights=weights.address,
+        weights=address_of(weights),
         slot_bytes=weights.row_bytes,
         is_bfloat16=weights.dtype is DType.BFLOAT16,
         bias=op.bias,

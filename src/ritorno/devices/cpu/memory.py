@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +17,15 @@ _ALIGNMENT_BYTES = 128
 
 
 class Region:
-    """Mapped memory, which stays mapped while a buffer refers to it."""
+    """Host memory, which stays mapped while a buffer refers to it."""
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
-        self.bytes = memory
+    def __init__(self, memory: NDArray[Any], referred: object = None) -> None:
+        """`referred` is whatever the memory holds addresses of, which must live as long."""
+        self.bytes, self._referred = memory.reshape(-1).view(np.uint8), referred
         self.address: int = memory.ctypes.data
 
     def whole(self) -> Storage:
-        return Storage(len(self.bytes), self, self.address)
+        return Storage(len(self.bytes), self)
 
 
 class Allocator:
@@ -40,7 +42,7 @@ class Allocator:
             return self._map(nbytes).whole()
         if not self._slab or self._used_bytes + nbytes > _SLAB_BYTES:
             self._slab, self._used_bytes = self._map(_SLAB_BYTES), 0
-        storage = Storage(nbytes, self._slab, self._slab.address + self._used_bytes)
+        storage = Storage(nbytes, self._slab, self._used_bytes)
         self._used_bytes += nbytes + -nbytes % _ALIGNMENT_BYTES
         return storage
 
@@ -57,7 +59,14 @@ class Allocator:
         return Region(whole[skip : skip + nbytes])
 
 
+def address_of(buffer: Buffer) -> int:
+    """A buffer that is not placed yet is lowered only to learn how much scratch its launch needs."""
+    storage = buffer.storage
+    return (
+        (storage.owner.address if storage.owner else 0) + storage.offset_bytes + buffer.offset_bytes
+    )
+
+
 def bytes_of(buffer: Buffer) -> NDArray[np.uint8]:
     region: Region = buffer.storage.owner
-    start = buffer.address - region.address
-    return region.bytes[start : start + buffer.rows * buffer.row_bytes]
+    return region.bytes[buffer.start_bytes :][: buffer.rows * buffer.row_bytes]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,11 +25,9 @@ from ritorno.devices.cuda.overrides import Override, notes_on
 from ritorno.devices.cuda.queues import GpuQueue, Queue, Work
 from ritorno.devices.cuda.writes import UPLOAD_WORDS, HeldWrites
 from ritorno.ir.buffers import (
-    NO_GROUPS,
     Buffer,
     CacheShape,
     DType,
-    Groups,
     KVCache,
     Matrix,
     RowTable,
@@ -56,6 +54,8 @@ class Program:
 
 class CudaBackend:
     steps_in_flight = 2
+    has_own_memory = True
+    weaker_support: Mapping[type[Launch], Support] = {}
     is_batch_invariant = maps_tables = packs_by_default = False
     multiplies_per_byte = 50.0  # Of an A100. Later GPUs get more.
     eager_multiple = 128  # A dense product's tile has about as many rows.
@@ -73,7 +73,8 @@ class CudaBackend:
             sequences=256,
             batched_tokens=8192,
             warmups=int(compiles),
-            cache_share=None,
+            cache_share=1,
+            cache_share_beside_states=0.5,
             scored_tokens=768,
         )
         self.activation_dtype = dtype
@@ -103,31 +104,23 @@ class CudaBackend:
             raise ConfigError(
                 f"the GPU has no room for {nbytes:,} more bytes; lower --gpu-memory-utilization"
             ) from None
-        return Buffer(Storage(nbytes, owner, owner.data_ptr()), rows, columns, dtype)
+        return Buffer(Storage(nbytes, owner), rows, columns, dtype)
 
     def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
         is_kept = wanted.is_coded or (wanted is WeightFormat.FP8 and not is_table)
         return wanted if is_kept else WeightFormat.PLAIN
 
-    def allocate_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: DType,
-        gated: bool,
-        experts: int = 1,
-        format: WeightFormat = WeightFormat.PLAIN,
-        groups: Groups = NO_GROUPS,
-    ) -> Matrix:
-        rows = outputs * (1 + gated)
-        matrix = Matrix(unplaced(0, 0, DType.BYTE), outputs, inputs, dtype, gated, format, groups)
-        if format.is_coded:
-            matrix.data = self.allocate(experts, coded.parts_of(matrix).nbytes, DType.BYTE)
-        elif format is WeightFormat.FP8:
-            matrix.data = self.allocate(experts, float8.expert_bytes(rows, inputs), DType.BYTE)
-        else:
-            matrix.data = self.allocate(experts, rows * inputs, dtype)
-        return matrix
+    def lay_out(self, matrix: Matrix) -> Buffer:
+        experts, rows, inputs = matrix.data.rows, matrix.stored_rows, matrix.inputs
+        if matrix.format.is_coded:
+            return unplaced(experts, coded.parts_of(matrix).nbytes, DType.BYTE)
+        if matrix.format is WeightFormat.FP8:
+            return unplaced(experts, float8.expert_bytes(rows, inputs), DType.BYTE)
+        return unplaced(experts, rows * inputs, matrix.dtype)
+
+    def place_matrix(self, matrix: Matrix) -> None:
+        storage = matrix.data.storage
+        storage.place(self.allocate(storage.nbytes, 1, DType.BYTE).storage)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         matrix.require_room(first_row, *values.shape)

@@ -54,7 +54,7 @@ class KernelCall:
     def variant(self) -> Hashable:
         """All that Triton compiles a kernel anew for."""
         return self.kernel, *(
-            (value.dtype, value.address % 16 == 0) if isinstance(value, Buffer) else value
+            (value.dtype, value.start_bytes % 16 == 0) if isinstance(value, Buffer) else value
             for name, value in self.arguments.items()
             if name not in STEP_ARGUMENTS
         )

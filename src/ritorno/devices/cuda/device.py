@@ -77,4 +77,4 @@ def _obstacle() -> str | None:
     return _missing_packages() or (None if _interprets() else _missing_gpu())
 
 
-DEVICE = Device(_create, _obstacle, _has_driver)
+DEVICE = Device(_create, _obstacle, _has_driver, ray_resource="GPU")

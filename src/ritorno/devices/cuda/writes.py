@@ -41,7 +41,7 @@ class HeldWrites:
         if start + values.size > buffer.rows * buffer.columns:
             raise ValueError(f"{values.size} values do not fit from element {start} of a buffer")
         copy = values.astype(np.int32, order="C").ravel()
-        self._writes.append(_Write(buffer.address + 4 * start, copy, buffer))
+        self._writes.append(_Write(_address_of(buffer) + 4 * start, copy, buffer))
         self._words += words
         return True
 
@@ -56,7 +56,7 @@ class HeldWrites:
                 spread_writes[1, 1](upload=self._upload, BLOCK=_BLOCK, **OPTIONS)
             return
         for address, words, buffer in writes:
-            start = (address - buffer.address) // 4
+            start = (address - _address_of(buffer)) // 4
             target = tensor_of(buffer).view(-1)[start : start + len(words)]
             self._queue.upload(target, torch.from_numpy(words))
 
@@ -68,6 +68,11 @@ class HeldWrites:
         words = np.concatenate([header.ravel(), *(write.words for write in writes)])
         self._queue.upload(self._upload[: len(words)], torch.from_numpy(words))
         spread_writes[len(writes), _PROGRAMS_EACH](upload=self._upload, BLOCK=_BLOCK, **OPTIONS)
+
+
+def _address_of(buffer: Buffer) -> int:
+    owner: torch.Tensor = buffer.storage.owner
+    return owner.data_ptr() + buffer.start_bytes
 
 
 def _overlap(writes: list[_Write]) -> bool:

@@ -1,7 +1,7 @@
 """The Backend interface on any of torch's devices. Weights and caches are plain."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,19 +13,18 @@ from ritorno.devices.base.interface import Defaults
 from ritorno.devices.base.tensors import ALIGNMENT_BYTES, HOST_BITS, from_host, tensor_of
 from ritorno.devices.torch.programs import Bound, Programs
 from ritorno.ir.buffers import (
-    NO_GROUPS,
     Buffer,
     CacheShape,
     DType,
-    Groups,
     KVCache,
     Matrix,
     RowTable,
     Storage,
     WeightFormat,
+    unplaced,
 )
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
-from ritorno.ir.launch import Launch
+from ritorno.ir.launch import Launch, Support
 from ritorno.ir.reference import Extent
 
 _CHECKSUM_WORDS = 2**24  # At a time.
@@ -35,15 +34,18 @@ class TorchBackend:
     steps_in_flight = eager_multiple = width_multiple = 1
     is_batch_invariant = maps_tables = packs_by_default = False
     compiles_on_first_use = has_fp8_cache = False
+    has_own_memory = False  # References allocate outside the arena, so room must be left.
+    weaker_support: Mapping[type[Launch], Support] = {}
     multiplies_per_byte = 8.0
     logit_group_rows = 64, 64
     quantizations: tuple[str, ...] = ()
-    # A reference pads each sequence to the longest, and allocates what it needs outside the arena.
+    # A reference pads each sequence to the longest, so steps are kept small.
     defaults = Defaults(
         sequences=16,
         batched_tokens=256,
         warmups=0,
         cache_share=0.25,
+        cache_share_beside_states=0.25,
         capture_sizes=(1, 2, 4, 8, 16, 64, 256),
     )
 
@@ -69,7 +71,7 @@ class TorchBackend:
             owner = torch.from_numpy(np.zeros(aligned, np.uint8))
         else:
             owner = torch.zeros(aligned, dtype=torch.uint8, device=self._device)
-        return Buffer(Storage(nbytes, owner, owner.data_ptr()), rows, columns, dtype)
+        return Buffer(Storage(nbytes, owner), rows, columns, dtype)
 
     def write(self, buffer: Buffer, values: HostArray, row: int = 0, column: int = 0) -> None:
         start = row * buffer.columns + column
@@ -105,18 +107,12 @@ class TorchBackend:
     def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
         return WeightFormat.PLAIN
 
-    def allocate_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: DType,
-        gated: bool,
-        experts: int = 1,
-        format: WeightFormat = WeightFormat.PLAIN,
-        groups: Groups = NO_GROUPS,
-    ) -> Matrix:
-        data = self.allocate(experts, outputs * (1 + gated) * inputs, dtype)
-        return Matrix(data, outputs, inputs, dtype, gated)
+    def lay_out(self, matrix: Matrix) -> Buffer:
+        return unplaced(matrix.data.rows, matrix.stored_rows * matrix.inputs, matrix.dtype)
+
+    def place_matrix(self, matrix: Matrix) -> None:
+        storage = matrix.data.storage
+        storage.place(self.allocate(storage.nbytes, 1, DType.BYTE).storage)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, values: HostArray, dtype: DType) -> None:
         matrix.require_room(first_row, *values.shape)

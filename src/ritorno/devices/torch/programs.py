@@ -108,7 +108,9 @@ def _shared_inputs(group: Sequence[Bound]) -> tuple[int, ...]:
         for at, (first, *others) in enumerate(each)
         if at
         and (first.live or first.dtype is DType.INT32)
-        and all(one.storage is first.storage and one.address == first.address for one in others)
+        and all(
+            one.storage is first.storage and one.start_bytes == first.start_bytes for one in others
+        )
     )
 
 
