@@ -11,9 +11,8 @@ from ritorno.checkpoint.folder import FolderCheckpoint
 from ritorno.checkpoint.model_config import recording_reads
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.config import EngineConfig
-from ritorno.engine.models import build_model
+from ritorno.engine.building import build_target
 from ritorno.models.registry import ENCODERS, FAMILIES
-from ritorno.runner.components.component import Role
 from tests.support.checkpoints import edited_copy, random_prompt
 from tests.support.encoders import save_tiny_encoder
 from tests.support.models import exact, fingerprints, small_llm
@@ -58,7 +57,7 @@ def test_each_key_that_transformers_saves_is_read_or_harmless(tiny_family, tmp_p
     folder = save_tiny_encoder(tmp_path, name) if name in ENCODERS else tiny_family(name)
     checkpoint = FolderCheckpoint(folder)
     with recording_reads() as read:
-        build_model(EngineConfig(), checkpoint, Weights(), Role.TARGET)
+        build_target(EngineConfig(), checkpoint, Weights())
     harmless = "|".join(" ".join([*HARMLESS.values(), HARMLESS_IN.get(name, "")]).split())
     unread = {*keys_in(checkpoint.config.values, read)} - read
     assert [key for key in unread if not re.fullmatch(harmless, key)] == []

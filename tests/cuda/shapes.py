@@ -18,7 +18,7 @@ from ritorno.ir.buffers import DType
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.pooler import Pooler
 from ritorno.models.registry import family_of
-from ritorno.runner.components.component import BuiltModel, Role
+from ritorno.runner.components.component import BuiltModel
 from ritorno.runner.runner import Runner, memory_costs
 
 # By compute capability, or by AMD's name. The first has the least shared memory of all that run
@@ -175,14 +175,16 @@ def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=
     weights.make_room_for_adapters(adapters, 16)
     drafts, scored_tokens = 3 * bool(family.mtp_head), backend.defaults.scored_tokens
 
-    def built(model, role):
+    def built(model, is_drafter=False):
         blueprint = Blueprint(weights, ModelConfig({}), draft_tokens=drafts)
-        return BuiltModel(model(config, blueprint), blueprint, cache_dtype, role)
+        return BuiltModel(model(config, blueprint), blueprint, cache_dtype, is_drafter=is_drafter)
 
-    target = built(family.model, Role.TARGET)
+    target = built(family.model)
     if target.model.is_bidirectional:
         target = replace(target, pooler=Pooler(Pooling("embed", ("mean",)), target.model, weights))
-    head = family.mtp_head and built(family.mtp_head, Role.MTP_HEAD)
+    head = family.mtp_head and built(family.mtp_head, is_drafter=True)
+    for matrix in weights._matrices.values():
+        backend.place_matrix(matrix)
     images = ImageLimits(2048, 2048, 8192, (64, 2048), 32)
     windows = memory_costs(backend, target, head, 32).windows
     limits = Limits(32768, 256, 8192, 32, 9999, 4, images, drafts, windows, scored_tokens)

@@ -143,8 +143,8 @@ def test_a_step_is_plain_data_that_the_scheduler_never_changes(tiny_windowed, mo
     submit = llm._engine.runner.submit
 
     def submit_a_copy(step, masks):
-        steps.append((step, pickle.loads(pickle.dumps(step))))
-        return submit(steps[-1][1], masks)
+        steps.append(((step, masks), pickle.loads(pickle.dumps((step, masks)))))
+        return submit(*steps[-1][1])
 
     monkeypatch.setattr(llm._engine.runner, "submit", submit_a_copy)
     expected = fingerprints(small_llm(tiny_windowed).generate(prompts, params))

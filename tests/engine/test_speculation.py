@@ -186,7 +186,7 @@ def test_a_self_drafter_continues_from_the_targets_own_caches_and_states(
     tiny_family, monkeypatch, family
 ):
     """With weights that are not rounded, any miss would be a wrong cache or state."""
-    monkeypatch.setattr("ritorno.engine.models._draft_format", lambda _: WeightFormat.PLAIN)
+    monkeypatch.setattr("ritorno.engine.drafters._draft_format", lambda _: WeightFormat.PLAIN)
     monkeypatch.setattr("ritorno.checkpoint.draft_weights._MOST_KEPT", 1)
     speculation = config("self", 3) | {"suffix_decoding_max_spec_factor": 0.01}
     llm = small_llm(tiny_family(family), speculative_config=speculation)

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
+from numpy.testing import assert_allclose
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
 from ritorno.ir.sampling import decode_logprobs
+from ritorno.layers.draft_heads import MtpHead
 from tests.support.checkpoints import random_prompt
 from tests.support.models import exact, small_llm
 
@@ -112,3 +114,16 @@ def test_the_mtp_heads_log_probabilities_are_within_1e_3_of_transformers(
     assert result.num_cached_tokens == 64
     assert len(errors) > 400
     assert max(errors) < 1e-3
+
+
+@pytest.mark.parametrize("family", [ERNIE, "qwen3_5_text", "nemotron_h"])
+def test_a_head_can_tap_a_layer_of_the_target(tiny_family, monkeypatch, family):
+    monkeypatch.setattr(MtpHead, "read_target", lambda head, ops, taps, final: taps[0])
+    llm = small_llm(tiny_family(family), speculative_config={"method": "mtp"}, block_size=32)
+    llm.generate(prompt := random_prompt(20), exact(1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_family(family))
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states[1][0]
+    runner = llm._engine.runner
+    cached = runner.backend.read(runner.target._shared.hidden_cache)()
+    assert_allclose(cached[cached.any(axis=1)], expected, atol=1e-4)

@@ -65,8 +65,9 @@ class Engine:
         events = self._resume_guided()
         started = time.monotonic()
         while len(self._submitted) < self._steps_in_flight and (step := self.scheduler.schedule()):
-            masks = partial(masks_of, step, self._mask_wait_seconds)
-            self._submitted.append((step, self.runner.submit(step.for_runner(), masks)))
+            plain = step.for_runner()
+            masks = masks_of(step, self._mask_wait_seconds, partial(self.runner.draft, plain))
+            self._submitted.append((step, self.runner.submit(plain, masks)))
         if self._submitted:
             step, collect = self._submitted.popleft()
             events += self.scheduler.commit(step, collect())

@@ -1,10 +1,10 @@
 """Waits for the masks that guides make elsewhere, for no longer than a step can spare."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ritorno.core.messages import Guide
-from ritorno.runner.runner import SampledDrafts
+from ritorno.runner.runner import Masks, SampledDrafts
 from ritorno.scheduler.scheduler import ScheduledStep
 
 
@@ -23,9 +23,9 @@ def wait_for_masks(drafts: Mapping[Guide, Sequence[int]], seconds: float) -> lis
     ]
 
 
-def masks_of(step: ScheduledStep, seconds: float, sampled: SampledDrafts) -> dict[int, list[bytes]]:
+def masks_of(step: ScheduledStep, seconds: float, draft: Callable[[], SampledDrafts]) -> Masks:
     """Collect by row the masks of the chunks that sample under a guide. Those that follow drafts
-    are waited for no longer than `seconds`."""
+    are waited for no longer than `seconds`. `draft` starts the drafter, if they need its tokens."""
     guided = [
         (chunk, guide)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True)
@@ -33,8 +33,9 @@ def masks_of(step: ScheduledStep, seconds: float, sampled: SampledDrafts) -> dic
         and chunk.logit_positions
         and chunk.logit_positions.stop >= len(sequence.request.prompt)
     ]
+    sampled = draft()() if any(one.drafts and not one.draft_tokens for one, _ in guided) else {}
     drafts = {
-        guide: chunk.draft_tokens or sampled()[chunk.row] for chunk, guide in guided if chunk.drafts
+        guide: chunk.draft_tokens or sampled[chunk.row] for chunk, guide in guided if chunk.drafts
     }
     wait_for_masks(drafts, seconds)
     return {chunk.row: guide.masks() for chunk, guide in guided}

@@ -1,6 +1,7 @@
 """What the runner needs of a model, with the two ends that every language model has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 from ritorno.checkpoint.tensors import Tensor
@@ -13,6 +14,9 @@ from ritorno.layers.linear import Layer
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.vision import VisionEncoder
+
+DecoderLayer = Callable[[Ops, Buffer, StepInputs, Buffer | None], Buffer]
+"""It takes the hidden states, and last the rotary angles."""
 
 
 class Model(ABC):

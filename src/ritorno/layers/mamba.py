@@ -66,7 +66,9 @@ class Mamba:
         self._norm = RmsNorm(weights, f"{name}.norm", spec.inner, spec.norm_epsilon)
         self._output = linear(weights, {f"{name}.out_proj": spec.hidden}, spec.inner, bias)
 
-    def __call__(self, ops: Ops, source: Buffer, step: StepInputs) -> Buffer:
+    def __call__(
+        self, ops: Ops, source: Buffer, step: StepInputs, angles: Buffer | None = None
+    ) -> Buffer:
         gate, inputs, dt = self._input(ops, source).split_columns(*self._widths)
         inputs = ops.activate(self._conv(ops, inputs, step), Activation.SILU)
         scanned = ops.selective_scan(inputs, dt, *step.states[self._state], self._scan)

@@ -44,13 +44,20 @@ class StepInputs:
     later_image_tokens: Buffer | None = None
     """For each token of an image, how many of that image follow it, if they may see each other."""
     previous_hidden: Buffer | None = None
-    """For an MTP head: the final hidden state of the token before each."""
+    """For a draft head: what it has read of the target at the token before each."""
     long_rope_positions: Buffer | None = None
     """A token's position is in the first of two columns if its sequence is short, and otherwise in
     the second. The other has 0."""
     text_offsets: Buffer | None = None
     """For an encoder: where each text begins, and where the last one ends."""
     token_types: Buffer | None = None
+    taps: list[Buffer] = field(default_factory=list)
+    """The output of each layer so far, which a draft head may read."""
+
+    def tap(self, hidden: Buffer) -> Buffer:
+        """A model passes each layer's output through this."""
+        self.taps.append(hidden)
+        return hidden
 
     def store_kv(self, ops: Ops, spec: KvSpec, keys: Buffer, values: Buffer | None = None) -> None:
         paged = self.caches[spec]

@@ -7,8 +7,9 @@ from typing import Generic, TypeVar
 from ritorno.checkpoint.model_config import Config, ModelConfig
 from ritorno.checkpoint.weights import Renames
 from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.draft_heads import DraftHead
 from ritorno.layers.image_specs import ImageSpec
-from ritorno.layers.language_model import LanguageModel, Model
+from ritorno.layers.language_model import Model
 
 C = TypeVar("C", bound=Config)
 
@@ -17,8 +18,7 @@ C = TypeVar("C", bound=Config)
 class Family(Generic[C]):
     config: type[C]
     model: Callable[[C, Blueprint], Model]
-    mtp_head: Callable[[C, Blueprint], LanguageModel] | None = None
-    """At each position it reads that token and the hidden state before it, so it starts at 1."""
+    mtp_head: Callable[[C, Blueprint], DraftHead] | None = None
     images: Callable[[C, ModelConfig], ImageSpec | None] | None = None
     """It takes the image processor's settings too. It gives None if this config has no encoder."""
     renames: Renames = ()

@@ -15,14 +15,15 @@ from ritorno.ir.ops.grouped_linear import GroupedLinear
 from ritorno.ir.ops.linear import Linear
 from ritorno.ir.ops.paged_attention import PagedAttention
 from ritorno.ir.reference import Extent
+from ritorno.layers.draft_heads import DraftHead
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
-from ritorno.runner.components.component import BuiltModel, Component, Role, Rows, Shared
+from ritorno.runner.components.component import BuiltModel, Component, Rows, Shared
 from ritorno.runner.components.heads import Head
+from ritorno.runner.components.hidden_states import HiddenStateReader, HiddenStateWriter
 from ritorno.runner.components.images import GridPositions, ImageEmbeddings, LaterImageTokens
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.components.long_rope import LongRopePositions
-from ritorno.runner.components.mtp import HiddenStateReader, HiddenStateWriter
 from ritorno.runner.components.pooled_caches import PooledCaches
 from ritorno.runner.components.pooling import WholeTexts
 from ritorno.runner.components.states import RecurrentStates
@@ -36,14 +37,14 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         KvCaches: built.blueprint.caches,
         PooledCaches: built.blueprint.pooled,
         RecurrentStates: built.blueprint.states,
-        Adapters: built.role is Role.TARGET and built.blueprint.weights.adapter_sites,
+        Adapters: not built.is_drafter and built.blueprint.weights.adapter_sites,
         WholeTexts: built.model.is_bidirectional,
         ImageEmbeddings: built.model.encoder,
         LaterImageTokens: built.model.encoder and built.model.encoder.shape.is_seen_whole,
         GridPositions: built.model.position_axes > 1,
         LongRopePositions: built.blueprint.short_rope_length,
-        HiddenStateWriter: drafter and drafter.role is Role.MTP_HEAD,
-        HiddenStateReader: built.role is Role.MTP_HEAD,
+        HiddenStateWriter: drafter and isinstance(drafter.model, DraftHead),
+        HiddenStateReader: isinstance(built.model, DraftHead),
     }
     return [component for component, is_needed in needed.items() if is_needed]
 

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
 from ritorno.ir.host_arrays import HostArray, as_float32
 from ritorno.ir.sampling import decode_logprobs, decode_tokens, not_finite_rows
-from ritorno.runner.components.component import BuiltModel, Role, Shared
+from ritorno.runner.components.component import BuiltModel, Shared
 from ritorno.runner.components.heads import SamplingHead
 from ritorno.runner.components.pooling import PoolingHead
 from ritorno.runner.costs import Costs
@@ -33,9 +34,17 @@ from ritorno.runner.tables import RequestTables
 PendingResult = Callable[[], StepResult]
 SampledDrafts = Callable[[], Mapping[int, Sequence[int]]]
 """Waits for the drafter, and returns its tokens by row."""
-MaskSource = Callable[[SampledDrafts], Mapping[int, Sequence[bytes]]]
-"""Returns, for each row that follows a grammar, the mask for its next token and then those after
-each of its drafts. The latter may be missing."""
+Masks = Mapping[int, Sequence[bytes]]
+"""For each row that follows a grammar, the mask for its next token and then those after each of its
+drafts. The latter may be missing."""
+
+
+class _Drafted(NamedTuple):
+    """A step whose encoder and drafter have been started."""
+
+    step: Step
+    mismatches: list[Mismatch | None]
+    sampled: Callable[[], dict[int, list[int]]]
 
 
 def memory_costs(
@@ -70,8 +79,8 @@ class Runner:
         self.backend = backend
         self.limits = limits
         self._tables = RequestTables(backend, limits, target.model.vocab_size)
-        self._drafts_for_itself = bool(drafter and drafter.role is Role.SELF_DRAFTER)
-        shared = Shared(backend, limits, self._tables, drafts_for_itself=self._drafts_for_itself)
+        self._drafted: _Drafted | None = None
+        shared = Shared(backend, limits, self._tables, drafter=drafter)
         self.images: ImageRunner | None = None
         if target.model.encoder and limits.images:
             self.images = ImageRunner(backend, target.model.encoder, limits.images, passes)
@@ -118,26 +127,22 @@ class Runner:
     def network(self, kind: Kind) -> Network:
         return self.drafter if self.drafter and kind is Kind.DRAFT else self.target
 
-    def submit(self, step: Step, masks: MaskSource) -> PendingResult:
+    def draft(self, step: Step) -> SampledDrafts:
+        """Start a step's encoder and drafter early, for a caller that needs the drafts to make the
+        masks. The same step must then be submitted."""
+        self._drafted = self._draft(step)
+        return self._drafted.sampled
+
+    def submit(self, step: Step, masks: Masks) -> PendingResult:
         """Start a step. The function returned collects it, and the next may be submitted first."""
-        chunks = step.chunks
-        mismatches: list[Mismatch | None] = []
-        self._tables.update(chunks)
-        if self.images:
-            mismatches += self.images.encode(step.encodings, self.executor)
+        drafted, self._drafted, chunks = self._drafted, None, step.chunks
+        _, mismatches, sampled_drafts = (
+            drafted if drafted and drafted.step is step else self._draft(step)
+        )
         if isinstance(self._head, PoolingHead):
             mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
             return functools.partial(self._pooled, self.target.read_results(chunks), mismatches)
-        drafted = []
-        if self.drafter:
-            # Its samples land in the token history, where the next pass and the target find them.
-            for pieces in draft_passes(chunks, self.limits, self._drafts_for_itself):
-                shape = StepShape(Kind.DRAFT, sum(piece.end - piece.start for piece in pieces))
-                mismatches.append(self._run(self.drafter, pieces, shape))
-                rows = [piece.row for piece in pieces if piece.logit_positions]
-                drafted.append((rows, self.drafter.read_results(pieces)))
-        sampled_drafts = functools.cache(lambda: _drafts_by_row(drafted))
-        unmasked_drafts = self._load_masks(chunks, masks(sampled_drafts))
+        unmasked_drafts = self._load_masks(chunks, masks)
         mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
         listed, read = self._logprobs_wanted(chunks), self.target.read_results(chunks)
         long_lists = self._read_long_lists(listed)
@@ -168,6 +173,20 @@ class Runner:
         self._tables.update(chunks)
         network.load(chunks)
 
+    def _draft(self, step: Step) -> _Drafted:
+        self._tables.update(step.chunks)
+        mismatches = self.images.encode(step.encodings, self.executor) if self.images else []
+        if not (drafter := self.drafter):
+            return _Drafted(step, mismatches, dict)
+        passes = []
+        # Its samples land in the token history, where the next pass and the target find them.
+        for pieces in draft_passes(step.chunks, self.limits, drafter.built.borrows_caches):
+            shape = StepShape(Kind.DRAFT, sum(piece.end - piece.start for piece in pieces))
+            mismatches.append(self._run(drafter, pieces, shape))
+            rows = [piece.row for piece in pieces if piece.logit_positions]
+            passes.append((rows, drafter.read_results(pieces)))
+        return _Drafted(step, mismatches, functools.cache(lambda: _drafts_by_row(passes)))
+
     def _pooled(
         self, read: Callable[[], HostArray], mismatches: Sequence[Mismatch | None]
     ) -> StepResult:
@@ -178,9 +197,7 @@ class Runner:
             [], {}, _is_state_lost(mismatches), not_finite=not_finite, vectors=vectors
         )
 
-    def _load_masks(
-        self, chunks: Sequence[Chunk], masks: Mapping[int, Sequence[bytes]]
-    ) -> set[int]:
+    def _load_masks(self, chunks: Sequence[Chunk], masks: Masks) -> set[int]:
         """Return the rows that lack the masks after their drafts, which cannot be accepted."""
         guided = {chunk.row: chunk.drafts + 1 for chunk in chunks if chunk.row in masks}
         unmasked = {row for row, count in guided.items() if len(masks[row]) < count}

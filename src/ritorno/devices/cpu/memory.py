@@ -60,7 +60,7 @@ class Allocator:
 
 
 def address_of(buffer: Buffer) -> int:
-    """A buffer that is not placed yet is lowered only to learn how much scratch its launch needs."""
+    """An unplaced buffer is lowered only to learn how much scratch its launch needs."""
     storage = buffer.storage
     return (
         (storage.owner.address if storage.owner else 0) + storage.offset_bytes + buffer.offset_bytes

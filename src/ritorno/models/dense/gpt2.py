@@ -92,7 +92,7 @@ class Gpt2(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         hidden = ops.add(self.embed(ops, step), ops.embed(step.positions, self._positions))
         for layer in self._layers:
-            hidden = layer(ops, hidden, step)
+            hidden = step.tap(layer(ops, hidden, step))
         return self._norm(ops, hidden)
 
 

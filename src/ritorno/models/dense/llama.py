@@ -9,7 +9,7 @@ from ritorno.ir.ops import Ops
 from ritorno.layers.attention import Attention, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig
-from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.language_model import DecoderLayer, LanguageModel
 from ritorno.layers.mlp import gated_mlp
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope
@@ -17,8 +17,8 @@ from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.family import Family
 
 FeedForward = Callable[[Ops, Buffer], Buffer]
-Mixer = Callable[[Ops, Buffer, StepInputs, Buffer | None], Buffer]
-"""The last is the rotary angles."""
+Mixer = DecoderLayer
+"""Attention, or whatever else mixes a sequence's tokens."""
 
 
 class LlamaCloneConfig(AttentionConfig):
@@ -83,7 +83,7 @@ class Llama(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden = self.angles(ops, step), self.embed(ops, step)
         for layer in self._layers:
-            hidden = layer(ops, hidden, step, angles)
+            hidden = step.tap(layer(ops, hidden, step, angles))
         return self._norm(ops, hidden)
 
 

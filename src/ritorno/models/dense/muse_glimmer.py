@@ -95,7 +95,7 @@ class Muse(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden = self.angles(ops, step), self._embedding_norm(ops, self.embed(ops, step))
         for layer, turns in self._layers:
-            hidden = layer(ops, hidden, step, angles if turns else None)
+            hidden = step.tap(layer(ops, hidden, step, angles if turns else None))
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:

@@ -176,7 +176,7 @@ class Gemma3(LanguageModel):
         angles = {kind: rope.angles(ops, step) for kind, rope in self._ropes.items()}
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
         for layer, kind in self._layers:
-            hidden = layer(ops, hidden, step, angles[kind])
+            hidden = step.tap(layer(ops, hidden, step, angles[kind]))
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:

@@ -258,7 +258,7 @@ class Gemma4(LanguageModel):
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
         inputs = self._inputs(ops, step.tokens, hidden) if self._inputs else []
         for (layer, turning), own_input in itertools.zip_longest(self._layers, inputs):
-            hidden = layer(ops, hidden, step, angles[turning], own_input)
+            hidden = step.tap(layer(ops, hidden, step, angles[turning], own_input))
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:

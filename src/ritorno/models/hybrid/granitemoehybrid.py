@@ -100,11 +100,7 @@ class _Layer:
             self._experts = Experts(weights, f"{name}.block_sparse_moe", experts, routing)
 
     def __call__(self, ops: Ops, hidden: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
-        normed = self._mixer_norm(ops, hidden)
-        if isinstance(self._mixer, Attention):
-            mixed = self._mixer(ops, normed, step, angles)
-        else:
-            mixed = self._mixer(ops, normed, step)
+        mixed = self._mixer(ops, self._mixer_norm(ops, hidden), step, angles)
         hidden = ops.add(hidden, ops.scale(mixed, self._scale))
         normed = self._mlp_norm(ops, hidden)
         hidden = ops.add(hidden, ops.scale(self._shared_mlp(ops, normed), self._scale))
@@ -128,7 +124,7 @@ class GraniteHybrid(LanguageModel):
         angles = self.angles(ops, step)
         hidden = self.embed(ops, step, self._config.embedding_multiplier)
         for layer in self._layers:
-            hidden = layer(ops, hidden, step, angles)
+            hidden = step.tap(layer(ops, hidden, step, angles))
         return self._norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:

@@ -204,7 +204,7 @@ class Lfm(LanguageModel):
         angles = {kind: rope.angles(ops, step) for kind, rope in self._ropes.items()}
         hidden = self.embed(ops, step)
         for layer, kind in self._layers:
-            hidden = layer(ops, hidden, step, angles.get(kind))
+            hidden = step.tap(layer(ops, hidden, step, angles.get(kind)))
         return self._norm(ops, hidden)
 
 

@@ -1,40 +1,40 @@
-"""Mamba-2: nothing but Mamba layers, so no KV cache and no positions."""
+"""Mamba-2: a stack of single mixers, all of them Mamba, so no KV cache and no positions."""
 
 import math
+from abc import ABC, abstractmethod
 
 from ritorno.checkpoint.model_config import Positive, Size
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig, Silu, Taps
-from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.language_model import DecoderLayer, LanguageModel
 from ritorno.layers.mamba import Mamba, MambaSpec
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.family import Family
 
+EMBEDDING = "backbone.embeddings"
 
-class Mamba2Config(DecoderConfig):
-    max_position_embeddings: Size = 2**20  # The model has no limit of its own.
-    hidden_act: Silu = "silu"
+
+class MixerStackConfig(DecoderConfig, ABC):
+    """What Mamba-2 shares with Nemotron-H, whose stack has other mixers too."""
+
     layer_norm_epsilon: Positive = 1e-5
-    expand: Size = 2
-    num_heads: Size = 128
     n_groups: Size = 8
-    state_size: Size = 128
     conv_kernel: Taps = 4
     use_conv_bias: bool = True
     use_bias: bool = False
     time_step_limit: tuple[float, float] = (0, math.inf)
 
-    @property
-    def mamba(self) -> MambaSpec:
+    def mamba(self, inner: int, heads: int, state_size: int) -> MambaSpec:
         return MambaSpec(
             hidden=self.hidden_size,
-            inner=self.hidden_size * self.expand,
-            heads=self.num_heads,
+            inner=inner,
+            heads=heads,
             groups=self.n_groups,
-            state_size=self.state_size,
+            state_size=state_size,
             taps=self.conv_kernel,
             conv_bias=self.use_conv_bias,
             projection_bias=self.use_bias,
@@ -42,29 +42,52 @@ class Mamba2Config(DecoderConfig):
             dt_limits=self.time_step_limit,
         )
 
+    def norm(self, weights: Weights, name: str) -> RmsNorm:
+        return RmsNorm(weights, name, self.hidden_size, self.layer_norm_epsilon)
+
+    def layer(self, weights: Weights, name: str, mixer: DecoderLayer) -> DecoderLayer:
+        norm = self.norm(weights, f"{name}.norm")
+        return lambda ops, hidden, *rest: ops.add(hidden, mixer(ops, norm(ops, hidden), *rest))
+
+    @abstractmethod
+    def mixer(self, blueprint: Blueprint, name: str, layer: int) -> DecoderLayer: ...
+
+
+class Mamba2Config(MixerStackConfig):
+    max_position_embeddings: Size = 2**20  # The model has no limit of its own.
+    hidden_act: Silu = "silu"
+    expand: Size = 2
+    num_heads: Size = 128
+    state_size: Size = 128
+
+    @property
+    def spec(self) -> MambaSpec:
+        return self.mamba(self.hidden_size * self.expand, self.num_heads, self.state_size)
+
     def check(self) -> None:
-        self.mamba.check(self, "num_heads", "n_groups", "state_size")
+        self.spec.check(self, "num_heads", "n_groups", "state_size")
+
+    def mixer(self, blueprint: Blueprint, name: str, layer: int) -> DecoderLayer:
+        return Mamba(blueprint, name, self.spec)
 
 
-class Mamba2(LanguageModel):
-    def __init__(self, config: Mamba2Config, blueprint: Blueprint) -> None:
-        weights, hidden, epsilon = blueprint.weights, config.hidden_size, config.layer_norm_epsilon
-        super().__init__(config, blueprint, "backbone.embeddings", rope=None)
+class MixerStack(LanguageModel):
+    def __init__(self, config: MixerStackConfig, blueprint: Blueprint) -> None:
+        super().__init__(config, blueprint, EMBEDDING, rope=None)
+        names = [f"backbone.layers.{layer}" for layer in range(config.num_hidden_layers)]
         self._layers = [
-            (
-                RmsNorm(weights, f"backbone.layers.{layer}.norm", hidden, epsilon),
-                Mamba(blueprint, f"backbone.layers.{layer}.mixer", config.mamba),
-            )
-            for layer in range(config.num_hidden_layers)
+            config.layer(blueprint.weights, name, config.mixer(blueprint, f"{name}.mixer", layer))
+            for layer, name in enumerate(names)
         ]
-        self._norm = RmsNorm(weights, "backbone.norm_f", hidden, epsilon)
+        self._norm = config.norm(blueprint.weights, "backbone.norm_f")
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         hidden = self.embed(ops, step)
-        for norm, mamba in self._layers:
-            hidden = ops.add(hidden, mamba(ops, norm(ops, hidden), step))
+        for layer in self._layers:
+            hidden = step.tap(layer(ops, hidden, step, None))
         return self._norm(ops, hidden)
 
 
 # Checkpoints from the original implementation have the singular.
-FAMILY = Family(Mamba2Config, Mamba2, renames=[("backbone.embeddings", "backbone.embedding")])
+SINGULAR = EMBEDDING, "backbone.embedding"
+FAMILY = Family(Mamba2Config, MixerStack, renames=[SINGULAR])

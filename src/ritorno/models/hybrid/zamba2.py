@@ -152,7 +152,7 @@ class Zamba2(LanguageModel):
                 source = ops.add(
                     hidden, block(ops, ops.concatenate(hidden, embeddings), step, angles)
                 )
-            hidden = ops.add(hidden, mamba(ops, norm(ops, source), step))
+            hidden = step.tap(ops.add(hidden, mamba(ops, norm(ops, source), step)))
         return self._norm(ops, hidden)
 
 

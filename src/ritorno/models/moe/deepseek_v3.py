@@ -4,6 +4,7 @@ An MTP head is saved as one more layer, after the last.
 """
 
 import math
+from functools import partial
 from typing import Literal
 
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
@@ -13,14 +14,11 @@ from ritorno.ir.ops import Ops
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount, respelled
+from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.experts import ExpertMlps, ExpertsSpec, GroupedRouterConfig
-from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.latent_attention import LatentAttention, LatentSpec
-from ritorno.layers.linear import linear
 from ritorno.layers.mlp import gated_mlp
-from ritorno.layers.mtp import MtpInput
 from ritorno.layers.norms import RmsNorm
-from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import FeedForward, Llama, LlamaCloneConfig, LlamaLayer, Mixer
 from ritorno.models.family import Family
 
@@ -136,27 +134,16 @@ class GlmLiteConfig(DeepseekConfig):
     v_head_dim: Size = 256
 
 
-class DeepseekMtpHead(LanguageModel):
-    """It shares the model's embeddings and LM head, of which the checkpoint has copies."""
-
-    def __init__(self, config: DeepseekMoeConfig, blueprint: Blueprint) -> None:
-        has_head = config.num_nextn_predict_layers
-        config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
-        super().__init__(config, blueprint, "model.embed_tokens", config.rotary(blueprint))
-        weights, hidden, layer = blueprint.weights, self.hidden_size, config.num_hidden_layers
-        name = f"model.layers.{layer}"
-        embedding_norm, hidden_norm, self._norm = (
-            RmsNorm(weights, f"{name}.{part}", hidden, config.rms_norm_eps)
-            for part in ("enorm", "hnorm", "shared_head.norm")
-        )
-        projection = linear(weights, {f"{name}.eh_proj": hidden}, 2 * hidden)
-        self._input = MtpInput(embedding_norm, hidden_norm, projection)
-        self._layer = LlamaLayer(config, blueprint, name, layer)
-
-    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        hidden = self._input(ops, self.embed(ops, step), step)
-        return self._norm(ops, self._layer(ops, hidden, step, self.angles(ops, step)))
+def mtp_head(config: DeepseekMoeConfig, blueprint: Blueprint) -> MtpHead:
+    """The checkpoint's copies of the embeddings and the LM head are not loaded."""
+    has_head, number = config.num_nextn_predict_layers, config.num_hidden_layers
+    config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
+    name, parts = f"model.layers.{number}", ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+    names = MtpNames(*(f"{name}.{part}" for part in parts))
+    norm = partial(RmsNorm, blueprint.weights, size=config.hidden_size, epsilon=config.rms_norm_eps)
+    layer = LlamaLayer(config, blueprint, name, number)
+    return MtpHead(config, blueprint, names, norm, [layer], config.rotary(blueprint))
 
 
-FAMILY = Family(DeepseekConfig, Llama, DeepseekMtpHead)
-GLM_LITE = Family(GlmLiteConfig, Llama, DeepseekMtpHead)
+FAMILY = Family(DeepseekConfig, Llama, mtp_head)
+GLM_LITE = Family(GlmLiteConfig, Llama, mtp_head)

@@ -1,5 +1,7 @@
 """ERNIE 4.5 with experts, and the MTP head that its checkpoints may carry."""
 
+from functools import partial
+
 from ritorno.checkpoint.model_config import Count, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -9,11 +11,10 @@ from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import Attention, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount
+from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.experts import Experts, ExpertsSpec
 from ritorno.layers.language_model import LanguageModel
-from ritorno.layers.linear import linear
 from ritorno.layers.mlp import gated_mlp
-from ritorno.layers.mtp import MtpInput
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
@@ -105,29 +106,20 @@ class Ernie(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden = self.angles(ops, step), self.embed(ops, step)
         for layer in self._layers:
-            hidden = layer(ops, hidden, step, angles)
+            hidden = step.tap(layer(ops, hidden, step, angles))
         return self._norm(ops, hidden)
 
 
-class ErnieMtpHead(LanguageModel):
-    """It shares the model's embeddings, final norm and LM head."""
-
-    def __init__(self, config: ErnieConfig, blueprint: Blueprint) -> None:
-        has_head = config.num_nextn_predict_layers or config.num_mtp_layers
-        config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
-        weights = blueprint.weights
-        super().__init__(config, blueprint, "model.embed_tokens", Rope(blueprint, config))
-        self._input = MtpInput(
-            config.norm(weights, "model.mtp_emb_norm.0"),
-            config.norm(weights, "model.mtp_hidden_norm.0"),
-            linear(weights, {"model.mtp_linear_proj.0": self.hidden_size}, 2 * self.hidden_size),
-        )
-        self._layer = _Layer(config, blueprint, "model.mtp_block.0", 0, skipped_keys=1)
-        self._norm = config.norm(weights, "model.norm")
-
-    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        hidden = self._input(ops, self.embed(ops, step), step)
-        return self._norm(ops, self._layer(ops, hidden, step, self.angles(ops, step)))
+def _mtp_head(config: ErnieConfig, blueprint: Blueprint) -> MtpHead:
+    has_head = config.num_nextn_predict_layers or config.num_mtp_layers
+    config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
+    parts = "mtp_emb_norm.0", "mtp_hidden_norm.0", "mtp_linear_proj.0", "norm"
+    names, norm = (
+        MtpNames(*(f"model.{one}" for one in parts)),
+        partial(config.norm, blueprint.weights),
+    )
+    layer = _Layer(config, blueprint, "model.mtp_block.0", 0, skipped_keys=1)
+    return MtpHead(config, blueprint, names, norm, [layer], Rope(blueprint, config))
 
 
-FAMILY = Family(ErnieConfig, Ernie, ErnieMtpHead, renames=[(".moe_statics", ".gate.moe_statics")])
+FAMILY = Family(ErnieConfig, Ernie, _mtp_head, renames=[(".moe_statics", ".gate.moe_statics")])

@@ -7,7 +7,7 @@ from ritorno.layers.configs import ExpertCount
 from ritorno.layers.rope import Rope
 from ritorno.models.dense.llama import Llama
 from ritorno.models.family import Family
-from ritorno.models.moe.deepseek_v3 import DeepseekMoeConfig, DeepseekMtpHead
+from ritorno.models.moe.deepseek_v3 import DeepseekMoeConfig, mtp_head
 
 
 class GlmConfig(DeepseekMoeConfig):
@@ -32,4 +32,4 @@ class GlmConfig(DeepseekMoeConfig):
         return Rope(blueprint, self, partial_factor=0.5)
 
 
-FAMILY = Family(GlmConfig, Llama, DeepseekMtpHead)
+FAMILY = Family(GlmConfig, Llama, mtp_head)

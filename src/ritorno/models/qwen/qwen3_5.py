@@ -1,6 +1,7 @@
 """Qwen3.5, dense and with experts: the gated delta rule in most layers, and gated attention in the
 rest. Its images go through Qwen3-VL's encoder."""
 
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
@@ -18,12 +19,12 @@ from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, Silu, Taps, text_settings
 from ritorno.layers.convolution import CausalConv
+from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.experts import Experts, ExpertsSpec
 from ritorno.layers.image_specs import WholeImageSpec
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear, linear_of
 from ritorno.layers.mlp import gated_mlp
-from ritorno.layers.mtp import MtpInput
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope, alternating_axes
 from ritorno.layers.step_inputs import StepInputs
@@ -253,32 +254,18 @@ class Qwen35(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden = self.angles(ops, step), self.embed(ops, step)
         for layer in self._layers:
-            hidden = layer(ops, hidden, step, angles)
+            hidden = step.tap(layer(ops, hidden, step, angles))
         return self._norm(ops, hidden)
 
 
-class Qwen35MtpHead(LanguageModel):
-    """It shares the model's embeddings and LM head."""
-
-    def __init__(self, config: Qwen35Config, blueprint: Blueprint) -> None:
-        layers, is_own = config.mtp_num_hidden_layers, config.mtp_use_dedicated_embeddings
-        config.require(
-            layers == 1, "mtp_num_hidden_layers", "the method mtp needs an MTP head of 1"
-        )
-        config.require(not is_own, "mtp_use_dedicated_embeddings", "only shared ones are supported")
-        weights = blueprint.weights
-        super().__init__(config, blueprint, "model.embed_tokens", config.rotary(blueprint))
-        self._input = MtpInput(
-            config.norm(weights, "mtp.pre_fc_norm_embedding"),
-            config.norm(weights, "mtp.pre_fc_norm_hidden"),
-            linear(weights, {"mtp.fc": self.hidden_size}, 2 * self.hidden_size),
-        )
-        self._layer = _Layer(config, blueprint, "mtp.layers.0", 0, "full_attention", skipped_keys=1)
-        self._norm = config.norm(weights, "mtp.norm")
-
-    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        hidden = self._input(ops, self.embed(ops, step), step)
-        return self._norm(ops, self._layer(ops, hidden, step, self.angles(ops, step)))
+def mtp_head(config: Qwen35Config, blueprint: Blueprint) -> MtpHead:
+    layers, is_own = config.mtp_num_hidden_layers, config.mtp_use_dedicated_embeddings
+    config.require(layers == 1, "mtp_num_hidden_layers", "the method mtp needs an MTP head of 1")
+    config.require(not is_own, "mtp_use_dedicated_embeddings", "only shared ones are supported")
+    names = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    layer = _Layer(config, blueprint, "mtp.layers.0", 0, "full_attention", skipped_keys=1)
+    norm = partial(config.norm, blueprint.weights)
+    return MtpHead(config, blueprint, names, norm, [layer], config.rotary(blueprint))
 
 
 def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImageSpec | None:
@@ -287,5 +274,5 @@ def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImageSpec | Non
     return config.vision_config.images(settings, config.image_token_id)
 
 
-DENSE = Family(Qwen35Config, Qwen35, Qwen35MtpHead, _images, WRAPPED)
-MOE = Family(Qwen35MoeConfig, Qwen35, Qwen35MtpHead, _images, WRAPPED)
+DENSE = Family(Qwen35Config, Qwen35, mtp_head, _images, WRAPPED)
+MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, _images, WRAPPED)

@@ -11,8 +11,8 @@ from ritorno.models.qwen.qwen3_5 import (
     Qwen35,
     Qwen35Config,
     Qwen35MoeConfig,
-    Qwen35MtpHead,
     SparseMlp,
+    mtp_head,
 )
 
 
@@ -42,4 +42,4 @@ class Qwen3NextConfig(Qwen35MoeConfig):
         return qkvz.split(*widths), ba.split(served, served)
 
 
-FAMILY = Family(Qwen3NextConfig, Qwen35, Qwen35MtpHead)
+FAMILY = Family(Qwen3NextConfig, Qwen35, mtp_head)

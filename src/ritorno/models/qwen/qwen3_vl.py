@@ -172,7 +172,7 @@ class Qwen3Vl(Llama):
                 *[self.hidden_size] * (cache.columns // self.hidden_size)
             )
         for layer in self._layers:
-            hidden = layer(ops, hidden, step, angles)
+            hidden = step.tap(layer(ops, hidden, step, angles))
             if sides:
                 zeros = ops.scale(hidden, 0)
                 hidden = ops.add(hidden, ops.gather(sides.pop(0), rows, otherwise=zeros))

@@ -301,7 +301,7 @@ class Qwen4(LanguageModel):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, streams = self.angles(ops, step), ops.repeat(self.embed(ops, step), self._streams)
         for layer in self._layers:
-            streams = layer(ops, streams, step, angles)
+            streams = step.tap(layer(ops, streams, step, angles))
         return self._read(ops, self._read.norm(ops, streams))
 
 

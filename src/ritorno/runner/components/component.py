@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import TypeVar
 
 from ritorno.core.config import Limits
@@ -28,22 +27,21 @@ Spec = TypeVar("Spec")
 Memory = TypeVar("Memory")
 
 
-class Role(Enum):
-    TARGET = auto()
-    DRAFT_MODEL = auto()
-    MTP_HEAD = auto()
-    SELF_DRAFTER = auto()
-    """The target in fewer bits. It uses the target's caches and states, so it never catches up.
-    The target's own pass then overwrites all that it cached."""
-
-
 @dataclass(frozen=True)
 class BuiltModel:
     model: Model
     blueprint: Blueprint
     cache_dtype: DType
-    role: Role = Role.TARGET
     pooler: Pooler | None = None
+    is_drafter: bool = False
+    borrows_caches: bool = False
+    """Whether it drafts on the target's caches and states, and so never has to catch up. The
+    target's own pass then overwrites all that it cached."""
+
+    @property
+    def catches_up(self) -> bool:
+        """Whether it is a drafter with caches of its own, which may lag behind the target's."""
+        return self.is_drafter and not self.borrows_caches
 
 
 @dataclass
@@ -55,7 +53,7 @@ class Shared:
     tables: RequestTables
     image_cache: Buffer | None = None
     hidden_cache: Buffer | None = None
-    drafts_for_itself: bool = False
+    drafter: BuiltModel | None = None
     caches: list[KVCache] = field(default_factory=list)
     pooled_keys: list[Buffer] = field(default_factory=list)
     states: list[Buffer] = field(default_factory=list)
@@ -73,10 +71,10 @@ def own_or_targets(
     allocate: Callable[[Spec], Memory],
 ) -> dict[Spec, Memory]:
     """Give each spec its memory. A target's is listed in `targets`, for a self-drafter to take."""
-    if built.role is Role.SELF_DRAFTER:
+    if built.borrows_caches:
         return dict(zip(specs, targets, strict=True))
     memory = {spec: allocate(spec) for spec in specs}
-    if built.role is Role.TARGET:
+    if not built.is_drafter:
         targets += memory.values()
     return memory
 

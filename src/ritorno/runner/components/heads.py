@@ -10,7 +10,7 @@ from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.ops import Ops
 from ritorno.ir.sampling import RESULT_WORDS
 from ritorno.layers.language_model import LanguageModel
-from ritorno.runner.components.component import BuiltModel, Component, Contents, Role, Shared, Views
+from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.step_buffer import Padding, Section
 from ritorno.runner.step_layout import StepLayout
 
@@ -34,7 +34,7 @@ class SamplingHead(Head):
         self._mask_rows: dict[int, range] = {}
         self.kept_logits: Buffer | None = None
         """A row for each result, which is written only for requests that list many tokens."""
-        if limits.keeps_logits and built.role is Role.TARGET:
+        if limits.keeps_logits and not built.is_drafter:
             dtype = shared.backend.activation_dtype
             self.kept_logits = shared.backend.allocate(rows, built.model.vocab_size, dtype)
 

@@ -14,7 +14,6 @@ from ritorno.runner.components.component import (
     BuiltModel,
     Component,
     Contents,
-    Role,
     Rows,
     Shared,
     Views,
@@ -28,7 +27,7 @@ from ritorno.runner.step_layout import StepLayout
 def _group_of(spec: KvSpec, built: BuiltModel) -> int | None:
     """A drafter with its own caches may have to catch up from any position, so it keeps even a
     window's past."""
-    return spec.window if built.role in (Role.TARGET, Role.SELF_DRAFTER) else None
+    return None if built.catches_up else spec.window
 
 
 class KvCaches(Component):
@@ -51,7 +50,7 @@ class KvCaches(Component):
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         block_bytes: Counter[int | None] = Counter()
-        for spec in built.blueprint.caches if built.role is not Role.SELF_DRAFTER else ():
+        for spec in () if built.borrows_caches else built.blueprint.caches:
             own = backend.cache_block_bytes(spec.shape, block_size, built.cache_dtype)
             block_bytes[_group_of(spec, built)] += own
         return Costs(block_bytes)

@@ -15,7 +15,6 @@ from ritorno.runner.components.component import (
     BuiltModel,
     Component,
     Contents,
-    Role,
     Rows,
     Shared,
     Views,
@@ -42,7 +41,7 @@ class PooledCaches(Component):
 
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
-        if built.role is Role.SELF_DRAFTER:
+        if built.borrows_caches:
             return Costs()
         values = sum(block_size // spec.group_keys * spec.size for spec in built.blueprint.pooled)
         return Costs({None: values * backend.activation_dtype.itemsize})

@@ -13,7 +13,6 @@ from ritorno.runner.components.component import (
     BuiltModel,
     Component,
     Contents,
-    Role,
     Rows,
     Shared,
     Views,
@@ -28,7 +27,7 @@ class RecurrentStates(Component):
     def __init__(self, shared: Shared, built: BuiltModel) -> None:
         super().__init__(shared, built)
         slots = state_slots(built, shared.limits)
-        if shared.drafts_for_itself:
+        if shared.drafter and shared.drafter.borrows_caches:
             slots += shared.limits.max_num_seqs
         self.states = own_or_targets(
             built,
@@ -40,9 +39,9 @@ class RecurrentStates(Component):
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         nbytes = sum(spec.floats for spec in built.blueprint.states) * DType.FLOAT32.itemsize
-        if built.role is Role.TARGET:
+        if not built.is_drafter:
             return Costs(state_bytes=nbytes)
-        return Costs(drafter_state_bytes=nbytes * (1 if built.role is Role.SELF_DRAFTER else 2))
+        return Costs(drafter_state_bytes=nbytes * (2 if built.catches_up else 1))
 
     def sections(self) -> Mapping[str, Section]:
         return {"state_moves": Section(Padding.NO_SLOT, MOVE_WORDS, self._shared.sequences)}
@@ -71,5 +70,4 @@ def state_slots(built: BuiltModel, limits: Limits) -> int:
     target's slots, and drafts on some more after those."""
     if not built.blueprint.states:
         return 0
-    is_targets = built.role in (Role.TARGET, Role.SELF_DRAFTER)
-    return limits.state_slots if is_targets else 2 * limits.max_num_seqs
+    return 2 * limits.max_num_seqs if built.catches_up else limits.state_slots

@@ -1,4 +1,4 @@
-"""The cache of final hidden states, which a target fills and its MTP head reads.
+"""The cache of hidden states, which a target fills and its draft head reads.
 
 It has a row for each slot of the full cache group, so the head can catch up at any time.
 """
@@ -11,6 +11,7 @@ from ritorno.graphs.self_check import State
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
+from ritorno.layers.draft_heads import DraftHead
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Rows, Shared, Views
 from ritorno.runner.costs import Costs
@@ -59,8 +60,13 @@ class HiddenStateWriter(_HiddenStates):
     def contents(self, layout: StepLayout) -> Contents:
         return {"hidden_slots": self._slots(layout.token_rows, layout.positions)}
 
+    def before_model(self, ops: Ops, views: Views, step: StepInputs) -> None:
+        self._taps = step.taps
+
     def after_model(self, ops: Ops, views: Views, hidden: Buffer, outputs: Buffer) -> None:
-        ops.scatter(hidden, views["hidden_slots"], self._cache)
+        head = self._shared.drafter and self._shared.drafter.model
+        assert isinstance(head, DraftHead)
+        ops.scatter(head.read_target(ops, self._taps, hidden), views["hidden_slots"], self._cache)
 
 
 class HiddenStateReader(_HiddenStates):

@@ -1,0 +1,65 @@
+"""Small models that draft from a target's hidden states."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.ops import Ops
+from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.configs import DecoderConfig
+from ritorno.layers.language_model import DecoderLayer, LanguageModel
+from ritorno.layers.linear import linear
+from ritorno.layers.norms import RmsNorm
+from ritorno.layers.rope import Rope
+from ritorno.layers.step_inputs import StepInputs
+
+
+class DraftHead(LanguageModel):
+    """At each position it reads that token and the target's state before it, so it starts at 1."""
+
+    def read_target(self, ops: Ops, taps: Sequence[Buffer], final: Buffer) -> Buffer:
+        """Make what the head will find in `previous_hidden`, from the outputs of the target's
+        layers and its final hidden state. This runs in the target's step."""
+        return final
+
+
+@dataclass(frozen=True)
+class MtpNames:
+    """What a checkpoint calls the parts of its MTP head, other than the layers."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    embedding: str = "model.embed_tokens"
+
+
+class MtpHead(DraftHead):
+    """A multi-token prediction head, which shares the model's embeddings and LM head."""
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        blueprint: Blueprint,
+        names: MtpNames,
+        norm: Callable[[str], RmsNorm],
+        layers: Sequence[DecoderLayer],
+        rope: Rope | None,
+    ) -> None:
+        super().__init__(config, blueprint, names.embedding, rope)
+        self._embedding_norm, self._hidden_norm = (
+            norm(names.embedding_norm),
+            norm(names.hidden_norm),
+        )
+        hidden = self.hidden_size
+        self._projection = linear(blueprint.weights, {names.projection: hidden}, 2 * hidden)
+        self._layers, self._norm = layers, norm(names.final_norm)
+
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        assert step.previous_hidden
+        embeddings = self._embedding_norm(ops, self.embed(ops, step))
+        both = ops.concatenate(embeddings, self._hidden_norm(ops, step.previous_hidden))
+        hidden, angles = self._projection(ops, both), self.angles(ops, step)
+        for layer in self._layers:
+            hidden = layer(ops, hidden, step, angles)
+        return self._norm(ops, hidden)
