@@ -8,7 +8,7 @@ from ritorno.checkpoint.model_config import Config, ModelConfig
 from ritorno.checkpoint.weights import Renames
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.draft_heads import DraftHead
-from ritorno.layers.image_specs import ImageSpec
+from ritorno.layers.image_processor import ImageProcessor
 from ritorno.layers.language_model import Model
 
 C = TypeVar("C", bound=Config)
@@ -19,7 +19,7 @@ class Family(Generic[C]):
     config: type[C]
     model: Callable[[C, Blueprint], Model]
     mtp_head: Callable[[C, Blueprint], DraftHead] | None = None
-    images: Callable[[C, ModelConfig], ImageSpec | None] | None = None
+    images: Callable[[C, ModelConfig], ImageProcessor | None] | None = None
     """It takes the image processor's settings too. It gives None if this config has no encoder."""
     renames: Renames = ()
     unstated_dtype: str = "bfloat16"

@@ -11,20 +11,22 @@ from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError, RitornoError
 from ritorno.core.fields import convert
 from ritorno.core.messages import ImageItem
-from ritorno.layers.image_specs import ImageSpec
+from ritorno.core.request_limits import MAX_IMAGE_TOKENS
+from ritorno.layers.image_processor import ImageProcessor
 from ritorno.media.image.decoding import ImageFile
-from ritorno.media.image.processors import processor_for
 from ritorno.media.image.sources import ImageSources
 from ritorno.text.tokenizer.tokenizer import Tokenizer
 
 
 class ImagePrompts:
-    def __init__(self, config: EngineConfig, spec: ImageSpec, tokenizer: Tokenizer) -> None:
-        self._processor = processor_for(spec)
+    def __init__(
+        self, config: EngineConfig, processor: ImageProcessor, tokenizer: Tokenizer
+    ) -> None:
+        self._processor, self._most_item_tokens = processor, MAX_IMAGE_TOKENS
         self._sources = ImageSources(config)
         self._tokenizer = tokenizer
         self._max_images = config.max_images
-        tokens, self._token = spec.tokens, spec.tokens.image
+        tokens, self._token = processor.tokens, processor.tokens.image
         self._placeholder = _text_of(tokens.image, "image_token_id", tokenizer)
         opening, closing = "", ""
         if tokens.fences:
@@ -42,7 +44,7 @@ class ImagePrompts:
         """An image that the memory cannot hold is refused, and never shrunk, since the answer would
         then depend on what was free. One that overruns the context is refused as a text is."""
         if limits.images and limits.images.item_tokens < limits.max_model_len:
-            self._processor.max_item_tokens = limits.images.item_tokens
+            self._most_item_tokens = limits.images.item_tokens
 
     def encode(
         self,
@@ -74,18 +76,18 @@ class ImagePrompts:
         for number, (source, after) in enumerate(zip(images, after_each, strict=True), 1):
             try:
                 file = self._open(source)
-                layout = self._processor.layout(file.size, self._placeholder, options)
+                layout = self._processor.layout(file.size, options, self._most_item_tokens)
                 _require_room(image_tokens := image_tokens + layout.tokens, max_tokens)
                 with file.turn:
                     image = file.decode(layout.resized)
                     # Decoding may have shown that it is stored on its side.
-                    layout = self._processor.layout(file.size, self._placeholder, options)
+                    layout = self._processor.layout(file.size, options, self._most_item_tokens)
                     pieces += layout.cut(image)
                     del image
             except RequestError as problem:
                 message = f"image {number}: {problem}"
                 raise RequestError(message, "messages", problem.code, problem.status) from None
-            expanded += self._opening + layout.text + self._closing + after
+            expanded += self._opening + layout.text(self._placeholder) + self._closing + after
 
         tokens = self._tokenizer.encode(expanded, add_special_tokens)
         items: list[ImageItem] = []

@@ -1,12 +1,21 @@
 """Idefics3 and SmolVLM: Llama, and a SigLIP encoder over square tiles."""
 
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.layers.blueprint import Blueprint
-from ritorno.layers.image_specs import LANCZOS, ImageTokens, TileSpec, resampling
+from ritorno.layers.image_processor import (
+    LANCZOS,
+    ImageProcessor,
+    ImageTokens,
+    Layout,
+    Sides,
+    resampling,
+)
 from ritorno.layers.linear import linear
 from ritorno.layers.siglip import SiglipConfig, siglip
 from ritorno.layers.vision import (
@@ -16,6 +25,10 @@ from ritorno.layers.vision import (
 from ritorno.models.dense.llama import Llama, LlamaConfig
 from ritorno.models.family import Family
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FENCE = "<fake_token_around_image>"
 _MAX_TILED_EDGE = 4096
 
 
@@ -67,12 +80,58 @@ def _encoder(config: Idefics3Config, weights: Weights, settings: ModelConfig) ->
     return siglip(weights, name, vision, settings, shape, merger, outputs)
 
 
-def _images(config: Idefics3Config, settings: ModelConfig) -> TileSpec:
+@dataclass(frozen=True)
+class Tiles(ImageProcessor):
+    """An image is enlarged and cut into square tiles, and then all of it is one more tile."""
+
+    option_types: ClassVar[Mapping[str, Any]] = {"do_image_splitting": bool}
+
+    side: int
+    longest_edge: int
+    splits: bool
+
+    def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
+        side, edge = self.side, self.longest_edge
+        enlarged = _with_long_edge(size, edge, lambda short: max(1, short + short % 2))
+        whole = _with_long_edge(
+            enlarged, edge + -edge % side, lambda short: max(side, short + -short % side)
+        )
+        splits = options.get("do_image_splitting", self.splits) and whole != (side, side)
+        columns, rows = (whole[0] // side, whole[1] // side) if splits else (0, 0)
+        tile_tokens = (side // self.token_side) ** 2
+
+        def text(token: str) -> str:
+            tile = token * tile_tokens
+            lines = [
+                "".join(f"{_FENCE}<row_{row + 1}_col_{at + 1}>{tile}" for at in range(columns))
+                for row in range(rows)
+            ]
+            grid = "\n".join([*lines, "\n"] if splits else [])
+            return f"{grid}{_FENCE}<global-img>{tile}{_FENCE}"
+
+        def cut(image: "Image") -> list["Image"]:
+            image = image.resize(enlarged, self.resampling)
+            if splits:
+                image = image.resize(whole, self.resampling)
+            corners = [(at * side, row * side) for row in range(rows) for at in range(columns)]
+            tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
+            return [*tiles, image.resize((side, side), self.resampling)]
+
+        return Layout(text, (rows * columns + 1) * tile_tokens, enlarged, cut)
+
+
+def _with_long_edge(size: Sides, edge: int, adjust: Callable[[int], int]) -> Sides:
+    """The short edge is rounded down as transformers does it, and then adjusted."""
+    aspect = size[0] / size[1]
+    return (edge, adjust(int(edge / aspect))) if aspect >= 1 else (adjust(int(edge * aspect)), edge)
+
+
+def _images(config: Idefics3Config, settings: ModelConfig) -> Tiles:
     side = config.vision_config.image_size
     if settings.section("max_image_size", is_optional=True).size("longest_edge", side) != side:
         raise CheckpointError(f"max_image_size is not the encoder's image_size of {side}")
     edge = settings.section("size", is_optional=True).size("longest_edge", 4 * side)
-    return TileSpec(
+    return Tiles(
         ImageTokens(config.image_token_id, config.image_token_id),
         patch=config.vision_config.patch_size,
         merge=config.scale_factor,

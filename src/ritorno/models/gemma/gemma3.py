@@ -1,6 +1,9 @@
 """Gemma 3: a norm on each side of every branch, mostly sliding windows, and a SigLIP encoder."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
@@ -20,7 +23,14 @@ from ritorno.layers.configs import (
     rope_by_kind,
     text_settings,
 )
-from ritorno.layers.image_specs import BILINEAR, ImageTokens, SquareSpec, resampling
+from ritorno.layers.image_processor import (
+    BILINEAR,
+    ImageProcessor,
+    ImageTokens,
+    Layout,
+    Sides,
+    resampling,
+)
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import linear_of
 from ritorno.layers.mlp import gated_mlp
@@ -202,13 +212,23 @@ def _encoder(config: Gemma3Config, weights: Weights, settings: ModelConfig) -> V
     return siglip(weights, "vision_tower.vision_model", vision, settings, shape, merger, outputs)
 
 
-def _images(config: Gemma3Config, settings: ModelConfig) -> SquareSpec | None:
+@dataclass(frozen=True)
+class Squares(ImageProcessor):
+    """An image is stretched to one square."""
+
+    side: int
+
+    def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
+        return self.as_one_item(self.side // self.token_side, self.side // self.token_side)
+
+
+def _images(config: Gemma3Config, settings: ModelConfig) -> Squares | None:
     if not config.has_encoder:
         return None
     if settings.flag("do_pan_and_scan"):
         raise CheckpointError("do_pan_and_scan cannot be True: an image is always one square")
     fences, vision = (config.boi_token_index, config.eoi_token_index), config.vision_config
-    return SquareSpec(
+    return Squares(
         ImageTokens(config.image_token_index, fences[0], fences, margin="\n\n"),
         patch=vision.patch_size,
         merge=config.merge,

@@ -18,7 +18,9 @@ from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, rope_by_kind, text_settings
 from ritorno.layers.experts import ExpertMlps, ExpertsSpec, Router
-from ritorno.layers.image_specs import FilledSpec, ImageTokens
+from ritorno.layers.image_processor import (
+    ImageTokens,
+)
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear
 from ritorno.layers.mlp import gated_mlp, plain_mlp
@@ -27,7 +29,12 @@ from ritorno.layers.rope import Rope, rope_of_kind
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.family import Family
 from ritorno.models.gemma.gemma3 import GemmaConfig
-from ritorno.models.gemma.gemma4_vision import Gemma4VisionConfig, TransformerConfig, UnifiedConfig
+from ritorno.models.gemma.gemma4_vision import (
+    FilledBudgets,
+    Gemma4VisionConfig,
+    TransformerConfig,
+    UnifiedConfig,
+)
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _HeadSettings = dict[Literal["head_dim", "num_key_value_heads"], Size]
@@ -266,7 +273,7 @@ class Gemma4(LanguageModel):
         return ops.soft_cap(logits, self._logit_cap) if self._logit_cap else logits
 
 
-def _images(config: Gemma4Config, settings: ModelConfig) -> FilledSpec | None:
+def _images(config: Gemma4Config, settings: ModelConfig) -> FilledBudgets | None:
     fences = config.boi_token_id, config.eoi_token_id
     tokens = ImageTokens(config.image_token_id, config.image_token_id, fences)
     return config.vision_config.images(settings, tokens) if config.has_encoder else None

@@ -2,21 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import RequestError
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.configs import ACTIVATIONS, ActivationName, Layers, RopeConfig, rope_settings
-from ritorno.layers.image_specs import (
+from ritorno.layers.image_processor import (
     BICUBIC,
-    MOST_SOFT_TOKENS,
-    FilledSpec,
+    ImageProcessor,
     ImageTokens,
-    SoftTokens,
+    Layout,
+    Sides,
     resampling,
 )
 from ritorno.layers.linear import exact_linear, linear, linear_of
@@ -32,8 +35,35 @@ from ritorno.layers.vision import (
     VisionEncoder,
 )
 
+SoftTokens = Literal[70, 140, 280, 560, 1120]
+
+_MOST_SOFT_TOKENS = 1120
 _DEFAULT_BUDGET = 280
 _UNIFIED_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class FilledBudgets(ImageProcessor):
+    """An image keeps its aspect, and is resized to the most whole tokens that a budget holds."""
+
+    option_types: ClassVar[Mapping[str, Any]] = {"max_soft_tokens": SoftTokens}
+    is_colour_last = True
+
+    budget_tokens: int
+
+    def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
+        budget, side = options.get("max_soft_tokens", self.budget_tokens), self.token_side
+        if budget > most_tokens:
+            raise RequestError(
+                f"max_soft_tokens is {budget:,}; this server's memory and --max-num-batched-tokens "
+                f"allow {most_tokens:,}"
+            )
+        factor = math.sqrt(budget * side**2 / math.prod(size))
+        grid = [math.floor(factor * length / side) for length in size]
+        if not all(grid):
+            longer = min(max(size) // min(size), budget)
+            grid = [longer, 1] if size[0] > size[1] else [1, longer]
+        return self.as_one_item(*grid)
 
 
 class Gemma4VisionConfig(Config, ABC):
@@ -55,9 +85,9 @@ class Gemma4VisionConfig(Config, ABC):
         self, weights: Weights, settings: ModelConfig, shape: EncoderShape, outputs: int
     ) -> VisionEncoder: ...
 
-    def images(self, settings: ModelConfig, tokens: ImageTokens) -> FilledSpec:
+    def images(self, settings: ModelConfig, tokens: ImageTokens) -> FilledBudgets:
         patch = self.patch_size * self.pooling_kernel_size // self.merge
-        return FilledSpec(
+        return FilledBudgets(
             tokens, patch, self.merge, resampling(settings, BICUBIC), _budget(settings)
         )
 
@@ -68,7 +98,7 @@ class Gemma4VisionConfig(Config, ABC):
             self.merge,
             token_pixels=token_pixels,
             max_pixels=_budget(settings) * token_pixels,
-            most_tokens=min(MOST_SOFT_TOKENS, self.table_side // self.merge),
+            most_tokens=min(_MOST_SOFT_TOKENS, self.table_side // self.merge),
             positions=LearnedPositions.BY_AXIS,
             table_side=self.table_side,
             is_seen_whole=is_seen_whole,

@@ -1,7 +1,14 @@
 """Qwen2.5-VL: Qwen2 with three position axes, and an encoder that mostly attends in windows."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import RequestError
+from ritorno.core.request_limits import MAX_IMAGE_TOKENS
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
 from ritorno.layers.blueprint import Blueprint
@@ -13,7 +20,14 @@ from ritorno.layers.configs import (
     rope_settings,
     text_settings,
 )
-from ritorno.layers.image_specs import BICUBIC, ImageTokens, WholeImageSpec, resampling
+from ritorno.layers.image_processor import (
+    BICUBIC,
+    ImageProcessor,
+    ImageTokens,
+    Layout,
+    Sides,
+    resampling,
+)
 from ritorno.layers.linear import linear
 from ritorno.layers.mlp import Mlp, gated_mlp
 from ritorno.layers.norms import RmsNorm
@@ -35,6 +49,45 @@ from ritorno.models.qwen.qwen2 import Qwen2Config
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
 _ENCODER_EPSILON = 1e-6
+_MAX_ASPECT_RATIO = 200
+
+
+@dataclass(frozen=True)
+class WholeImages(ImageProcessor):
+    """An image is one item, whose sides are rounded to whole tokens."""
+
+    option_types: ClassVar[Mapping[str, Any]] = {"min_pixels": Size, "max_pixels": Size}
+
+    temporal_patch: int
+    min_pixels: int
+    max_pixels: int
+
+    @property
+    def frames(self) -> int:
+        return self.temporal_patch
+
+    def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
+        side, area = self.token_side, math.prod(size)
+        most = options.get("max_pixels", min(self.max_pixels, MAX_IMAGE_TOKENS * side**2))
+        least = options.get("min_pixels", min(self.min_pixels, most))
+        if least > most:
+            raise RequestError(f"min_pixels is {least:,}, above the max_pixels of {most:,}")
+        if max(size) > _MAX_ASPECT_RATIO * min(size):
+            raise RequestError(
+                f"it has {size[0]:,} x {size[1]:,} pixels; one side may be at most "
+                f"{_MAX_ASPECT_RATIO} times the other"
+            )
+        grid = [round(length / side) for length in size]
+        if math.prod(grid) * side**2 > most:
+            grid = [max(1, math.floor(length / math.sqrt(area / most) / side)) for length in size]
+        elif math.prod(grid) * side**2 < least:
+            grid = [math.ceil(length * math.sqrt(least / area) / side) for length in size]
+        if (tokens := math.prod(grid)) > most_tokens:
+            raise RequestError(
+                f"it takes {tokens:,} tokens; the limit is {most_tokens:,}; send a smaller one, "
+                f"or set max_pixels in mm_processor_kwargs to {most_tokens * side**2}"
+            )
+        return self.as_one_item(*grid)
 
 
 class _TextConfig(Qwen2Config):
@@ -81,14 +134,14 @@ class QwenVisionConfig(Config):
         theta = self.rope.rope_theta or 10000.0
         return patch_frequencies(weights, self.hidden_size // self.num_heads, theta)
 
-    def images(self, settings: ModelConfig, token: int) -> WholeImageSpec:
+    def images(self, settings: ModelConfig, token: int) -> WholeImages:
         size = settings.section("size", is_optional=True)
-        return WholeImageSpec(
+        return WholeImages(
             ImageTokens(token, token),
             patch=self.patch_size,
             merge=self.spatial_merge_size,
             resampling=resampling(settings, BICUBIC),
-            frames=self.temporal_patch_size,
+            temporal_patch=self.temporal_patch_size,
             min_pixels=settings.size("min_pixels", size.size("shortest_edge", 56 * 56)),
             max_pixels=settings.size("max_pixels", size.size("longest_edge", 28 * 28 * 1280)),
         )
@@ -163,7 +216,7 @@ def _encoder(config: Qwen25VlConfig, weights: Weights, settings: ModelConfig) ->
     )
 
 
-def _images(config: Qwen25VlConfig, settings: ModelConfig) -> WholeImageSpec:
+def _images(config: Qwen25VlConfig, settings: ModelConfig) -> WholeImages:
     return config.vision_config.images(settings, config.image_token_id)
 
 

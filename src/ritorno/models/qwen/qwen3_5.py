@@ -21,7 +21,6 @@ from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, Silu, T
 from ritorno.layers.convolution import CausalConv
 from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.experts import Experts, ExpertsSpec
-from ritorno.layers.image_specs import WholeImageSpec
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear, linear_of
 from ritorno.layers.mlp import gated_mlp
@@ -30,6 +29,7 @@ from ritorno.layers.rope import Rope, alternating_axes
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import FeedForward
 from ritorno.models.family import Family
+from ritorno.models.qwen.qwen2_5_vl import WholeImages
 from ritorno.models.qwen.qwen3_vl import WRAPPED, Qwen3VisionConfig
 
 _SECTIONS = 11, 11, 10
@@ -268,7 +268,7 @@ def mtp_head(config: Qwen35Config, blueprint: Blueprint) -> MtpHead:
     return MtpHead(config, blueprint, names, norm, [layer], config.rotary(blueprint))
 
 
-def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImageSpec | None:
+def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImages | None:
     if not config.has_encoder:
         return None
     return config.vision_config.images(settings, config.image_token_id)

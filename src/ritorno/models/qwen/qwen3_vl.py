@@ -15,7 +15,6 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ACTIVATIONS, ActivationName, ExpertCount, Layers, text_settings
-from ritorno.layers.image_specs import WholeImageSpec
 from ritorno.layers.linear import exact_linear, linear
 from ritorno.layers.mlp import Mlp
 from ritorno.layers.norms import LayerNorm
@@ -32,7 +31,7 @@ from ritorno.layers.vision import (
 )
 from ritorno.models.dense.llama import Llama
 from ritorno.models.family import Family
-from ritorno.models.qwen.qwen2_5_vl import QwenVisionConfig
+from ritorno.models.qwen.qwen2_5_vl import QwenVisionConfig, WholeImages
 from ritorno.models.qwen.qwen3 import Qwen3Config
 from ritorno.models.qwen.qwen3_moe import Qwen3MoeConfig
 
@@ -179,7 +178,7 @@ class Qwen3Vl(Llama):
         return self._norm(ops, hidden)
 
 
-def _images(config: Qwen3VlConfig, settings: ModelConfig) -> WholeImageSpec:
+def _images(config: Qwen3VlConfig, settings: ModelConfig) -> WholeImages:
     return config.vision_config.images(settings, config.image_token_id)
 
 
