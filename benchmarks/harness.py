@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ritorno.core.config import EngineConfig
-from ritorno.core.messages import ImageItem
+from ritorno.core.messages import MediaItem
 from ritorno.core.step import Encoding
 from ritorno.engine.engine import Engine
 from ritorno.engine.models import locate_checkpoint
@@ -45,7 +45,7 @@ def encoding_seconds(engine: Engine, side_tokens: int) -> float:
     runner, tokens = engine.runner, side_tokens**2
     shape = runner.target.model.encoder.shape
     pixels = random.randbytes(tokens * shape.token_patches * shape.patch_values)
-    encoding = Encoding(ImageItem(0, side_tokens, side_tokens, pixels, b""), tuple(range(tokens)))
+    encoding = Encoding(MediaItem(0, side_tokens, side_tokens, pixels, b""), tuple(range(tokens)))
     started = time.perf_counter()
     runner.images.encode([encoding], runner.executor)
     runner.backend.read(runner.images.cache.slice(0, 1))()

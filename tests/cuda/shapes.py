@@ -10,7 +10,7 @@ from ritorno.checkpoint.pooling import Pooling
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import Coding
 from ritorno.checkpoint.weights import DeviceWeights
-from ritorno.core.config import ImageLimits, Limits
+from ritorno.core.config import Limits, MediaLimits
 from ritorno.devices.cuda.backend import CudaBackend
 from ritorno.devices.cuda.calls import Gpu
 from ritorno.graphs.arena import allocate_arenas
@@ -185,7 +185,7 @@ def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=
     head = family.mtp_head and built(family.mtp_head, is_drafter=True)
     for matrix in weights._matrices.values():
         backend.place_matrix(matrix)
-    images = ImageLimits(2048, 2048, 8192, (64, 2048), 32)
+    images = MediaLimits(2048, 2048, 8192, (64, 2048), 32)
     windows = memory_costs(backend, target, head, 32).windows
     limits = Limits(32768, 256, 8192, 32, 9999, 4, images, drafts, windows, scored_tokens)
     recorders = [*dict.fromkeys(Runner(backend, target, head, limits, passes).recorders.values())]

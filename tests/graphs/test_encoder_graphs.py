@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
-from ritorno.core.messages import ImageItem
+from ritorno.core.messages import MediaItem
 from ritorno.core.step import Encoding
 from ritorno.devices.base.host import collector_paused
 from ritorno.devices.cpu.backend import CpuBackend
@@ -17,7 +17,7 @@ from ritorno.graphs.arena import allocate_arenas
 from ritorno.layers.vision import EncoderShape
 from ritorno.runner import image_layout
 from ritorno.runner.step_buffer import StepBuffer
-from ritorno.scheduler.image_cache import ImageCache
+from ritorno.scheduler.media_cache import MediaCache
 from tests.support import faults
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, replays, small_llm
@@ -81,7 +81,7 @@ def test_the_window_bound_is_never_exceeded_and_is_reached():
 def test_each_offset_section_is_padded_with_its_own_last_offset():
     shape, backend = EncoderShape(patch_values=1, merge=2, window_side=2), CpuBackend(1)
     sections = image_layout.sections(shape, most_items=4)
-    batch = [Encoding(ImageItem(0, 1, n, bytes(4 * n), b""), [*range(n)]) for n in (3, 2)]
+    batch = [Encoding(MediaItem(0, 1, n, bytes(4 * n), b""), [*range(n)]) for n in (3, 2)]
     step_buffer = StepBuffer(backend, sections, max_tokens=12)
     step_buffer.upload(image_layout.contents(shape, batch)[0])
 
@@ -197,7 +197,7 @@ def test_prefixes_and_embeddings_are_found_by_an_images_content(tiny_family, pla
 def test_a_stream_gets_a_token_between_the_tiles_of_anothers_image(tiny_family, monkeypatch):
     llm, steps = small_llm(tiny_family("idefics3")), []
     scheduler = llm._engine.scheduler
-    scheduler.images = ImageCache(dataclasses.replace(llm._engine.limits.images, step_tokens=40))
+    scheduler.media = MediaCache(dataclasses.replace(llm._engine.limits.media, step_tokens=40))
     submit = llm._engine.runner.submit
 
     def watch(step, masks):

@@ -174,4 +174,4 @@ def test_smolvlms_prompt_is_that_of_transformers(smolvlm, size, tiles):
     )
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     assert ours.tokens == processor(text=ours.text, images=[image])["input_ids"][0]
-    assert [item.tokens for item in ours.images] == [64] * tiles
+    assert [item.tokens for item in ours.media] == [64] * tiles

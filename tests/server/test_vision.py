@@ -109,7 +109,9 @@ def test_bad_random_mm_flags_are_named(capsys, url, folder, flags, message):
 def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
     llm = small_llm(folder)
     prompt = llm._text.chat.prompt(Conversation(asking(picture(16, 16))), 99)
-    monkeypatch.setattr(engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.images[0].pixels))
+    monkeypatch.setattr(
+        engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.media[0].encoder_input)
+    )
     idle = SimpleNamespace(
         **dict.fromkeys(("attach", "add", "abort"), lambda *given, **named: None)
     )

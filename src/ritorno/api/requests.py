@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
-from ritorno.core.messages import Adapter, EngineRequest, Guide, ImageItem
+from ritorno.core.messages import Adapter, EngineRequest, Guide, MediaItem
 from ritorno.core.request_limits import (
     MAX_ECHOED_VALUES,
     MAX_SALT_CHARACTERS,
@@ -32,7 +32,7 @@ _USUAL_PARAMS = SamplingParams()  # Checking new ones would take a fiftieth of a
 class Prompt:
     tokens: Sequence[int]
     text: str | None = None
-    images: tuple[ImageItem, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     cache_salt: str | None = None
     opens_message: bool = False
     """Whether the reply is a text of its own, and does not go on with the prompt's."""
@@ -53,7 +53,7 @@ class Prompt:
         if len(self.tokens) <= (kept := truncation.kept(room)):
             return self
         name = "truncate_prompt_tokens"
-        if self.images:
+        if self.media:
             raise RequestError("a prompt with images cannot be truncated", name)
         tokens, (lead, trail) = self.tokens, tokenizer.added_to(self.tokens)
         if kept <= lead + trail:
@@ -183,7 +183,7 @@ class RequestBuilder:
                     stop_tokens=stop_tokens,
                     noise_key=_noise_key(seed, choice),
                     cache_salt=salt_for(self.client, prompt.cache_salt),
-                    images=prompt.images,
+                    media=prompt.media,
                     guide=make_guide(prompt),
                     adapter=self._adapter,
                     rewrite_positions=prompt.rewrite_positions,

@@ -296,8 +296,8 @@ def _max_images(limits: JsonObject) -> int:
 
 
 @dataclass(frozen=True)
-class ImageLimits:
-    """In tokens as the language model sees them."""
+class MediaLimits:
+    """The limits on media items, in tokens as the language model sees them."""
 
     item_tokens: int
     """The most in one image or tile."""
@@ -324,7 +324,7 @@ class Limits:
     """In the pool of the layers that keep most of a sequence."""
     state_snapshots: int | None = None
     """None if the model has no recurrent state."""
-    images: ImageLimits | None = None
+    media: MediaLimits | None = None
     draft_tokens: int = 0
     windows: tuple[int | None, ...] = (None,)
     """Layers that keep the same window form a cache group, which has its own pool of blocks. The

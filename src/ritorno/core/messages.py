@@ -49,15 +49,17 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class ImageItem:
-    """What the encoder takes in one piece: a whole image, or one tile of it."""
+class MediaItem:
+    """What an encoder takes in one piece, such as an image or one tile of it. The scheduler and the
+    language model know it only by its digest and its placeholder tokens."""
 
     start: int
-    """Where its tokens begin in the prompt."""
+    """Where its placeholder tokens begin in the prompt."""
     rows: int
     columns: int
-    pixels: bytes = field(repr=False)
-    """For each token in reading order, its patches in reading order."""
+    """The placeholders form a grid, which has one row if they follow each other in time."""
+    encoder_input: bytes = field(repr=False)
+    """An equal share for each token in reading order. An image's is that token's patches."""
     digest: bytes
 
     @property
@@ -93,7 +95,7 @@ class EngineRequest:
     noise_key: int
     """64 bits that fix all of this choice's sampling noise."""
     cache_salt: str | None = None
-    images: tuple[ImageItem, ...] = ()
+    media: tuple[MediaItem, ...] = ()
     """In the prompt's order."""
     guide: Guide | None = None
     rewrite_positions: tuple[int, ...] = ()

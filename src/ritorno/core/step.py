@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ritorno.core.messages import EngineRequest, ImageItem, TokenLogprobs
+from ritorno.core.messages import EngineRequest, MediaItem, TokenLogprobs
 
 
 class Admission(NamedTuple):
@@ -47,9 +47,9 @@ class NewBlocks(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """An item for the encoder, and the row of the image cache that each of its tokens goes to."""
+    """An item for the encoder, and the row of the media cache that each of its tokens goes to."""
 
-    item: ImageItem
+    item: MediaItem
     cache_rows: tuple[int, ...]
 
 
@@ -65,8 +65,8 @@ class Chunk(NamedTuple):
     new_blocks: tuple[NewBlocks, ...] = ()
     admission: Admission | None = None
     state: StateMove = StateMove()
-    image_rows: tuple[int, ...] = ()
-    """For each position its row of the image cache, or NO_SLOT for text. Empty if all are text."""
+    media_rows: tuple[int, ...] = ()
+    """For each position its row of the media cache, or NO_SLOT for text. Empty if all are text."""
     drafts: int = 0
     """How many of its last positions hold drafts."""
     draft_tokens: tuple[int, ...] = ()

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 
-from ritorno.core.config import EngineConfig, ImageLimits, Limits
+from ritorno.core.config import EngineConfig, Limits, MediaLimits
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import flag_name
 from ritorno.core.request_limits import MAX_IMAGE_TOKENS
@@ -67,7 +67,7 @@ def fitting_item_tokens(
 
 def image_limits(
     config: EngineConfig, limits: Limits, shape: EncoderShape, item_tokens: int
-) -> ImageLimits:
+) -> MediaLimits:
     least = shape.tile_tokens or 1
     step_patches = limits.max_num_batched_tokens * _PATCHES_PER_BATCHED_TOKEN
     step_tokens = max(step_patches // shape.token_patches, least)
@@ -79,7 +79,7 @@ def image_limits(
     # As with capture sizes, one that no step could use is clipped to one that it could.
     most = max(step_tokens, item_tokens)
     budgets = tuple(sorted({min(max(budget, least), most) for budget in budgets}))
-    return ImageLimits(
+    return MediaLimits(
         item_tokens=item_tokens,
         step_tokens=step_tokens,
         cache_tokens=max(most + step_tokens, _MIN_CACHE_TOKENS),

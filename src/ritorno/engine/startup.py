@@ -60,7 +60,7 @@ class _Declared:
         limits = _for_pooling(usual_limits(config, self.costs, self.defaults), target)
         if encoder := target.model.encoder:
             images = image_limits(config, limits, encoder.shape, item_tokens)
-            limits = replace(limits, images=images)
+            limits = replace(limits, media=images)
         return Runner(self.backend, target, self.drafter, limits, config.graphs.passes).step_bytes()
 
     def least_bytes(self) -> int:
@@ -192,7 +192,7 @@ def _load(declared: _Declared, memory_bytes: int) -> Engine:
         item_tokens = fitting_item_tokens(encoder.shape, most, plan, spare_bytes)
         if item_tokens < min(most, usual_item_tokens(config, encoder.shape)):
             logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
-        limits = replace(limits, images=image_limits(config, limits, encoder.shape, item_tokens))
+        limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
 
     for weights in all_weights:
         weights.load()

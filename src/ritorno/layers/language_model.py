@@ -70,9 +70,9 @@ class LanguageModel(Model):
     def embed(self, ops: Ops, step: StepInputs, scale: float = 1) -> Buffer:
         """An image's tokens take the encoder's outputs, which are not scaled."""
         hidden = ops.scale(ops.embed(step.tokens, self._embedding), scale)
-        if not step.images:
+        if not step.media:
             return hidden
-        cache, rows = step.images
+        cache, rows = step.media
         outputs, _ = cache.split_columns(self.hidden_size, cache.columns - self.hidden_size)
         return ops.gather(outputs, rows, otherwise=hidden)
 

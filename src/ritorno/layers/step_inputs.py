@@ -39,8 +39,8 @@ class StepInputs:
     caches: dict[KvSpec, PagedKv] = field(default_factory=dict)
     pooled: dict[PooledSpec, PooledCache] = field(default_factory=dict)
     states: dict[StateSpec, tuple[Recurrence, Buffer]] = field(default_factory=dict)
-    images: tuple[Buffer, Buffer] | None = None
-    """The image cache, and for each token the row of it that replaces its embedding, or -1."""
+    media: tuple[Buffer, Buffer] | None = None
+    """The media cache, and for each token the row of it that replaces its embedding, or -1."""
     later_image_tokens: Buffer | None = None
     """For each token of an image, how many of that image follow it, if they may see each other."""
     previous_hidden: Buffer | None = None

@@ -68,7 +68,7 @@ def contents(
         for name, words in _table_rows(shape, row.ravel(), column.ravel(), *grid).items():
             parts[name].append(words.ravel())
         parts["patch_positions"].append(np.stack([row, column], axis=-1).ravel())
-        pixels.append(np.frombuffer(item.pixels, np.uint8).reshape(item.tokens, -1)[order])
+        pixels.append(np.frombuffer(item.encoder_input, np.uint8).reshape(item.tokens, -1)[order])
         window_tokens.append(counts)
     item_tokens = [0, *(encoding.item.tokens for encoding in batch)]
     return {

@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from ritorno.core.config import ImageLimits
-from ritorno.core.messages import ImageItem
+from ritorno.core.config import MediaLimits
+from ritorno.core.messages import MediaItem
 from ritorno.core.step import NO_SLOT, Encoding
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.arena import allocate_arenas
@@ -59,7 +59,7 @@ class _Stage:
 
 class ImageRunner:
     def __init__(
-        self, backend: Backend, encoder: VisionEncoder, limits: ImageLimits, passes: bool
+        self, backend: Backend, encoder: VisionEncoder, limits: MediaLimits, passes: bool
     ) -> None:
         self._passes = passes
         self._backend, self._encoder, self._limits = backend, encoder, limits
@@ -111,7 +111,7 @@ class ImageRunner:
         for rows, columns in grids[: self._limits.batch_items]:
             pixels = rng.randbytes(rows * columns * shape.token_patches * shape.patch_values)
             targets = [free_rows.pop() if writes else NO_SLOT for _ in range(rows * columns)]
-            batch.append(Encoding(ImageItem(0, rows, columns, pixels, b""), tuple(targets)))
+            batch.append(Encoding(MediaItem(0, rows, columns, pixels, b""), tuple(targets)))
         self._stage.load(batch)
         return _tokens(batch), self._footprint(batch)
 

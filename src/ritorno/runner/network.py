@@ -21,9 +21,9 @@ from ritorno.runner.components.adapters import Adapters
 from ritorno.runner.components.component import BuiltModel, Component, Rows, Shared
 from ritorno.runner.components.heads import Head
 from ritorno.runner.components.hidden_states import HiddenStateReader, HiddenStateWriter
-from ritorno.runner.components.images import GridPositions, ImageEmbeddings, LaterImageTokens
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.components.long_rope import LongRopePositions
+from ritorno.runner.components.media import GridPositions, LaterImageTokens, MediaEmbeddings
 from ritorno.runner.components.pooled_caches import PooledCaches
 from ritorno.runner.components.pooling import WholeTexts
 from ritorno.runner.components.states import RecurrentStates
@@ -39,7 +39,7 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         RecurrentStates: built.blueprint.states,
         Adapters: not built.is_drafter and built.blueprint.weights.adapter_sites,
         WholeTexts: built.model.is_bidirectional,
-        ImageEmbeddings: built.model.encoder,
+        MediaEmbeddings: built.model.encoder,
         LaterImageTokens: built.model.encoder and built.model.encoder.shape.is_seen_whole,
         GridPositions: built.model.position_axes > 1,
         LongRopePositions: built.blueprint.short_rope_length,
@@ -139,7 +139,7 @@ class Network:
             views["positions"],
         )
         stand_in = self.model.image_stand_in
-        images = None if stand_in is None else views.get("image_rows")
+        images = None if stand_in is None else views.get("media_rows")
         tokens = ops.lookup(history, rows, positions, images, stand_in or 0)
         step = StepInputs(tokens, positions, history, rows)
         for component in self.components:

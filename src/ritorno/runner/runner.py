@@ -82,9 +82,9 @@ class Runner:
         self._drafted: _Drafted | None = None
         shared = Shared(backend, limits, self._tables, drafter=drafter)
         self.images: ImageRunner | None = None
-        if target.model.encoder and limits.images:
-            self.images = ImageRunner(backend, target.model.encoder, limits.images, passes)
-            shared.image_cache = self.images.cache
+        if target.model.encoder and limits.media:
+            self.images = ImageRunner(backend, target.model.encoder, limits.media, passes)
+            shared.media_cache = self.images.cache
         self._head = (PoolingHead if target.pooler else SamplingHead)(shared, target)
         self.target = Network(shared, target, components_of(target, drafter), self._head, passes)
         self.recorders = recorders = dict.fromkeys(
@@ -109,7 +109,7 @@ class Runner:
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
             limits.draft_tokens,
-            encoder_budgets=limits.images.budgets if limits.images else (),
+            encoder_budgets=limits.media.budgets if limits.media else (),
             has_drafter=bool(self.drafter),
             decodes=limits.vector_size is None,
             max_context=limits.max_model_len,

@@ -74,9 +74,9 @@ def random_chunks(
                 rng.randint(1 - accepted, count - drafts),
             )
             chunk = chunk._replace(state=move)
-        if limits.images and kind is Kind.MIXED:
-            rows = rng.choices([NO_SLOT, 0, limits.images.cache_tokens - 1], k=count)
-            chunk = chunk._replace(image_rows=tuple(rows))
+        if limits.media and kind is Kind.MIXED:
+            rows = rng.choices([NO_SLOT, 0, limits.media.cache_tokens - 1], k=count)
+            chunk = chunk._replace(media_rows=tuple(rows))
         chunks.append(chunk)
     return chunks
 

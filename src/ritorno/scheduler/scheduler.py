@@ -13,8 +13,9 @@ from ritorno.scheduler.adapter_slots import AdapterSlots
 from ritorno.scheduler.allocators import HeldBlocks
 from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.fairness import FairQueue, SequenceGroup
-from ritorno.scheduler.image_cache import ImageCache
 from ritorno.scheduler.kv_blocks import KvBlocks
+from ritorno.scheduler.media_cache import MediaCache
+from ritorno.scheduler.scores import take_scores, waits_for_scores
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.states import StatePlanner
 
@@ -69,7 +70,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # In order of admission.
         self.waiting = FairQueue(limits.max_num_batched_tokens)
         self.states = None if limits.state_snapshots is None else StatePlanner(limits)
-        self.images = ImageCache(limits.images) if limits.images else None
+        self.media = MediaCache(limits.media) if limits.media else None
         self._adapters = AdapterSlots(limits.adapter_slots)
         self.awaited_guides: dict[Guide, Sequence] = {}
         """The guides whose next mask has yet to come."""
@@ -111,8 +112,8 @@ class Scheduler:
     def schedule(self) -> ScheduledStep | None:
         if self.states:
             self.states.begin_step()
-        if self.images:
-            self.images.begin_step()
+        if self.media:
+            self.media.begin_step()
         self._adapters.begin_step()
         if self._limits.short_rope_length:
             for sequence in [one for one in self.running if one.length > one.furthest]:
@@ -147,7 +148,7 @@ class Scheduler:
                 self.states.commit(sequence, chunk)
             if sequence.finished:
                 continue
-            if chunk.is_prefill and not _take_scores(sequence, chunk, result, first):
+            if chunk.is_prefill and not take_scores(sequence, chunk, result, first):
                 events.append(self._fail(sequence, _NOT_FINITE))
             elif chunk.end - chunk.drafts == len(sequence.tokens):
                 certain = entry - chunk.drafts - 1
@@ -174,8 +175,8 @@ class Scheduler:
             self.drafts.forget_replies()
         if self.states:
             self.states.forget_snapshots()
-        if self.images:
-            self.images.forget()
+        if self.media:
+            self.media.forget()
 
     def _add_decoding(self, step: ScheduledStep, decoding: list[Sequence]) -> None:
         """On a GPU this loop is much of the host's time. Most tokens are inside a block, so they
@@ -234,16 +235,14 @@ class Scheduler:
         end = self.states.furthest_end(sequence) if self.states else sequence.length
         last_scored = sequence.next_logit + self._scored_tokens_left
         end = min(end, start + share, last_scored + 1, self.kv.furthest_end(sequence))
-        return self._end_among_images(sequence, start, end)
+        return self._end_among_media(sequence, start, end)
 
-    def _end_among_images(self, sequence: Sequence, start: int, end: int) -> int:
-        """An image that must not be cut may take more than its request's share of the step."""
-        if not self.images:
+    def _end_among_media(self, sequence: Sequence, start: int, end: int) -> int:
+        """An item that must not be cut may take more than its request's share of the step."""
+        if not self.media:
             return end
         limit = min(start + self._tokens_left, sequence.next_logit + self._scored_tokens_left + 1)
-        return self.images.whole_end(
-            sequence, start, self.images.reach(sequence, start, end), limit
-        )
+        return self.media.whole_end(sequence, start, self.media.reach(sequence, start, end), limit)
 
     def _add_drafts(self, step: ScheduledStep, planner: DraftPlanner) -> None:
         """They take only the tokens and the blocks that are left, and so displace nobody."""
@@ -296,7 +295,7 @@ class Scheduler:
     ) -> Admission | None:
         """Start the group's next sequence, if it can start in this step."""
         sequence, block_size = group.waiting[0], self._limits.block_size
-        if sequence.uncollected or sequence.awaits_mask or _waits_for_scores(sequence, group):
+        if sequence.uncollected or sequence.awaits_mask or waits_for_scores(sequence, group):
             return None
         if sequence.length > sequence.furthest:
             sequence.take_long_rope()
@@ -321,7 +320,7 @@ class Scheduler:
             while (resumable := self.states.resumable_blocks(sequence, skipped)) < skipped:
                 skipped = self.kv.longest_hit(sequence, resumable)
         hits, start = self.kv.hits(sequence, skipped), skipped * block_size
-        if self._end_among_images(sequence, start, start + 1) == start:
+        if self._end_among_media(sequence, start, start + 1) == start:
             return None
         if not self._make_way(step, group, hits, has_seniority):
             return None
@@ -384,12 +383,12 @@ class Scheduler:
         self._tokens_left -= end - start
         self._scored_tokens_left -= max(len(logits) - 1, 0)
         state = self.states.move(sequence, row, end) if self.states else StateMove()
-        image_rows: tuple[int, ...] = ()
-        if self.images and is_prefill:
-            image_rows, encodings = self.images.claim(sequence, start, end)
+        media_rows: tuple[int, ...] = ()
+        if self.media and is_prefill:
+            media_rows, encodings = self.media.claim(sequence, start, end)
             step.encodings += encodings
         new_blocks = self.kv.take_new_blocks(sequence)
-        chunk = Chunk(row, start, end, is_prefill, logits, new_blocks, admission, state, image_rows)
+        chunk = Chunk(row, start, end, is_prefill, logits, new_blocks, admission, state, media_rows)
         step.sequences.append(sequence)
         step.chunks.append(chunk)
         sequence.uncollected += end == sequence.length
@@ -428,24 +427,3 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         sequence.row, sequence.computed = None, 0
         sequence.accepted_in_last_step = sequence.drafting.drafter_computed = 0
-
-
-def _waits_for_scores(sequence: Sequence, group: SequenceGroup) -> bool:
-    """Only a prompt's first choice scores it, so no other choice may have a token before that."""
-    prompt = sequence.request.prompt
-    return any(
-        one.request.prompt is prompt
-        and one.request.params.prompt_logprobs is not None
-        and one.next_logit < len(prompt)
-        for one in group.running
-    )
-
-
-def _take_scores(sequence: Sequence, chunk: Chunk, result: StepResult, first: int) -> bool:
-    """Keep the log probabilities of the chunk's prompt tokens. False if one is not finite."""
-    end = min(chunk.logit_positions.stop, len(sequence.request.prompt) - 1)
-    entries = range(first, first + end - chunk.logit_positions.start)
-    if any(entry in result.not_finite for entry in entries):
-        return False
-    sequence.prompt_logprobs += (result.logprobs[entry] for entry in entries)
-    return True

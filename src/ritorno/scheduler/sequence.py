@@ -5,7 +5,7 @@ import sys
 from array import array
 from functools import cached_property
 
-from ritorno.core.messages import EngineRequest, FinishReason, ImageItem, TokenEvent, TokenLogprobs
+from ritorno.core.messages import EngineRequest, FinishReason, MediaItem, TokenEvent, TokenLogprobs
 from ritorno.core.step import NO_SLOT
 from ritorno.scheduler.acceptance import Drafting
 from ritorno.scheduler.allocators import HeldBlocks
@@ -80,13 +80,13 @@ class Sequence:
             parent = digests[-1] if digests else self.salt_digest + b"long" * self._has_long_rope
             tokens = array("i", self.tokens[start : start + block_size])
             digest = hashlib.sha256(parent + tokens.tobytes())
-            for item in self.images_in(start, start + block_size):
+            for item in self.media_in(start, start + block_size):
                 digest.update(item.digest + item.start.to_bytes(4))
             digests.append(digest.digest())
         return digests
 
-    def images_in(self, start: int, end: int) -> list[ImageItem]:
-        return [item for item in self.request.images if item.start < end and start < item.end]
+    def media_in(self, start: int, end: int) -> list[MediaItem]:
+        return [item for item in self.request.media if item.start < end and start < item.end]
 
     def digest_at(self, position: int, block_size: int) -> bytes:
         """Of the tokens before a block's boundary."""

@@ -31,7 +31,7 @@ class Generation:
     def __init__(self, replies: Sequence[Reply], body_bytes: int) -> None:
         self.replies = replies
         # The choices of one prompt share its images.
-        self.pixel_bytes = sum(len(item.pixels) for item in replies[0].request.images)
+        self.pixel_bytes = sum(len(item.encoder_input) for item in replies[0].request.media)
         prompts = replies[:: replies[0].request.params.n]
         self.text_bytes = _TOKEN_BYTES * sum(len(reply.request.prompt) for reply in prompts)
         self.text_bytes += min(body_bytes, MAX_BODY_TEXT_BYTES)  # Its stop strings and grammar.

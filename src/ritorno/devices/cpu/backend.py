@@ -14,8 +14,9 @@ from ritorno.devices.base import host
 from ritorno.devices.base.interface import Defaults
 from ritorno.devices.cpu import _native
 from ritorno.devices.cpu.binding import packer
+from ritorno.devices.cpu.calls import Call
 from ritorno.devices.cpu.kernel_check import first_fault
-from ritorno.devices.cpu.lowering import LOWERINGS, Call
+from ritorno.devices.cpu.lowering import LOWERINGS
 from ritorno.devices.cpu.memory import Allocator, Region, address_of, bytes_of
 from ritorno.ir.buffers import (
     Buffer,

@@ -10,7 +10,7 @@ from PIL import Image
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError, RitornoError
 from ritorno.core.fields import convert
-from ritorno.core.messages import ImageItem
+from ritorno.core.messages import MediaItem
 from ritorno.core.request_limits import MAX_IMAGE_TOKENS
 from ritorno.layers.image_processor import ImageProcessor
 from ritorno.media.image.decoding import ImageFile
@@ -43,8 +43,8 @@ class ImagePrompts:
     def limit_items(self, limits: Limits) -> None:
         """An image that the memory cannot hold is refused, and never shrunk, since the answer would
         then depend on what was free. One that overruns the context is refused as a text is."""
-        if limits.images and limits.images.item_tokens < limits.max_model_len:
-            self._most_item_tokens = limits.images.item_tokens
+        if limits.media and limits.media.item_tokens < limits.max_model_len:
+            self._most_item_tokens = limits.media.item_tokens
 
     def encode(
         self,
@@ -53,7 +53,7 @@ class ImagePrompts:
         options: Mapping[str, Any],
         add_special_tokens: bool,
         max_tokens: int,
-    ) -> tuple[list[int], tuple[ImageItem, ...]]:
+    ) -> tuple[list[int], tuple[MediaItem, ...]]:
         """`text` has a placeholder for each image, which is a URL, a file's bytes or Pillow's."""
         options = self._defaults | self._checked(options, RequestError)
         if len(images) > self._max_images:
@@ -90,7 +90,7 @@ class ImagePrompts:
             expanded += self._opening + layout.text(self._placeholder) + self._closing + after
 
         tokens = self._tokenizer.encode(expanded, add_special_tokens)
-        items: list[ImageItem] = []
+        items: list[MediaItem] = []
         for piece in pieces:
             items.append(
                 self._item(piece, tokens.index(self._token, items[-1].end if items else 0))
@@ -113,7 +113,7 @@ class ImagePrompts:
             raise RequestError(f"it is of type {type(source).__name__}, not a URL or an image")
         return ImageFile(source)
 
-    def _item(self, image: Image.Image, start: int) -> ImageItem:
+    def _item(self, image: Image.Image, start: int) -> MediaItem:
         patch, merge = self._processor.patch, self._processor.merge
         rows, columns = image.height // (patch * merge), image.width // (patch * merge)
         grid = np.asarray(image).reshape(rows, merge, patch, columns, merge, patch, 3, 1)
@@ -123,7 +123,7 @@ class ImagePrompts:
             ordered = grid.transpose(0, 3, 1, 4, 6, 7, 2, 5)
             pixels = ordered.repeat(self._processor.frames, 5).tobytes()
         digest = hashlib.sha256(columns.to_bytes(4) + pixels).digest()
-        return ImageItem(start, rows, columns, pixels, digest)
+        return MediaItem(start, rows, columns, pixels, digest)
 
 
 def _text_of(token: int, key: str, tokenizer: Tokenizer) -> str:

@@ -165,8 +165,8 @@ class Qwen3Vl(Llama):
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden, sides = self.angles(ops, step), self.embed(ops, step), []
-        if step.images:
-            cache, rows = step.images
+        if step.media:
+            cache, rows = step.media
             _, *sides = cache.split_columns(
                 *[self.hidden_size] * (cache.columns // self.hidden_size)
             )

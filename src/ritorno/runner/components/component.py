@@ -51,7 +51,7 @@ class Shared:
     backend: Backend
     limits: Limits
     tables: RequestTables
-    image_cache: Buffer | None = None
+    media_cache: Buffer | None = None
     hidden_cache: Buffer | None = None
     drafter: BuiltModel | None = None
     caches: list[KVCache] = field(default_factory=list)

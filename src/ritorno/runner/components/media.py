@@ -1,10 +1,10 @@
-"""What images change in the language model's inputs: embeddings, and perhaps positions."""
+"""What media items change in the language model's inputs: embeddings, and perhaps positions."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ritorno.core.messages import ImageItem
+from ritorno.core.messages import MediaItem
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -14,31 +14,31 @@ from ritorno.runner.step_buffer import Padding, Section
 from ritorno.runner.step_layout import StepLayout
 
 
-class ImageEmbeddings(Component):
-    """The image cache is the encoder's, which counts its memory."""
+class MediaEmbeddings(Component):
+    """The media cache is the encoder's, which counts its memory."""
 
     def sections(self) -> Mapping[str, Section]:
-        return {"image_rows": Section(Padding.NO_SLOT)}
+        return {"media_rows": Section(Padding.NO_SLOT)}
 
     def contents(self, layout: StepLayout) -> Contents:
         rows = np.full(len(layout.positions), NO_SLOT)
         for number, chunk in enumerate(layout.chunks):
-            if chunk.image_rows:
-                rows[slice(*layout.query_offsets[number : number + 2])] = chunk.image_rows
-        return {"image_rows": rows}
+            if chunk.media_rows:
+                rows[slice(*layout.query_offsets[number : number + 2])] = chunk.media_rows
+        return {"media_rows": rows}
 
     def before_model(self, ops: Ops, views: Views, step: StepInputs) -> None:
-        step.images = self._cache, views["image_rows"]
+        step.media = self._cache, views["media_rows"]
 
     def context(self, chunks: Sequence[Chunk]) -> Rows:
         return [
-            (self._cache, sorted({row for one in chunks for row in one.image_rows} - {NO_SLOT}))
+            (self._cache, sorted({row for one in chunks for row in one.media_rows} - {NO_SLOT}))
         ]
 
     @property
     def _cache(self) -> Buffer:
-        assert self._shared.image_cache
-        return self._shared.image_cache
+        assert self._shared.media_cache
+        return self._shared.media_cache
 
 
 class LaterImageTokens(Component):
@@ -50,7 +50,7 @@ class LaterImageTokens(Component):
     def contents(self, layout: StepLayout) -> Contents:
         later = np.zeros_like(layout.positions)
         for number, chunk in enumerate(layout.chunks):
-            for item in self._shared.tables.requests[chunk.row].images if chunk.image_rows else ():
+            for item in self._shared.tables.requests[chunk.row].media if chunk.media_rows else ():
                 if chunk.start < item.end <= chunk.end:
                     end = layout.query_offsets[number] + item.end - chunk.start
                     count = item.end - max(item.start, chunk.start)
@@ -68,7 +68,7 @@ class GridPositions(Component):
     def contents(self, layout: StepLayout) -> Contents:
         positions, requests = layout.positions.repeat(3), self._shared.tables.requests
         for number, chunk in enumerate(layout.chunks):
-            if images := requests[chunk.row].images:
+            if images := requests[chunk.row].media:
                 own = slice(*3 * layout.query_offsets[number : number + 2])
                 positions[own] = grid_positions(images, chunk.span)
         return {"grid_positions": positions}
@@ -77,7 +77,7 @@ class GridPositions(Component):
         step.positions = views["grid_positions"]
 
 
-def grid_positions(images: Sequence[ImageItem], span: range) -> list[int]:
+def grid_positions(images: Sequence[MediaItem], span: range) -> list[int]:
     """List M-RoPE's time, row and column of each token. An image takes as many positions as its
     longer side has tokens, and text goes on from there on all three axes."""
     positions: list[int] = []

@@ -1,20 +1,20 @@
-"""Which images' embeddings are on the device, and which a step may add."""
+"""Which media items' embeddings are on the device, and which a step may add."""
 
 from collections import OrderedDict
 
-from ritorno.core.config import ImageLimits
-from ritorno.core.messages import ImageItem
+from ritorno.core.config import MediaLimits
+from ritorno.core.messages import MediaItem
 from ritorno.core.step import NO_SLOT, Encoding
 from ritorno.scheduler.sequence import Sequence
 
 _Key = tuple[str | None, bytes]
 
 
-class ImageCache:
+class MediaCache:
     """An item is found by its content. One that the step being scheduled uses stays, and of the
     others the least recently used makes way. One lost between two chunks is encoded again."""
 
-    def __init__(self, limits: ImageLimits) -> None:
+    def __init__(self, limits: MediaLimits) -> None:
         self._limits = limits
         self._rows_of: OrderedDict[_Key, list[int]] = OrderedDict()  # Least recently used first.
         self._free_rows: list[int] = []
@@ -32,7 +32,7 @@ class ImageCache:
 
     def reach(self, sequence: Sequence, start: int, end: int) -> int:
         """`end`, or sooner the start of the first item that this step cannot have."""
-        items = sequence.images_in(start, end)
+        items = sequence.media_in(start, end)
         if not items:
             return end
         used, encoded = dict(self._in_step), self._encoded_tokens
@@ -51,7 +51,7 @@ class ImageCache:
     def whole_end(self, sequence: Sequence, start: int, end: int, limit: int) -> int:
         """Move the end of a chunk out of an item whose tokens see each other: back to its start, or
         if the chunk would then be empty, on to its end. If that is past `limit`, it is empty."""
-        items = sequence.images_in(end, end) if self._limits.is_seen_whole and end > start else ()
+        items = sequence.media_in(end, end) if self._limits.is_seen_whole and end > start else ()
         if not items:
             return end
         (item,) = items
@@ -61,7 +61,7 @@ class ImageCache:
         self, sequence: Sequence, start: int, end: int
     ) -> tuple[tuple[int, ...], list[Encoding]]:
         """For positions within reach, return their rows and what must be encoded for them."""
-        items = sequence.images_in(start, end)
+        items = sequence.media_in(start, end)
         if not items:
             return (), []
         for item in items:  # First, so that none of these makes way for another.
@@ -85,6 +85,6 @@ class ImageCache:
         return [self._free_rows.pop() for _ in range(tokens)]
 
 
-def _key(sequence: Sequence, item: ImageItem) -> _Key:
+def _key(sequence: Sequence, item: MediaItem) -> _Key:
     # Salted like prefixes, or a quick reply would show that someone else had sent the image.
     return sequence.request.cache_salt, item.digest

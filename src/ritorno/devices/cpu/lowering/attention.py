@@ -1,0 +1,139 @@
+"""Rotations, caches and attention."""
+
+from ritorno.devices.cpu.calls import LOWERINGS, Call, kernel_call
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Launch
+from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.rope import Rope, Rotation
+from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
+from ritorno.ir.ops.rope_angles import RopeAngles
+from ritorno.ir.ops.segment_attention import SegmentAttention
+from ritorno.ir.ops.select_keys import SelectKeys
+from ritorno.ir.ops.store_kv import StoreKv
+
+
+@LOWERINGS.register
+def _rope_angles(op: RopeAngles, scratch: int) -> Call:
+    return kernel_call(
+        "rope_angles",
+        rows=op.out,
+        positions=op.positions,
+        axes=op.frequencies.rows,
+        frequencies=op.frequencies,
+        frequency_count=op.frequencies.columns,
+        scale=op.scale,
+        output=op.out,
+    )
+
+
+def _rotate_and_store(
+    op: Launch,
+    head_size: int,
+    queries: Buffer | None = None,
+    rotation: Rotation | None = None,
+    store: StoreKv | None = None,
+    norms: HeadNorms | None = None,
+) -> Call:
+    return kernel_call(
+        "rope_and_cache",
+        rows=op.live_buffer,
+        queries=queries,
+        keys=store and store.keys,
+        values=store and store.values,
+        query_norm=norms and norms.query,
+        key_norm=norms and norms.key,
+        epsilon=norms.epsilon if norms else 0,
+        angles=rotation and rotation.angles,
+        rotary_size=rotation.angles.columns if rotation else 0,
+        interleaved=bool(rotation and rotation.interleaved),
+        query_heads=queries.columns // head_size if queries else 0,
+        head_size=head_size,
+        slots=store and store.slots,
+        cache=store and store.cache,
+        output=queries and op.out,
+    )
+
+
+@LOWERINGS.register
+def _rope(op: Rope, scratch: int) -> Call:
+    return _rotate_and_store(op, op.head_size, op.source, op.rotation)
+
+
+@LOWERINGS.register
+def _store_kv(op: StoreKv, scratch: int) -> Call:
+    return _rotate_and_store(op, op.cache.shape.key_size, store=op)
+
+
+@LOWERINGS.register
+def _rope_and_cache(op: RopeAndCache, scratch: int) -> Call:
+    head_size = op.store.cache.shape.key_size
+    return _rotate_and_store(op, head_size, op.queries, op.rotation, op.store, op.norms)
+
+
+@LOWERINGS.register
+def _select_keys(op: SelectKeys, scratch: int) -> Call:
+    pooled = op.pooled
+    return kernel_call(
+        "select_keys",
+        rows=op.out,
+        queries=op.queries,
+        heads=op.queries.columns // pooled.rows.columns,
+        pooled_keys=pooled.rows,
+        key_size=pooled.rows.columns,
+        block_table=pooled.block_table,
+        table_rows=op.rows,
+        positions=op.positions,
+        block_size=pooled.block_size,
+        group_keys=pooled.group_keys,
+        most_groups=op.most_groups,
+        output=op.out,
+        scratch=scratch,
+    )
+
+
+@LOWERINGS.register
+def _paged_attention(op: PagedAttention, scratch: int) -> Call:
+    sequences, visible = op.sequences, op.visible
+    return kernel_call(
+        "paged_attention",
+        sequences=sequences.table_rows,
+        query_offsets=sequences.query_offsets,
+        context_lengths=sequences.context_lengths,
+        table_rows=sequences.table_rows,
+        block_table=sequences.block_table,
+        queries=op.queries,
+        query_heads=op.queries.columns // op.cache.shape.key_size,
+        cache=op.cache,
+        scale=op.scale,
+        window=visible.window or 0,
+        skipped_keys=visible.skipped_keys,
+        sinks=op.sinks,
+        later_keys=visible.later_keys,
+        selected=visible.selected,
+        group_shift=visible.group_keys.bit_length() - 1,
+        output=op.out,
+        scratch=scratch,
+    )
+
+
+@LOWERINGS.register
+def _segment_attention(op: SegmentAttention, scratch: int) -> Call:
+    head_size = op.out.columns // op.heads
+    return kernel_call(
+        "segment_attention",
+        rows=op.out,
+        offset_count=op.offsets,
+        offsets=op.offsets,
+        input=op.projected,
+        angles=op.angles,
+        heads=op.heads,
+        head_size=head_size,
+        weight_format=op.precision.label,
+        scale=head_size**-0.5,
+        reach=op.distances.reach,
+        bucket_biases=op.distances.biases,
+        distance_buckets=op.distances.buckets,
+        farthest=op.distances.buckets.columns // 2 if op.distances.buckets else 0,
+        output=op.out,
+        scratch=scratch,
+    )

@@ -1,0 +1,95 @@
+"""Linear layers, experts and adapters."""
+
+from ritorno.devices.cpu.calls import ACTIVATIONS, LOWERINGS, Call, kernel_call, row_call
+from ritorno.devices.cpu.memory import address_of
+from ritorno.ir.adapter_layout import PART_WORDS
+from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.ops.combine_experts import CombineExperts
+from ritorno.ir.ops.grouped_linear import GroupedLinear
+from ritorno.ir.ops.linear import Linear
+from ritorno.ir.ops.low_rank import LowRank
+from ritorno.ir.ops.route import Route
+
+
+@LOWERINGS.register
+def _linear(op: Linear, scratch: int) -> Call:
+    epilogue = {
+        "bias": op.bias,
+        "activation": ACTIVATIONS[op.activation],
+        "glu": op.glu,
+        "scale": op.scale,
+        "residual": op.residual,
+        "output": op.out,
+    }
+    return kernel_call(
+        "linear", rows=op.out, input=op.source, weight=op.weight, epilogue=epilogue, scratch=scratch
+    )
+
+
+@LOWERINGS.register
+def _route(op: Route, scratch: int) -> Call:
+    rules = dict(vars(op.spec))
+    top_k = rules.pop("top_k")
+    return kernel_call(
+        "route",
+        rows=op.out,
+        logits=op.source,
+        experts=op.source.columns,
+        **rules,
+        bias=op.bias,
+        scales=op.scales,
+        routing={"words": op.out, "top_k": top_k},
+    )
+
+
+@LOWERINGS.register
+def _grouped_linear(op: GroupedLinear, scratch: int) -> Call:
+    weight, out = op.weight, op.out
+    epilogue = {
+        "bias": op.bias and op.bias.repeated(),
+        "activation": ACTIVATIONS[op.activation],
+        "glu": op.glu,
+        "scale": 1,
+        "residual": None,
+        # The kernel writes a row for each expert of each token.
+        "output": Buffer(out.storage, out.rows * op.top_k, out.columns // op.top_k, out.dtype),
+    }
+    return kernel_call(
+        "grouped_linear",
+        rows=out,
+        input=op.source,
+        choice_stride=0 if op.source.columns == weight.inputs else weight.inputs,
+        routing={"words": op.routing, "top_k": op.top_k},
+        first_weight=weight,
+        experts=weight.data.rows,
+        expert_bytes=weight.data.row_bytes,
+        epilogue=epilogue,
+        scratch=scratch,
+    )
+
+
+@LOWERINGS.register
+def _combine_experts(op: CombineExperts, scratch: int) -> Call:
+    routing = {"words": op.routing, "top_k": op.source.columns // op.out.columns}
+    return row_call("combine_experts", op, routing=routing, scale=op.scale, residual=op.residual)
+
+
+@LOWERINGS.register
+def _low_rank(op: LowRank, scratch: int) -> Call:
+    weights, parts = op.adapters.weights, op.adapters.parts
+    return kernel_call(
+        "low_rank",
+        rows=op.out,
+        input=op.source,
+        inputs=op.source.columns,
+        slots=op.slots,
+        slot_count=parts.rows,
+        parts=parts,
+        part_count=parts.columns // PART_WORDS,
+        weights=address_of(weights),
+        slot_bytes=weights.row_bytes,
+        is_bfloat16=weights.dtype is DType.BFLOAT16,
+        bias=op.bias,
+        output=op.out,
+        scratch=scratch,
+    )
