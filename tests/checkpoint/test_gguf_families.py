@@ -10,11 +10,10 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 from ritorno import RitornoError
-from ritorno.checkpoint.gguf.architectures import ARCHITECTURES
 from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ritorno.checkpoint.gguf.file import Stored
 from ritorno.checkpoint.model_config import recording_reads
-from ritorno.models.registry import family_of
+from ritorno.models.registry import GGUF_FILES, family_of, gguf_catalog
 from tests.support import gguf_files
 from tests.support.checkpoints import edited_copy, random_prompt, save_tiny_checkpoint
 from tests.support.device import CUDA
@@ -58,7 +57,7 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
     monkeypatch.setattr(Stored, "mapped", lambda self: used.add(self.name) or mapped(self))
     has_head = "nextn_predict_layers" in HEADERS[family]["metadata"]
     with recording_reads() as read:
-        config = GgufCheckpoint(tmp_path / "model.gguf").config
+        config = GgufCheckpoint(tmp_path / "model.gguf", gguf_catalog()).config
         family_of(config).config.parse(config)
     tokens = {key: IMAGE_TOKEN for key in read if re.match("(boi|eoi|image)_token_", key)}
 
@@ -94,11 +93,13 @@ def test_gemma_3s_query_scale_follows_its_shapes(
     keys["attention.key_length"] = keys["attention.value_length"] = size
     tensors = {"token_embd.weight": np.zeros((2, width), np.float32)}
     file = convert(tiny, tmp_path / "model.gguf", "gemma3", tensors, **keys)
-    assert GgufCheckpoint(file).config.values["query_pre_attn_scalar"] == scalar
+    assert GgufCheckpoint(file, gguf_catalog()).config.values["query_pre_attn_scalar"] == scalar
 
 
 def test_no_architecture_is_left_out():
-    untested = ARCHITECTURES.keys() - {header["architecture"] for header in HEADERS.values()}
+    untested = {name.partition("+")[0] for name in GGUF_FILES} - {
+        header["architecture"] for header in HEADERS.values()
+    }
     assert untested == {"nemotron_h"}  # It is nemotron_h_moe with MLPs for experts.
 
 

@@ -263,7 +263,7 @@ def test_a_wrong_path_or_architecture_says_what_to_give(file, tmp_path):
         write(tmp_path / "mmproj.gguf", "clip", {}, {}): "is a vision file",
     }.items():
         with pytest.raises(CheckpointError, match=message):
-            locate(str(model))
+            small_llm(model)
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -18,6 +18,7 @@ from ritorno.checkpoint.folder import (
     OPTIONAL_FILES,
     FolderCheckpoint,
 )
+from ritorno.checkpoint.gguf.architecture import Catalog
 from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, INDEX_FILE, WHOLE_FILE, weight_files
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
@@ -53,15 +54,17 @@ def locate(
     need_weights: bool = True,
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[Checkpoint], object] = lambda checkpoint: None,
+    gguf_catalog: Catalog | None = None,
 ) -> Checkpoint:
     """A copy in the hub's cache that is known to be complete is used with no request to the
-    network. `check` sees the checkpoint before any weights are downloaded, and may refuse it."""
+    network. `check` sees the checkpoint before any weights are downloaded, and may refuse it.
+    Without a catalog, only the tokenizer of a GGUF file can be read."""
     folder, is_downloading, is_cached = Path(model).expanduser(), False, False
     if hub.revision and folder.exists():
         kind = "folder" if folder.is_dir() else "file"
         raise ConfigError(f"--revision applies to hub names, and {model} is a {kind}")
     if not folder.is_dir() and (model.endswith(".gguf") or _TAGGED.fullmatch(model)):
-        check(file := _locate_gguf(model, hub, overrides))
+        check(file := _locate_gguf(model, hub, overrides, gguf_catalog or {}))
         return file
     if folder.is_file():
         raise CheckpointError(
@@ -102,7 +105,7 @@ def locate_tokenizer(name: str, hub: Hub) -> Checkpoint:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.endswith(".gguf") or _TAGGED.fullmatch(name):
-            return _locate_gguf(name, hub, None)
+            return _locate_gguf(name, hub, None, {})
         if not ((folder := cached_snapshot(name, hub)) / "tokenizer.json").is_file():
             folder = _download(name, hub, _SMALL_FILES)
         _fill_in(name, hub, folder)
@@ -128,13 +131,15 @@ def locate_adapter(path: str, hub: Hub) -> Path:
     return folder if is_cached else _download(path, hub, files)
 
 
-def _locate_gguf(model: str, hub: Hub, overrides: Mapping[str, Any] | None) -> Checkpoint:
+def _locate_gguf(
+    model: str, hub: Hub, overrides: Mapping[str, Any] | None, catalog: Catalog
+) -> Checkpoint:
     # Only here, since importing the library would delay every other model's start.
     from ritorno.checkpoint.gguf import choice
     from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
 
     if (path := Path(model).expanduser()).is_file():
-        return GgufCheckpoint(path, overrides)
+        return GgufCheckpoint(path, catalog, overrides)
     if not (tagged := _TAGGED.fullmatch(model)):
         raise CheckpointError(f"the file {model!r} does not exist")
     repository, tag = tagged.groups()
@@ -152,7 +157,7 @@ def _locate_gguf(model: str, hub: Hub, overrides: Mapping[str, Any] | None) -> C
         # The weights come last, so that their presence shows a finished download.
         for files in filter(None, (choice.vision_files(names), shards)):
             root = _download(repository, hub, [*map(glob.escape, files)])
-    return GgufCheckpoint(root / shards[0], overrides, root)
+    return GgufCheckpoint(root / shards[0], catalog, overrides, root)
 
 
 def _fill_in(model: str, hub: Hub, folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal, Protocol
 
-Kind = Literal["devices", "dialects", "families"]
+Kind = Literal["devices", "dialects", "families", "gguf"]
 
 
 class Plugin(Protocol):
@@ -14,6 +14,12 @@ class Plugin(Protocol):
 @cache
 def plugins(kind: Kind) -> Mapping[str, Plugin]:
     """Return the entry points in the group `ritorno.KIND`, by name. None is loaded."""
+    return {point.name: point for point in _entry_points().select(group=f"ritorno.{kind}")}
+
+
+@cache
+def _entry_points() -> Any:
+    """Each search reads a file of every installed package."""
     from importlib.metadata import entry_points
 
-    return {point.name: point for point in entry_points(group=f"ritorno.{kind}")}
+    return entry_points()

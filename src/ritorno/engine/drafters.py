@@ -24,7 +24,7 @@ from ritorno.engine.building import (
 )
 from ritorno.ir.buffers import WeightFormat
 from ritorno.layers.blueprint import Blueprint
-from ritorno.models.registry import family_of
+from ritorno.models.registry import family_of, gguf_catalog
 from ritorno.runner.components.component import BuiltModel
 
 
@@ -104,7 +104,9 @@ class ModelDrafter(Drafter):
 
         assert self._speculation.model is not None
         hub = Hub.of(self._config, self._speculation.revision)
-        return locate(self._speculation.model, hub, need_weights, check=check)
+        return locate(
+            self._speculation.model, hub, need_weights, check=check, gguf_catalog=gguf_catalog()
+        )
 
     def _build(
         self, checkpoint: Checkpoint, weights: Weights, vocab_size: int | None = None

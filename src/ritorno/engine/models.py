@@ -17,6 +17,7 @@ from ritorno.engine.building import (
     require_supported,
 )
 from ritorno.engine.drafters import drafter_of
+from ritorno.models.registry import gguf_catalog
 from ritorno.runner.components.component import BuiltModel
 
 
@@ -36,7 +37,7 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
 
     need_weights = config.load_format != "dummy"
     hub = Hub.of(config, config.revision)
-    return locate(config.model, hub, need_weights, config.hf_overrides, check)
+    return locate(config.model, hub, need_weights, config.hf_overrides, check, gguf_catalog())
 
 
 def build_models(

@@ -2,7 +2,7 @@
 
 A weight is (value * scale + offset) * factor. Its code gives the value, and its row the factor.
 Each group of a row's inputs has some 16-bit fields, which give a scale and an offset for each span
-of the group. csrc/kernels/coded_formats.h lists the same formats.
+of the group. csrc/kernels/formats/coded_formats.h lists the same formats.
 """
 
 from dataclasses import dataclass

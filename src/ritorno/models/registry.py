@@ -1,9 +1,11 @@
 """The families, by the `model_type` of their config.json."""
 
 import pkgutil
+from functools import partial
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.gguf.architecture import Catalog
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.pooling import Pooling, read_pooling
 from ritorno.core.config import EngineConfig
@@ -76,6 +78,55 @@ ENCODERS = {
     "roberta": "encoders.bert:ROBERTA",
     "xlm-roberta": "encoders.bert:ROBERTA",
 }
+# By a GGUF file's architecture, with that of its vision file's projector after a plus sign.
+GGUF_FILES = {
+    "deepseek2": "moe.deepseek_v3:GGUF",
+    "ernie4_5-moe": "moe.ernie4_5_moe:GGUF",
+    "gemma3": "gemma.gemma3:GGUF",
+    "gemma3+gemma3": "gemma.gemma3:GGUF_VISION",
+    "gemma4": "gemma.gemma4:GGUF",
+    "gemma4+gemma4uv": "gemma.gemma4_vision:GGUF_UNIFIED",
+    "gemma4+gemma4v": "gemma.gemma4_vision:GGUF",
+    "glm4moe": "moe.glm4_moe:GGUF",
+    "gpt-oss": "moe.gpt_oss:GGUF",
+    "gpt2": "dense.gpt2:GGUF",
+    "granite": "dense.granite:GGUF",
+    "granitehybrid": "hybrid.granitemoehybrid:GGUF",
+    "lfm2": "hybrid.lfm2:GGUF",
+    "lfm2moe": "hybrid.lfm2:GGUF_MOE",
+    "lfm3": "hybrid.lfm2:GGUF_LFM3",
+    "llama": "dense.llama:GGUF",
+    "llama+idefics3": "dense.idefics3:GGUF",
+    "mamba2": "hybrid.mamba2:GGUF",
+    "minimax-m2": "moe.minimax_m2:GGUF",
+    "mistral3": "dense.mistral3:GGUF",
+    "muse-glimmer": "dense.muse_glimmer:GGUF",
+    "nemotron_h": "hybrid.nemotron_h:GGUF",
+    "nemotron_h_moe": "hybrid.nemotron_h:GGUF",
+    "phi3": "dense.phi3:GGUF",
+    "qwen2": "qwen.qwen2:GGUF",
+    "qwen2vl": "qwen.qwen2:GGUF",
+    "qwen2vl+qwen2.5vl_merger": "qwen.qwen2_5_vl:GGUF",
+    "qwen3": "qwen.qwen3:GGUF",
+    "qwen35": "qwen.qwen3_5:GGUF",
+    "qwen35+qwen3vl_merger": "qwen.qwen3_5:GGUF_VISION",
+    "qwen35moe": "qwen.qwen3_5:GGUF_MOE",
+    "qwen35moe+qwen3vl_merger": "qwen.qwen3_5:GGUF_MOE_VISION",
+    "qwen3moe": "qwen.qwen3_moe:GGUF",
+    "qwen3next": "qwen.qwen3_next:GGUF",
+    "qwen3vl": "qwen.qwen3:GGUF",
+    "qwen3vl+qwen3vl_merger": "qwen.qwen3_vl:GGUF",
+    "qwen3vlmoe": "qwen.qwen3_moe:GGUF",
+    "qwen3vlmoe+qwen3vl_merger": "qwen.qwen3_vl:GGUF_MOE",
+    "qwen4exp": "qwen.qwen4:GGUF",
+}
+
+
+def gguf_catalog() -> Catalog:
+    return {name: plugin.load for name, plugin in plugins("gguf").items()} | {
+        name: partial(pkgutil.resolve_name, f"{__package__}.{place}")
+        for name, place in GGUF_FILES.items()
+    }
 
 
 def family_of(config: ModelConfig) -> Family[Any]:

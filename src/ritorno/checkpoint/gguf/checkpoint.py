@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.gguf.architectures import text_settings
+from ritorno.checkpoint.gguf.architecture import Architecture, Catalog
 from ritorno.checkpoint.gguf.blocks import FLOATS, FORMATS
 from ritorno.checkpoint.gguf.file import GgufFile
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.gguf.names import TextNames
 from ritorno.checkpoint.gguf.source import GgufSource, View
 from ritorno.checkpoint.gguf.vision import VisionFile
@@ -35,26 +36,58 @@ _SAMPLING_KEYS = {
 
 class GgufCheckpoint(Checkpoint):
     def __init__(
-        self, path: Path, overrides: Mapping[str, Any] | None = None, root: Path | None = None
+        self,
+        path: Path,
+        catalog: Catalog,
+        overrides: Mapping[str, Any] | None = None,
+        root: Path | None = None,
     ) -> None:
         """A repository's vision file is in its `root`, and its shards may be in a folder."""
         self.name = str(path)
         self.overrides = overrides or {}
         self._file = file = GgufFile(path)
-        self._architecture, self._text = text_settings(file)
+        self._catalog, self._folder = catalog, root or path.parent
         self._architecture_name = file.metadata.get("general.architecture", str)
-        self._vocabulary = Vocabulary(file)
-        self._vision = next(self._vision_files(root or path.parent), None)
+        if self._architecture_name == "clip":
+            raise CheckpointError(f"{file.name} is a vision file; give the model's own, beside it")
         sizes: Counter[Any] = Counter()
         for tensor in file.tensors.values():
             sizes[tensor.type] += tensor.nbytes
-        self._usual_type = max(sizes, key=lambda type: (type in FORMATS, sizes[type]))
+        self._usual_type: Any = max(sizes, key=lambda type: (type in FORMATS, sizes[type]), default=None)
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        name, file = self._architecture_name, self._file
+        known = [one for one in self._catalog if "+" not in one]
+        if name not in known:
+            raise CheckpointError(
+                f"the architecture {name!r:.100} of {file.name} is not supported, only "
+                f"{', '.join(known)}"
+            )
+        if file.section("prism.hadamard.").values:
+            raise CheckpointError(f"{file.name} has weights under a Hadamard transform")
+        return cast(Architecture, self._catalog[name]())
+
+    @cached_property
+    def _text(self) -> Settings:
+        """Without its vision file, a model that takes images is its language model alone."""
+        architecture, header = self._architecture, Header(self._file, self._architecture_name)
+        own = architecture.settings(header)
+        return header.usual() | own | {"model_type": architecture.model_type}
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._file)
+
+    @cached_property
+    def _vision(self) -> VisionFile | None:
+        return next(self._vision_files(self._folder), None)
 
     @cached_property
     def saved_config(self) -> ModelConfig:
         settings = self._text
         if self._vision:
-            settings = self._vision.wrap(self._architecture_name, settings, self._vocabulary.added)
+            settings = self._vision.wrap(settings, self._vocabulary.added)
         dtype = FLOATS.get(self._usual_type, DType.BFLOAT16)
         return ModelConfig(settings | {"dtype": dtype.label}, self._file.name)
 
@@ -124,9 +157,9 @@ class GgufCheckpoint(Checkpoint):
 
         for path in sorted(sorted(folder.glob("*mmproj*.gguf")), key=likeness, reverse=True):
             try:
-                vision = VisionFile(GgufFile(path))
+                vision = VisionFile(GgufFile(path), self._architecture_name, self._catalog)
             except CheckpointError as problem:
                 logger.warning("a vision file is left out: %s", problem)
                 continue
-            if vision.suits(self._architecture_name, self._text, self._vocabulary.added):
+            if vision.suits(self._text, self._vocabulary.added):
                 yield vision

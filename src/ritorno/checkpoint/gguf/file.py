@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType
 
-from ritorno.checkpoint.gguf.blocks import TYPES
+from ritorno.checkpoint.gguf.blocks import TYPES, as_floats
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.tensors import Shape
 from ritorno.core.errors import CheckpointError
@@ -47,6 +47,9 @@ class Stored:
     def nbytes(self) -> int:
         weights, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // weights * block_bytes
+
+    def values(self) -> HostArray:
+        return as_floats(self.read(), self.type).reshape(self.shape)
 
     def mapped(self) -> HostArray:
         return np.frombuffer(self.mapping, np.uint8, self.nbytes, self.offset)

@@ -1,15 +1,17 @@
 """Reads the metadata that GGUF's architectures have in common, under the keys of config.json."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from ritorno.checkpoint.gguf.file import GgufFile
-from ritorno.checkpoint.gguf.source import values_of
 from ritorno.checkpoint.model_config import Count
 from ritorno.core.errors import CheckpointError
+
+if TYPE_CHECKING:  # Every family imports this module, and the gguf library is slow to import.
+    from ritorno.checkpoint.gguf.file import GgufFile
 
 Settings = dict[str, Any]
 
 _MOST_LAYERS = 1024
+_SIGMOID_GATING = 2
 _STILL = 1e20  # A frequency that is divided by more does not turn.
 _SHAPE_KEYS = {
     "hidden_size": "embedding_length",
@@ -35,7 +37,7 @@ _ROPE_KEYS = {
 class Header:
     """The metadata of one architecture, and the settings that all families take from it."""
 
-    def __init__(self, file: GgufFile, name: str) -> None:
+    def __init__(self, file: "GgufFile", name: str) -> None:
         self.file, self.keys = file, file.section(f"{name}.")
         self.size, self.get = self.keys.size, self.keys.get
         self.mtp_layers = self.get("nextn_predict_layers", Count, 0)
@@ -65,7 +67,7 @@ class Header:
         ]
 
     def floats(self, name: str) -> list[float]:
-        return [float(value) for value in values_of(self.file.tensor(f"{name}.weight")).ravel()]
+        return [float(value) for value in self.file.tensor(f"{name}.weight").values().ravel()]
 
     def rope(self, **more: Any) -> Settings:
         kind = self.get("rope.scaling.type", Literal["none", "linear", "yarn", "longrope"], "none")
@@ -89,6 +91,23 @@ class Header:
             full |= {"rope_type": "proportional", "partial_rotary_factor": share}
         return {"full_attention": full, "sliding_attention": sliding}
 
+    def grouped_experts(self) -> Settings:
+        """Read the keys of DeepSeek-V3's router, which several families have."""
+        settings = self.take(
+            n_routed_experts="expert_count",
+            n_shared_experts="expert_shared_count",
+            first_k_dense_replace="leading_dense_block_count",
+        )
+        usual = _SIGMOID_GATING if self.file.has("exp_probs_b") else 0
+        is_sigmoid = self.get("expert_gating_func", int, usual) == _SIGMOID_GATING
+        return settings | {
+            "n_group": self.get("expert_group_count", Count, 0) or 1,
+            "topk_group": self.get("expert_group_used_count", Count, 0) or 1,
+            "routed_scaling_factor": self.get("expert_weights_scale", float, 1),
+            "norm_topk_prob": self.keys.flag("expert_weights_norm"),
+            "scoring_func": "sigmoid" if is_sigmoid else "softmax",
+        }
+
     def usual(self) -> Settings:
         heads = self.get("attention.head_count", Count, 0)
         return self.take(**_SHAPE_KEYS) | {
@@ -102,6 +121,38 @@ class Header:
             "rope_parameters": self.rope(),
             "num_nextn_predict_layers": self.mtp_layers,
         }
+
+
+class VisionHeader:
+    """The metadata of a vision file, which llama.cpp calls an mmproj."""
+
+    def __init__(self, file: "GgufFile") -> None:
+        self.file, self.keys = file, file.section("clip.vision.")
+        shared = file.metadata.get("clip.projector_type", str, "")
+        self.projector_type = self.keys.get("projector_type", str, shared)
+
+    def encoder(
+        self, layers: str = "num_hidden_layers", heads: str = "num_attention_heads"
+    ) -> Settings:
+        size = self.keys.size
+        return {
+            "hidden_size": size("embedding_length"),
+            "intermediate_size": self.file.tensor(f"v.blk.0.{self.widening()}.weight").rows,
+            "patch_size": size("patch_size"),
+            "image_size": size("image_size"),
+            "layer_norm_eps": self.keys.values.get("attention.layer_norm_epsilon"),
+            layers: size("block_count"),
+            heads: size("attention.head_count"),
+        }
+
+    def deepstack(self) -> list[int]:
+        marks = self.keys.get("is_deepstack_layers", list[bool], [])
+        return [layer for layer, is_marked in enumerate(marks) if is_marked]
+
+    def widening(self) -> str:
+        """Older files have the names of an MLP's two matrices swapped."""
+        up = self.file.tensor("v.blk.0.ffn_up.weight")
+        return "ffn_down" if up.columns != self.keys.size("embedding_length") else "ffn_up"
 
 
 def _share(part: int, whole: int) -> float:

@@ -2,30 +2,21 @@
 
 import functools
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ritorno.checkpoint.gguf.architectures import Architecture
+from ritorno.checkpoint.gguf.architecture import Architecture, Rules
 from ritorno.checkpoint.gguf.file import GgufFile, Stored
 from ritorno.checkpoint.gguf.source import View
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.ir.host_arrays import HostArray
-
-Rules = Mapping[str, str]
-"""From a pattern of a family's names to GGUF's, of which the first that the file has is meant. A
-name has no .weight or .bias."""
 
 _MODEL_RULES: Rules = {
     r"embed_tokens|embeddings|wte": "token_embd",
     r"wpe": "position_embd",
     r"lm_head": "output",
     r"norm|norm_f|ln_f|embedding_norm": "output_norm token_embd_norm",
-    r"embed_tokens_per_layer": "per_layer_token_embd",
-    r"per_layer_model_projection": "per_layer_model_proj",
-    r"per_layer_projection_norm": "per_layer_proj_norm",
-    r"hyper_connection_mixer\.(?:hc_|input_mix_weight_)(\w+)": r"output_hc_\1",
 }
 _LAYER_RULES: Rules = {
     r"input_layernorm|operator_norm|norm|ln_1": "attn_norm",
@@ -41,7 +32,6 @@ _LAYER_RULES: Rules = {
     r"attn\.c_attn|linear_attn\.in_proj_qkv": "attn_qkv",
     r"self_attn\.gate_proj|linear_attn\.in_proj_z": "attn_gate",
     r"self_attn\.sinks": "attn_sinks",
-    r"self_attn\.indexer\.([qk])_layernorm": r"indexer.\1_norm",
     # MLPs and experts
     r"\w+\.(gate|up|down)_proj": r"ffn_\1",
     r"mlp\.gate_up_proj|mlp\.c_fc": "ffn_up",
@@ -53,24 +43,14 @@ _LAYER_RULES: Rules = {
     r"router\.per_expert_scale": "ffn_down_exps.scale",
     r"mlp\.shared_expert_gate": "ffn_gate_inp_shexp",
     r".*(e_score_correction|expert)_bias": "exp_probs_b.bias",
-    r"mixer\.fc1_latent_proj": "ffn_latent_down",
-    r"mixer\.fc2_latent_proj": "ffn_latent_up",
     # Recurrent layers
-    r"conv\.(conv|in_proj|out_proj)": r"shortconv.\1",
-    r"ple\.(key|value)_proj|ple\.(norm_\w+|conv1d)": r"ple_\1\2",
     r"\w+\.(in|out)_proj|(?:mixer|mamba|linear_attn)\.(conv1d|norm)": r"ssm_\1\2",
     r"\w+\.dt_bias": "ssm_dt.bias",
     r"\w+\.A_log": "ssm_a",
     r"\w+\.D": "ssm_d",
     r"linear_attn\.in_proj_a": "ssm_alpha",
     r"linear_attn\.in_proj_b": "ssm_beta",
-    # Gemma 4, Qwen4 and MTP heads
-    r"layer_scalar": "layer_output_scale",
-    r"per_layer_input_gate": "inp_gate",
-    r"per_layer_projection": "proj",
-    r"post_per_layer_input_norm": "post_norm",
-    r"attn_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_attn_\1",
-    r"mlp_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_ffn_\1",
+    # MTP heads
     r"(eh_proj|enorm|hnorm)": r"nextn.\1",
     r"shared_head\.norm|final_layernorm": "nextn.shared_head_norm",
 }
@@ -106,11 +86,6 @@ def translated(rules: Rules, stem: str) -> list[str]:
     return next((match.expand(names).split() for match, names in matches if match), [])
 
 
-@functools.cache
-def _in_layer(stem: str) -> list[str]:
-    return translated(_LAYER_RULES, stem)
-
-
 def _swapped(outer: int, first: int, second: int, inner: int = 1) -> HostArray:
     """Return where each row went when the converter swapped the middle axes of this shape."""
     places = np.arange(outer * first * second * inner).reshape(outer, second, first, inner)
@@ -120,6 +95,9 @@ def _swapped(outer: int, first: int, second: int, inner: int = 1) -> HostArray:
 class TextNames:
     def __init__(self, file: GgufFile, architecture: Architecture, config: ModelConfig) -> None:
         self._file, self._architecture, self._config = file, architecture, config.text()
+        self._model_rules = {**architecture.names, **_MODEL_RULES}
+        layer_rules = {**architecture.names, **_LAYER_RULES}
+        self._layer_stems = functools.cache(functools.partial(translated, layer_rules))
 
     def factors(self) -> dict[str, Stored]:
         """Gemma 4's router applies the two scales that it has, and so their matrices do not."""
@@ -139,7 +117,7 @@ class TextNames:
             stem = _MTP_PARTS.get(f"layers.{layer}.{stem}" if layer else stem, stem)
             layer = str(self._config.size("num_hidden_layers"))
         if layer is None:
-            view = self._first(translated(_MODEL_RULES, stem), suffix)
+            view = self._first(translated(self._model_rules, stem), suffix)
         else:
             view = self._in_layer(f"blk.{layer}.", stem, suffix)
         if view and re.search(self._architecture.centered_norms, name):
@@ -172,7 +150,7 @@ class TextNames:
             return self._all(*(f"{prefix}indexer.{part}_proj.weight" for part in "qk"))
         if stem == "ple.ple_embedding.ngram_embedding":
             return self._all("per_layer_token_embd.weight")
-        if not (stems := _in_layer(stem)):
+        if not (stems := self._layer_stems(stem)):
             return None
         view = self._first(stems, suffix, prefix) or self._part(prefix, stems[0], suffix)
         if view and stem.startswith("linear_attn."):

@@ -53,10 +53,6 @@ class View:
         return gathered
 
 
-def values_of(tensor: Stored) -> HostArray:
-    return as_floats(tensor.read(), tensor.type).reshape(tensor.shape)
-
-
 class GgufSource(TensorSource):
     def __init__(
         self,
@@ -162,16 +158,16 @@ class GgufSource(TensorSource):
     def _whole(self, view: View) -> HostArray:
         if not view.undo:
             return view.gather(slice(None), self._floats)
-        return np.ascontiguousarray(view.undo(*map(values_of, view.parts)), np.float32)
+        return np.ascontiguousarray(view.undo(*map(Stored.values, view.parts)), np.float32)
 
     def _floats(self, tensor: Stored, rows: HostArray) -> HostArray:
         if len(tensor.shape) == 1:
-            return values_of(tensor)[rows, None]
+            return tensor.values()[rows, None]
         values: HostArray = as_floats(tensor.read(rows), tensor.type)
         return values * self._row_factors(tensor, rows)
 
     def _row_factors(self, tensor: Stored, rows: HostArray) -> HostArray:
         stored = self._factors.get(tensor.name)
-        factors = values_of(stored).ravel() if stored else np.ones(1, np.float32)
+        factors = stored.values().ravel() if stored else np.ones(1, np.float32)
         chosen: HostArray = factors[rows * len(factors) // tensor.rows, None]
         return chosen

@@ -1,5 +1,7 @@
 """GPT-2: learned positions, layer norms, and matrices that are saved as [input, output]."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.ir.buffers import Buffer
@@ -98,3 +100,11 @@ class Gpt2(LanguageModel):
 
 # Its logits are near -100, where bfloat16 would cost a whole nat.
 FAMILY = Family(Gpt2Config, Gpt2, renames=[("transformer.", "")], unstated_dtype="float32")
+
+
+def _gguf_settings(header: Header) -> Settings:
+    keys = {"n_inner": "feed_forward_length", "layer_norm_epsilon": "attention.layer_norm_epsilon"}
+    return header.take(**keys) | {"saves_outputs_first": True}
+
+
+GGUF = Architecture("gpt2", _gguf_settings)

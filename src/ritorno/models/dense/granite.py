@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Positive
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -44,3 +46,15 @@ class Granite(Llama):
 
 
 FAMILY = Family(GraniteConfig, Granite)
+
+
+def gguf_settings(header: Header) -> Settings:
+    return header.take(
+        attention_multiplier="attention.scale",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    ) | {"mlp_bias": header.file.has(r"ffn_up\.bias")}
+
+
+GGUF = Architecture("granite", gguf_settings, pairs_neighbours=True)

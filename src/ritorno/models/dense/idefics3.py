@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
@@ -143,3 +145,11 @@ def _images(config: Idefics3Config, settings: ModelConfig) -> Tiles:
 
 
 FAMILY = Family(Idefics3Config, _model, images=_images)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    scale = vision.keys.size("projector.scale_factor")
+    return {"vision_config": vision.encoder(), "scale_factor": scale}
+
+
+GGUF = Projector("idefics3", _gguf_vision, {"image_token_id": "<image>"}, needed_token=_FENCE)

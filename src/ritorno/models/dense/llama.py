@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
-from ritorno.checkpoint.model_config import Size
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
+from ritorno.checkpoint.model_config import Count, Size
 from ritorno.checkpoint.weights import Weights
+from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.layers.attention import Attention, AttentionSpec
@@ -88,3 +91,16 @@ class Llama(LanguageModel):
 
 
 FAMILY = Family(LlamaConfig, Llama)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    if experts := header.get("expert_count", Count, 0):
+        raise CheckpointError(f"{header.file.name} is a Mixtral of {experts} experts, not a Llama")
+    rope = header.partial_rope()
+    if header.file.has("^rope_freqs"):  # Llama 3's scaling, worked out for each frequency.
+        divisors = dict.fromkeys(("short_factor", "long_factor"), header.floats("rope_freqs"))
+        rope |= divisors | {"rope_type": "longrope", "attention_factor": 1}
+    return {"rope_parameters": rope, "mlp_bias": header.file.has(r"ffn_up\.bias")}
+
+
+GGUF = Architecture("llama", _gguf_settings, pairs_neighbours=True)

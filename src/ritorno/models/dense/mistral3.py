@@ -3,6 +3,8 @@ Mistral. The wrapper's Pixtral encoder is not loaded."""
 
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -59,3 +61,16 @@ class Mistral3Config(MistralConfig):
 
 
 FAMILY = Family(Mistral3Config, Llama, renames=LLAVA_NAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    rope = header.take(
+        mscale_all_dim="rope.scaling.yarn_log_multiplier",
+        llama_4_scaling_beta="attention.temperature_scale",
+    )
+    size = header.size("embedding_length") // header.size("attention.head_count")
+    head_dim = header.size("attention.key_length", size)
+    return {"rope_parameters": header.rope(mscale=1, **rope), "head_dim": head_dim}
+
+
+GGUF = Architecture("ministral3", _gguf_settings, pairs_neighbours=True)

@@ -3,6 +3,8 @@ encoder is not loaded."""
 
 import math
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -104,3 +106,15 @@ class Muse(LanguageModel):
 
 
 FAMILY = Family(MuseConfig, Muse, renames=[("model.", "model.language_model.")])
+
+
+def _gguf_settings(header: Header) -> Settings:
+    kinds, theta = header.kinds(), header.get("rope.freq_base", float)
+    return header.take(output_multiplier="logit_scale") | {
+        "layer_types": kinds,
+        "layer_rope_theta": [theta * (kind == "sliding_attention") for kind in kinds],
+        "qk_scale_factor": header.floats("blk.0.attn_q_norm")[0],
+    }
+
+
+GGUF = Architecture("muse_glimmer", _gguf_settings, True, centered_norms=r"layernorm\.weight$")

@@ -1,5 +1,7 @@
 """Phi-3, 3.5 and 4: Llama with fused projections, LongRoPE, and perhaps a partial rotation."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
@@ -45,3 +47,14 @@ class Phi3Config(LlamaCloneConfig):
 
 
 FAMILY = Family(Phi3Config, Llama)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    rope = header.partial_rope()
+    if header.file.has("^rope_factors_long"):
+        rope |= {f"{end}_factor": header.floats(f"rope_factors_{end}") for end in ("short", "long")}
+        rope |= header.take(attention_factor="rope.scaling.attn_factor") | {"rope_type": "longrope"}
+    return {"rope_parameters": rope}
+
+
+GGUF = Architecture("phi3", _gguf_settings)

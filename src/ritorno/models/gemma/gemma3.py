@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ritorno.checkpoint.gguf.architecture import Architecture, Projector
+from ritorno.checkpoint.gguf.header import Header, Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -249,3 +251,38 @@ _RENAMES = [
     ("multi_modal_projector.", "model.multi_modal_projector."),
 ]
 FAMILY = Family(Gemma3Config, Gemma3, images=_images, renames=_RENAMES)
+
+
+# The width, the heads and the head size of Gemma 3 27B, which alone scales its queries by the width
+# for each head. No file states the scale, and pruned or merged models have other depths.
+_LARGEST_GEMMA3 = 5376, 32, 128
+_GGUF_IMAGE_TOKEN = 262_144
+
+
+def _gguf_settings(header: Header) -> Settings:
+    scalar = header.size("attention.key_length")
+    width, heads = header.size("embedding_length"), header.size("attention.head_count")
+    if (width, heads, scalar) == _LARGEST_GEMMA3:
+        scalar = width // heads
+    settings = {"query_pre_attn_scalar": scalar, "rope_parameters": header.ropes_by_kind()}
+    if not header.get("attention.sliding_window", Count, 0):
+        return settings | {"sliding_window_pattern": 1}
+    if isinstance(header.keys.values.get(key := "attention.sliding_window_pattern"), list):
+        return settings | {"layer_types": header.kinds()}
+    return settings | header.take(sliding_window_pattern=key)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    size = vision.keys.size
+    side = size("image_size") // size("patch_size") // size("projector.scale_factor", 4)
+    return {
+        "vision_config": vision.encoder(),
+        "mm_tokens_per_image": side**2,
+        # Older files end just before that token, and any rare one can stand in for it.
+        "image_token_index": min(_GGUF_IMAGE_TOKEN, text["vocab_size"] - 1),
+    }
+
+
+_GGUF_TOKENS = {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"}
+GGUF = Architecture("gemma3_text", _gguf_settings, centered_norms=r"norm\.weight$")
+GGUF_VISION = Projector("gemma3", _gguf_vision, _GGUF_TOKENS)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -286,3 +288,44 @@ _RENAMES = [
 ]
 FAMILY = Family(Gemma4Config, Gemma4, images=_images, renames=_RENAMES)
 UNIFIED = Family(Gemma4UnifiedConfig, Gemma4, images=_images, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    kinds, widths = header.kinds(), header.each_layer("feed_forward_length")
+    heads = dict(zip(kinds, header.each_layer("attention.head_count_kv"), strict=True))
+    own_inputs = header.get("embedding_length_per_layer_input", Count, 0)
+    first_full = kinds.index("full_attention") if "full_attention" in kinds else 0
+    settings = header.take(
+        head_dim="attention.key_length_swa",
+        global_head_dim="attention.key_length",
+        num_kv_shared_layers="attention.shared_kv_layers",
+        num_experts="expert_count",
+        top_k_experts="expert_used_count",
+    )
+    if own_inputs:
+        table = header.file.tensor("per_layer_token_embd.weight")
+        settings["vocab_size_per_layer_input"] = table.rows
+    return settings | {
+        "layer_types": kinds,
+        "rope_parameters": header.ropes_by_kind(),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "num_key_value_heads": heads.get("sliding_attention", heads[kinds[0]]),
+        "num_global_key_value_heads": heads.get("full_attention"),
+        "attention_k_eq_v": not header.file.has(rf"^blk\.{first_full}\.attn_v\."),
+        "hidden_size_per_layer_input": own_inputs,
+        "use_bidirectional_attention": None if own_inputs else "vision",
+        "enable_moe_block": header.file.has("ffn_gate_inp"),
+    }
+
+
+_GGUF_NAMES = {
+    "embed_tokens_per_layer": "per_layer_token_embd",
+    "per_layer_model_projection": "per_layer_model_proj",
+    "per_layer_projection_norm": "per_layer_proj_norm",
+    "layer_scalar": "layer_output_scale",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
+GGUF = Architecture("gemma4_text", _gguf_settings, names=_GGUF_NAMES)

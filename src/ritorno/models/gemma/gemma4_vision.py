@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
+from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import RequestError
@@ -303,3 +305,30 @@ class _Embedder:
         hidden = self._hidden_norm(ops, self._patches(ops, patches))
         hidden = self._final_norm(ops, ops.add(hidden, inputs.positions(ops, self._positions)))
         return self._project(ops, inputs.by_token(hidden))
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    keys, file = vision.keys, vision.file
+    side = file.tensor("v.position_embd.weight").rows // 2
+    if not keys.get("block_count", Count, 0):
+        token_side = math.isqrt(file.tensor("v.patch_embd.weight").columns // 3)
+        own = {"mm_embed_dim": keys.size("embedding_length"), "mm_posemb_size": side}
+        return {"vision_config": own | {"patch_size": token_side, "pooling_kernel_size": 1}}
+    own = vision.encoder() | {
+        "num_key_value_heads": keys.size("attention.head_count"),
+        "head_dim": file.tensor("v.blk.0.attn_q_norm.weight").rows,
+        "pooling_kernel_size": keys.size("projector.scale_factor", 3),
+        "position_embedding_size": side,
+        "use_clipped_linears": file.has(r"^v\..*input_min"),
+        "standardize": file.has(r"^v\.std_bias"),
+    }
+    return {"vision_config": own}
+
+
+_GGUF_TOKENS = {
+    "boi_token_id": "<|image>",
+    "eoi_token_id": "<image|>",
+    "image_token_id": "<|image|>",
+}
+GGUF = Projector("gemma4", _gguf_vision, _GGUF_TOKENS)
+GGUF_UNIFIED = Projector("gemma4_unified", _gguf_vision, _GGUF_TOKENS)

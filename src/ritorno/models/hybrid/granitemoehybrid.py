@@ -2,6 +2,8 @@
 
 import math
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, Positive, Size
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -17,7 +19,9 @@ from ritorno.layers.mlp import Mlp
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
+from ritorno.models.dense import granite
 from ritorno.models.family import Family
+from ritorno.models.hybrid import mamba2
 
 
 class GraniteHybridConfig(AttentionConfig):
@@ -138,3 +142,19 @@ _RENAMES = [
     ("experts.down_proj", "output_linear.weight"),
 ]
 FAMILY = Family(GraniteHybridConfig, GraniteHybrid, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    mamba, turns = mamba2.gguf_settings(header), header.keys.flag("rope.scaling.finetuned", True)
+    keys = {"expand": "expand", "n_heads": "num_heads", "n_groups": "n_groups"}
+    keys |= {"d_state": "state_size", "d_conv": "conv_kernel", "conv_bias": "use_conv_bias"}
+    return granite.gguf_settings(header) | {
+        **{f"mamba_{key}": mamba.get(other) for key, other in keys.items()},
+        "layer_types": header.kinds("linear_attention"),
+        "position_embedding_type": "rope" if turns else "nope",
+        "num_local_experts": header.get("expert_count", Count, 0),
+        "shared_intermediate_size": header.size("expert_shared_feed_forward_length"),
+    }
+
+
+GGUF = Architecture("granitemoehybrid", _gguf_settings, pairs_neighbours=True)

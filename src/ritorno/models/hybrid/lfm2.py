@@ -1,5 +1,7 @@
 """LFM2, dense and with experts, and LFM3: a gated short convolution in most layers."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -218,3 +220,30 @@ _RENAMES = [
 DENSE = Family(Lfm2Config, Lfm, renames=_RENAMES)
 MOE = Family(Lfm2MoeConfig, Lfm, renames=_RENAMES)
 LFM3 = Family(Lfm3Config, Lfm, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return header.take(
+        conv_L_cache="shortconv.l_cache",
+        num_dense_layers="leading_dense_block_count",
+        num_experts="expert_count",
+        routed_scaling_factor="expert_weights_scale",
+    ) | {
+        "layer_types": header.kinds("conv"),
+        "block_auto_adjust_ff_dim": False,
+        "use_expert_bias": header.file.has("exp_probs_b"),
+    }
+
+
+def _gguf_lfm3(header: Header) -> Settings:
+    return _gguf_settings(header) | {
+        "rope_parameters": header.ropes_by_kind(),
+        "use_sandwich_norm": header.file.has("post_ffw_norm"),
+        "use_attention_gate": header.file.has("attn_gate"),
+    }
+
+
+_GGUF_NAMES = {r"conv\.(conv|in_proj|out_proj)": r"shortconv.\1"}
+GGUF = Architecture("lfm2", _gguf_settings, names=_GGUF_NAMES)
+GGUF_MOE = Architecture("lfm2_moe", _gguf_settings, names=_GGUF_NAMES)
+GGUF_LFM3 = Architecture("lfm3", _gguf_lfm3, names=_GGUF_NAMES)

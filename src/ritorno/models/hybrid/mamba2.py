@@ -3,6 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -91,3 +93,19 @@ class MixerStack(LanguageModel):
 # Checkpoints from the original implementation have the singular.
 SINGULAR = EMBEDDING, "backbone.embedding"
 FAMILY = Family(Mamba2Config, MixerStack, renames=[SINGULAR])
+
+
+def gguf_settings(header: Header) -> Settings:
+    return header.take(
+        num_heads="ssm.time_step_rank",
+        n_groups="ssm.group_count",
+        state_size="ssm.state_size",
+        conv_kernel="ssm.conv_kernel",
+        layer_norm_epsilon="attention.layer_norm_rms_epsilon",
+    ) | {
+        "expand": header.size("ssm.inner_size") // header.size("embedding_length"),
+        "use_conv_bias": header.file.has(r"ssm_conv1d\.bias"),
+    }
+
+
+GGUF = Architecture("mamba2", gguf_settings)

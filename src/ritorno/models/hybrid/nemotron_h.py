@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -24,7 +26,13 @@ from ritorno.layers.language_model import DecoderLayer
 from ritorno.layers.mamba import Mamba, MambaSpec
 from ritorno.layers.mlp import Mlp, plain_mlp
 from ritorno.models.family import Family
-from ritorno.models.hybrid.mamba2 import EMBEDDING, SINGULAR, MixerStack, MixerStackConfig
+from ritorno.models.hybrid.mamba2 import (
+    EMBEDDING,
+    SINGULAR,
+    MixerStack,
+    MixerStackConfig,
+    gguf_settings,
+)
 
 _KINDS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
 _MTP_KINDS = ["full_attention", "moe"]
@@ -155,3 +163,34 @@ def _mtp_head(config: NemotronConfig, blueprint: Blueprint) -> MtpHead:
 
 
 FAMILY = Family(NemotronConfig, MixerStack, _mtp_head, renames=[SINGULAR, ("backbone.", "model.")])
+
+
+def _gguf_mixers(header: Header) -> Settings:
+    has_experts, heads = header.keys.has("expert_count"), header.size("ssm.time_step_rank")
+    layers = zip(
+        header.kinds("linear_attention"), header.each_layer("feed_forward_length"), strict=True
+    )
+    settings = gguf_settings(header) | (header.grouped_experts() if has_experts else {})
+    return (
+        settings
+        | header.take(
+            layer_norm_epsilon="attention.layer_norm_epsilon",
+            ssm_state_size="ssm.state_size",
+            moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
+            moe_latent_size="moe_latent_size",
+        )
+        | {
+            "layers_block_type": [
+                ("moe" if has_experts else "mlp") if width else kind for kind, width in layers
+            ],
+            "mamba_num_heads": heads,
+            "mamba_head_dim": header.size("ssm.inner_size") // heads,
+        }
+    )
+
+
+_GGUF_NAMES = {
+    r"mixer\.fc1_latent_proj": "ffn_latent_down",
+    r"mixer\.fc2_latent_proj": "ffn_latent_up",
+}
+GGUF = Architecture("nemotron_h", _gguf_mixers, names=_GGUF_NAMES)

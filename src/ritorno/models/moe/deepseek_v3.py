@@ -7,6 +7,8 @@ import math
 from functools import partial
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -147,3 +149,22 @@ def mtp_head(config: DeepseekMoeConfig, blueprint: Blueprint) -> MtpHead:
 
 FAMILY = Family(DeepseekConfig, Llama, mtp_head)
 GLM_LITE = Family(GlmLiteConfig, Llama, mtp_head)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    def size(key: str) -> int:  # Older files have no latent cache, and so no other sizes.
+        return header.size(f"attention.{key}_mla", header.size(f"attention.{key}"))
+
+    turned = header.size("rope.dimension_count")
+    growth = 10 * header.get("rope.scaling.yarn_log_multiplier", float, 0)
+    return header.grouped_experts() | {
+        "q_lora_rank": header.get("attention.q_lora_rank", Count, 0) or None,
+        "kv_lora_rank": header.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": size("key_length") - turned,
+        "v_head_dim": size("value_length"),
+        "rope_parameters": header.rope(mscale=growth, mscale_all_dim=growth),
+    }
+
+
+GGUF = Architecture("deepseek_v3", _gguf_settings)

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -123,3 +125,19 @@ def _mtp_head(config: ErnieConfig, blueprint: Blueprint) -> MtpHead:
 
 
 FAMILY = Family(ErnieConfig, Ernie, _mtp_head, renames=[(".moe_statics", ".gate.moe_statics")])
+
+
+def _gguf_settings(header: Header) -> Settings:
+    shared = next((one for name, one in header.file.tensors.items() if "up_shexp" in name), None)
+    return header.take(
+        moe_num_experts="expert_count",
+        moe_k="expert_used_count",
+        moe_layer_interval="interleave_moe_layer_step",
+        moe_layer_start_index="leading_dense_block_count",
+    ) | {
+        "moe_num_shared_experts": (shared.rows if shared else 0)
+        // header.size("expert_feed_forward_length")
+    }
+
+
+GGUF = Architecture("ernie4_5_moe", _gguf_settings)

@@ -1,5 +1,7 @@
 """GLM-4.5 to 4.7: DeepSeek's experts and MTP head, with plain attention that turns half a head."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Positive, Size
 from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.blueprint import Blueprint
@@ -33,3 +35,11 @@ class GlmConfig(DeepseekMoeConfig):
 
 
 FAMILY = Family(GlmConfig, Llama, mtp_head)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    own = {"use_qk_norm": header.file.has("attn_q_norm"), "rope_parameters": header.partial_rope()}
+    return header.grouped_experts() | own
+
+
+GGUF = Architecture("glm4_moe", _gguf_settings)

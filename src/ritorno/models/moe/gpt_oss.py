@@ -1,5 +1,7 @@
 """gpt-oss: attention with sinks, a window on every other layer, and biased, clamped experts."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
@@ -107,3 +109,13 @@ class _Experts:
 
 
 FAMILY = Family(GptOssConfig, Llama)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return header.take(num_local_experts="expert_count") | {
+        "rope_parameters": {"truncate": False} | header.rope(),
+        "quantization_config": {"quant_method": "mxfp4"},  # Its experts lie so, in any type.
+    }
+
+
+GGUF = Architecture("gpt_oss", _gguf_settings)

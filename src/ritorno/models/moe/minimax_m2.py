@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -52,3 +54,10 @@ class MiniMaxConfig(LlamaCloneConfig):
 
 
 FAMILY = Family(MiniMaxConfig, Llama, renames=[(".mlp.", ".block_sparse_moe."), *NUMBERED_MLPS])
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return header.take(num_local_experts="expert_count", rotary_dim="rope.dimension_count")
+
+
+GGUF = Architecture("minimax_m2", _gguf_settings)

@@ -1,5 +1,6 @@
 """Qwen2 and Qwen2.5: biased queries, keys and values, and a window on the later layers if asked."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.model_config import Count
 from ritorno.layers.attention import AttentionSpec
 from ritorno.models.dense.llama import Llama, LlamaCloneConfig
@@ -24,3 +25,6 @@ class Qwen2Config(LlamaCloneConfig):
 
 
 FAMILY = Family(Qwen2Config, Llama)
+
+
+GGUF = Architecture("qwen2")

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import RequestError
@@ -223,3 +225,18 @@ def _images(config: Qwen25VlConfig, settings: ModelConfig) -> WholeImages:
 # As transformers 5 names them in memory.
 _RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
 FAMILY = Family(Qwen25VlConfig, _model, images=_images, renames=_RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    keys, own = vision.keys, vision.encoder("depth", "num_heads")
+    own |= {"spatial_merge_size": keys.size("spatial_merge_size", 2)}
+    if period := keys.get("n_wa_pattern", Count, 0):
+        own["fullatt_block_indexes"] = [*range(period - 1, min(own["depth"], 1024), period)]
+        own["window_size"] = keys.values.get("window_size")
+    else:
+        own["num_position_embeddings"] = vision.file.tensor("v.position_embd.weight").rows
+        own["deepstack_visual_indexes"] = vision.deepstack()
+    return {"vision_config": own}
+
+
+GGUF = Projector("qwen2_5_vl", _gguf_vision, {"image_token_id": "<|image_pad|>"}, (56**2, 3584**2))

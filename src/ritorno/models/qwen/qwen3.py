@@ -1,5 +1,6 @@
 """Qwen3: Qwen2 with a norm on each query and key head in place of the biases."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.model_config import Size
 from ritorno.layers.attention import AttentionSpec
 from ritorno.models.dense.llama import Llama
@@ -22,3 +23,6 @@ class Qwen3Config(Qwen2Config):
 
 
 FAMILY = Family(Qwen3Config, Llama)
+
+
+GGUF = Architecture("qwen3")

@@ -1,11 +1,14 @@
 """Qwen3.5, dense and with experts: the gated delta rule in most layers, and gated attention in the
 rest. Its images go through Qwen3-VL's encoder."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -29,6 +32,7 @@ from ritorno.layers.rope import Rope, alternating_axes
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import FeedForward
 from ritorno.models.family import Family
+from ritorno.models.qwen import qwen3_vl
 from ritorno.models.qwen.qwen2_5_vl import WholeImages
 from ritorno.models.qwen.qwen3_vl import WRAPPED, Qwen3VisionConfig
 
@@ -276,3 +280,35 @@ def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImages | None:
 
 DENSE = Family(Qwen35Config, Qwen35, mtp_head, _images, WRAPPED)
 MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, _images, WRAPPED)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    heads = header.size("ssm.time_step_rank")
+    settings = header.take(
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        full_attention_interval="full_attention_interval",
+        num_experts="expert_count",
+        shared_expert_intermediate_size="expert_shared_feed_forward_length",
+    )
+    if header.keys.has("attention.recurrent_layers"):
+        recurs = header.each_layer("attention.recurrent_layers")
+        settings["layer_types"] = [
+            "linear_attention" if one else "full_attention" for one in recurs
+        ]
+    return settings | {
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": header.size("ssm.inner_size") // heads,
+        "mtp_num_hidden_layers": header.mtp_layers,
+        "rope_parameters": header.partial_rope(),
+    }
+
+
+_CENTERED_NORMS = r"(?<!linear_attn\.)norm\.weight$|pre_fc_norm|\.ple\.norm_"
+GGUF = Architecture(
+    "qwen3_5_text", _gguf_settings, centered_norms=_CENTERED_NORMS, deals_value_heads=True
+)
+GGUF_MOE = replace(GGUF, model_type="qwen3_5_moe_text")
+GGUF_VISION = replace(qwen3_vl.GGUF, model_type="qwen3_5")
+GGUF_MOE_VISION = replace(qwen3_vl.GGUF, model_type="qwen3_5_moe")

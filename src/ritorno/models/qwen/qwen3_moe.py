@@ -1,5 +1,7 @@
 """Qwen3 with experts in place of some or all of its MLPs."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.ops.route import RouterSpec
@@ -48,3 +50,10 @@ class Qwen3MoeConfig(Qwen3Config):
 
 
 FAMILY = Family(Qwen3MoeConfig, Llama)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return header.take(num_experts="expert_count") | {"norm_topk_prob": True}
+
+
+GGUF = Architecture("qwen3_moe", _gguf_settings)

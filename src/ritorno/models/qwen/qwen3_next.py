@@ -1,5 +1,7 @@
 """Qwen3-Next: Qwen3.5 with experts, whose delta layers save their input weights by key head."""
 
+from dataclasses import replace
+
 from ritorno.checkpoint.model_config import Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -7,6 +9,7 @@ from ritorno.ir.buffers import DeltaShape
 from ritorno.layers.configs import ExpertCount, Layers
 from ritorno.models.dense.llama import FeedForward
 from ritorno.models.family import Family
+from ritorno.models.qwen import qwen3_5
 from ritorno.models.qwen.qwen3_5 import (
     Qwen35,
     Qwen35Config,
@@ -43,3 +46,7 @@ class Qwen3NextConfig(Qwen35MoeConfig):
 
 
 FAMILY = Family(Qwen3NextConfig, Qwen35, mtp_head)
+
+
+# The converter lays its delta layers out as Qwen3.5's, but leaves the value heads in order.
+GGUF = replace(qwen3_5.GGUF_MOE, deals_value_heads=False)

@@ -6,6 +6,7 @@ image's rows after the language model's i-th layer.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
@@ -31,6 +32,7 @@ from ritorno.layers.vision import (
 )
 from ritorno.models.dense.llama import Llama
 from ritorno.models.family import Family
+from ritorno.models.qwen import qwen2_5_vl
 from ritorno.models.qwen.qwen2_5_vl import QwenVisionConfig, WholeImages
 from ritorno.models.qwen.qwen3 import Qwen3Config
 from ritorno.models.qwen.qwen3_moe import Qwen3MoeConfig
@@ -185,3 +187,7 @@ def _images(config: Qwen3VlConfig, settings: ModelConfig) -> WholeImages:
 WRAPPED = [("model.", "model.language_model."), ("visual.", "model.visual.")]
 DENSE = Family(Qwen3VlConfig, Qwen3Vl, images=_images, renames=WRAPPED)
 MOE = Family(Qwen3VlMoeConfig, Qwen3Vl, images=_images, renames=WRAPPED)
+
+
+GGUF = replace(qwen2_5_vl.GGUF, model_type="qwen3_vl", pixels=(256**2, 4096**2))
+GGUF_MOE = replace(GGUF, model_type="qwen3_vl_moe")

@@ -4,10 +4,12 @@ embeddings and sparse attention. Its vision encoder and its MTP head are not loa
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -28,6 +30,7 @@ from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import FeedForward, Mixer
 from ritorno.models.family import Family
+from ritorno.models.qwen import qwen3_5
 from ritorno.models.qwen.qwen3_5 import (
     GatedDeltaNet,
     Qwen35Attention,
@@ -307,3 +310,39 @@ class Qwen4(LanguageModel):
 
 DENSE = Family(Qwen4Config, Qwen4, renames=WRAPPED)
 MOE = Family(Qwen4MoeConfig, Qwen4, renames=WRAPPED)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    settings = qwen3_5.GGUF.settings(header) | header.take(
+        hc_count="hyper_connection.count",
+        hc_lowrank="hyper_connection.low_rank",
+        indexer_n_heads="attention.indexer.head_count",
+        indexer_head_dim="attention.indexer.key_length",
+        indexer_budget="attention.indexer.top_k",
+        ngram_size="ple.ngram_size",
+        heads_per_ngram="ple.heads_per_ngram",
+        ple_conv_kernel_size="ple.conv_kernel",
+        eos_token_id="ple.eos_token_id",
+    )
+    settings["indexer_compress_ratio"] = max(header.each_layer("attention.compress_ratios")) or None
+    if sizes := header.get("ple.head_vocab_sizes", list[Size], []):
+        table = header.file.tensor("per_layer_token_embd.weight")
+        settings |= {
+            "ple_layer_ids": [layer + 1 for layer in header.get("ple.layers", list[int])],
+            "ple_embed_dim": len(sizes) * table.columns,
+            "ngram_vocab_size_base": sizes[0],
+            "make_ngram_vocab_size_divisible_by": table.rows,
+        }
+    return settings | {"output_gate_type": "sigmoid"}
+
+
+_GGUF_NAMES = {
+    r"hyper_connection_mixer\.(?:hc_|input_mix_weight_)(\w+)": r"output_hc_\1",
+    r"attn_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_attn_\1",
+    r"mlp_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_ffn_\1",
+    r"self_attn\.indexer\.([qk])_layernorm": r"indexer.\1_norm",
+    r"ple\.(key|value)_proj|ple\.(norm_\w+|conv1d)": r"ple_\1\2",
+}
+GGUF = replace(
+    qwen3_5.GGUF, model_type="qwen4_exp_text", settings=_gguf_settings, names=_GGUF_NAMES
+)
