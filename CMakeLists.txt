@@ -6,6 +6,7 @@ project(ritorno LANGUAGES CXX)
 # tests:    every set that this processor runs, and software models of the others.
 # portable: only the slow, portable kernels.
 set(RITORNO_SETS all CACHE STRING "The kernels to build: all, native, tests or portable")
+option(RITORNO_PROBES "Add the kernels with which benchmarks measure the hardware" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,10 +34,14 @@ elseif(NOT RITORNO_SETS STREQUAL "all")
 endif()
 
 # Several sets differ from a simpler one, their base, only in their products, and share the rest.
-set(product_sources product.cpp linear.cpp grouped_linear.cpp probes.cpp table.cpp)
+set(product_sources matmul/product.cpp matmul/linear.cpp matmul/grouped_linear.cpp table.cpp)
 list(TRANSFORM product_sources PREPEND ${CMAKE_SOURCE_DIR}/csrc/kernels/)
-file(GLOB base_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+file(GLOB base_sources CONFIGURE_DEPENDS csrc/kernels/*/*.cpp)
 list(REMOVE_ITEM base_sources ${product_sources})
+if(RITORNO_PROBES)
+  list(APPEND product_sources benchmarks/probes.cpp)
+  add_compile_definitions(RITORNO_PROBES)
+endif()
 
 # Compiles the sources into the namespace ritorno::<name>.
 function(add_kernels target name sources)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc -type f)
-ALL_CPP := $(NATIVE) $(wildcard tests/native/*.cpp)
+ALL_CPP := $(NATIVE) $(wildcard tests/native/*.cpp benchmarks/*.cpp)
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
 # The tests start the command hundreds of times, and would compile its modules each time.
@@ -10,11 +10,14 @@ unexport PYTHONDONTWRITEBYTECODE
 # Which kernels to compile. CMakeLists.txt explains the values.
 SETS := --config-settings=cmake.define.RITORNO_SETS
 
-.PHONY: install serve test lint format check-install check-kernels check-all-kernels check-gpu-dry \
+.PHONY: install install-dev serve test lint format check-install check-kernels check-all-kernels check-gpu-dry \
   check-gpu-families check-memory check-races check-all-sets check-arm check-oldest check-parsers \
   check-clients clean
 
 install: .venv/installed
+
+# With the tools of the tests, and the benchmarks' probes of the hardware.
+install-dev: .venv/installed-for-tests
 
 # Pass flags as in: make serve ARGS="Qwen/Qwen3-0.6B --port 8080"
 serve: .venv/installed
@@ -117,7 +120,8 @@ $(BIN)/python:
 	$(PIP) --editable . $(SETS)=native
 	@touch $@
 
-.venv/installed-for-tests: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
+.venv/installed-for-tests: pyproject.toml CMakeLists.txt $(NATIVE) benchmarks/probes.cpp | $(BIN)/python
 	@echo "Installing Ritorno and its test tools into .venv; this takes a few minutes."
-	$(PIP) --no-compile --editable '.[test,lint]' $(SETS)=tests
+	$(PIP) --no-compile --editable '.[test,lint]' $(SETS)=tests \
+	  --config-settings=cmake.define.RITORNO_PROBES=ON
 	@touch .venv/installed $@

@@ -81,6 +81,8 @@ class Hardware:
         from ritorno.devices.cpu.backend import CpuBackend  # A GPU machine may lack it.
 
         self.backend = CpuBackend(threads)
+        if "read_probe" not in self.backend._packers:
+            sys.exit("This build has no probes of the hardware; `make install-dev` adds them.")
         self._memory = self.backend.allocate(_PROBE_MEGABYTES, 2**20, DType.BYTE)
         self.backend.fill_with_nan(self._memory)
 

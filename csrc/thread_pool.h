@@ -4,7 +4,8 @@
 // opens the next stage, so a worker that is asleep or descheduled between tiles delays nobody.
 //
 // On several NUMA nodes each worker stays on one, and each node has its own share of a stage's
-// tiles: the same part of a matrix every time, which kernels/place.cpp put in that node's memory.
+// tiles: the same part of a matrix every time, which kernels/formats/place.cpp put in that node's
+// memory.
 #pragma once
 
 #include <atomic>

@@ -1,6 +1,6 @@
 // Everything that one instruction set offers.
-#include "kernels/kv_cache.h"
-#include "kernels/packed_matrix.h"
+#include "kernels/attention/kv_cache.h"
+#include "kernels/formats/packed_matrix.h"
 
 #define RITORNO_QUOTE(name) #name
 #define RITORNO_NAME_OF(name) RITORNO_QUOTE(name)
@@ -12,7 +12,11 @@
       kPack, kPack12, kPackCodes, kPagedAttention, kPlace, kPoolRows, kPositionScales, kQuantize, \
       kRmsNorm, kRopeAndCache, kRopeAngles, kRoute, kSample, kScaleBytes, kScatter,               \
       kSegmentAttention, kSelectiveScan, kSelectKeys, kTableRows
+#ifdef RITORNO_PROBES
 #define RITORNO_PRODUCT_KERNELS kGroupedLinear, kLinear, kMultiplyProbe, kReadProbe
+#else
+#define RITORNO_PRODUCT_KERNELS kGroupedLinear, kLinear
+#endif
 
 namespace ritorno::RITORNO_BASE {
 extern const Kernel RITORNO_BASE_KERNELS;

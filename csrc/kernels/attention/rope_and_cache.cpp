@@ -1,0 +1,115 @@
+// Normalises and rotates query and key heads, outputs the queries, and writes the keys and values
+// to each row's slot of the cache. Any of these steps may be left out.
+#include "kernels/attention/kv_cache.h"
+#include "kernels/attention/rotary.h"
+#include "kernels/rows/rms_norm.h"
+
+namespace ritorno::RITORNO_ISA {
+namespace {
+
+struct Arguments {
+  LiveRows rows;
+  Rows<const float> queries;
+  Rows<const float> keys;
+  Rows<const float> values;  // Null for a latent cache.
+  const float* query_norm;
+  const float* key_norm;
+  double epsilon;
+  Rows<const float> angles;
+  int64_t rotary_size;  // A head's first dimensions, which turn.
+  int64_t interleaved;  // Whether dimension 2i turns with 2i + 1.
+  int64_t query_heads;
+  int64_t head_size;
+  const int32_t* slots;  // A negative slot is padding.
+  KvCache cache;
+  Rows<float> output;
+  RITORNO_FIELDS(rows, queries, keys, values, query_norm, key_norm, epsilon, angles, rotary_size,
+                 interleaved, query_heads, head_size, slots, cache, output)
+};
+
+void rotate_head(const Arguments& arguments, int64_t row, const float* head, const float* norm,
+                 float* output) {
+  const int64_t size = arguments.head_size, turned = arguments.rotary_size;
+  if (norm) {
+    rms_normalize(head, norm, output, size, float(arguments.epsilon));
+    head = output;
+  } else {
+    std::copy(head + turned, head + size, output + turned);
+  }
+  float halves[kMaxHeadSize];
+  if (arguments.interleaved) {
+    // Queries and keys are reordered alike, which leaves their products as they were.
+    for (int64_t at = 0; at < turned; ++at) halves[at % 2 * turned / 2 + at / 2] = head[at];
+    head = halves;
+  }
+  rotate(head, arguments.angles[row], turned, output);
+}
+
+// Stores the scale that takes the largest value to the largest code, and returns its inverse. If a
+// value is not finite, nor is the scale.
+float store_scale(int8_t* target, const float* values, int64_t size) {
+  Floats peaks{}, zeros{};
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats own = load_first(values + at, size - at);
+    peaks = maximum(absolute(own), peaks);
+    zeros += own * 0;
+  }
+  const float exact = max_lanes(peaks) / 127 + sum_lanes(zeros);
+  const uint16_t rounded_up =
+      exact == exact ? (std::bit_cast<uint32_t>(exact) + 0xffff) >> 16 : 0x7fc0;
+  store(target, rounded_up);
+  return exact > 1e-30f ? 1 / BFloat16::widen(rounded_up) : 0;
+}
+
+template <class Format>
+void write_head(const KvCache& cache, int64_t slot, int64_t head, const float* key,
+                const float* value) {
+  using Stored = typename Format::Stored;
+  Stored* keys = cache.page<Stored>(slot / cache.block_size, head, slot % cache.block_size);
+  Stored* values = keys + cache.page_key_elements();
+  const int token = slot % kPageTokens;
+  float key_factor = 1, value_factor = 1;
+  if constexpr (kHasScales<Format>) {
+    key_factor = store_scale(cache.scale(keys, token, false), key, cache.key_size);
+    if (value) value_factor = store_scale(cache.scale(keys, token, true), value, cache.value_size);
+  }
+  Stored lanes[kLanes];
+  for (int at = 0; at < cache.padded_key_size(); at += kLanes) {
+    Format::encode(lanes, load_first(key + at, cache.key_size - at) * key_factor);
+    Stored* cells = keys + cache.key_index<Format>(token, at);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      cells[lane / 2 * kCell + Format::place(lane % 2, 0)] = lanes[lane];
+    }
+  }
+  for (int at = 0; value && at < cache.padded_value_size(); at += kLanes) {
+    Format::encode(lanes, load_first(value + at, cache.value_size - at) * value_factor);
+    Stored* cell = values + KvCache::value_index<Format>(token, at);
+    for (int lane = 0; lane < kLanes; ++lane) cell[Format::place(0, lane)] = lanes[lane];
+  }
+}
+
+void run_row(const Arguments& arguments, int64_t row, const Worker&) {
+  const KvCache cache = arguments.cache;
+  const int64_t size = arguments.head_size;
+  for (int64_t head = 0; head < arguments.query_heads; ++head) {
+    rotate_head(arguments, row, arguments.queries[row] + head * size, arguments.query_norm,
+                arguments.output[row] + head * size);
+  }
+  if (!arguments.slots || arguments.slots[row] < 0) return;
+  for (int64_t head = 0; head < cache.heads; ++head) {
+    float key[kMaxHeadSize];
+    rotate_head(arguments, row, arguments.keys[row] + head * size, arguments.key_norm, key);
+    const float* value =
+        cache.is_latent ? nullptr : arguments.values[row] + head * cache.value_size;
+    with_cache_format(cache.format, [&]<class Format>(Format) {
+      write_head<Format>(cache, arguments.slots[row], head, key, value);
+    });
+  }
+}
+
+}  // namespace
+
+extern constinit const Kernel kRopeAndCache{
+    "rope_and_cache", &kFieldType<Arguments>, {EachRow<Arguments, run_row>::stage}};
+
+}  // namespace ritorno::RITORNO_ISA
