@@ -8,8 +8,8 @@ k, v and the two gates for each draft. A strip has its own copy of k, so program
 import triton
 import triton.language as tl
 
-from ritorno.devices.cuda.kernels.moves import is_chunked, load_move
-from ritorno.devices.cuda.kernels.shared import if_valid, kernel, live_count, load_floats, softplus
+from ritorno.devices.cuda.kernels.moves import is_chunked, load_move, step_through
+from ritorno.devices.cuda.kernels.shared import kernel, live_count, load_floats, softplus
 
 
 @triton.jit
@@ -24,11 +24,32 @@ def _unit(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take_token(
-    state: tl.tensor, k: tl.tensor, v: tl.tensor, log_decay: tl.tensor, beta: tl.tensor
-) -> tl.tensor:
-    state *= tl.exp(log_decay)
+def _take_token(state: tl.tensor, inputs: tl.tuple, rows: tl.tuple, token: tl.tensor) -> tl.tensor:
+    """`rows` has the first token's k, v and two gates, and the strides from token to token."""
+    bias, rate, in_key, in_value, _stash, _step, _outputs = inputs
+    ks, vs, stride, a, a_stride, b, b_stride = rows
+    k, v = (
+        _unit(load_floats(ks + token * stride, in_key)),
+        load_floats(vs + token * stride, in_value),
+    )
+    state *= tl.exp(rate * softplus(tl.load(a + token * a_stride).to(tl.float32) + bias))
+    beta = tl.sigmoid(tl.load(b + token * b_stride).to(tl.float32))
     return state + k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+
+
+@triton.jit
+def _take_stashed(state: tl.tensor, inputs: tl.tuple, draft: tl.tensor) -> tl.tensor:
+    return _take_token(state, inputs, inputs[4], draft)
+
+
+@triton.jit
+def _take_new(state: tl.tensor, inputs: tl.tuple, token: tl.tensor) -> tl.tensor:
+    _bias, _rate, in_key, in_value, _stash, step, outputs = inputs
+    qs, stride, scale, outs, out_stride = outputs
+    state = _take_token(state, inputs, step, token)
+    q = _unit(load_floats(qs + token * stride, in_key))
+    tl.store(outs + token * out_stride, tl.sum(state * q[:, None], 0) * scale, mask=in_value)
+    return state
 
 
 @kernel
@@ -62,7 +83,8 @@ def delta_tokens(
     if sequence >= live_count(total, skipped, capacity):
         return
     head = tl.program_id(1)
-    source, target, snapshot, snapshot_tokens, accepted, drafts = load_move(moves, sequence)
+    move = load_move(moves, sequence)
+    source, target, _snapshot, _snapshot_tokens, accepted, drafts = move
     first_row = tl.load(offsets + sequence)
     count = tl.load(offsets + sequence + 1) - first_row
     if is_chunked(count, accepted, drafts):
@@ -87,39 +109,18 @@ def delta_tokens(
     STASH: tl.constexpr = KEY_SIZE * STRIP
     GATES: tl.constexpr = KEY_SIZE + STRIP
 
-    state = load_floats(slots + source * SLOT_STRIDE + cells, if_valid(source, inside))
-    seen = -accepted  # Counted from the step's first token.
-    # Up to the snapshot, then up to the drafts, then through them.
-    for part in range(tl.where(snapshot >= 0, 0, 1), tl.where(drafts > 0, 3, 2)):
-        end = tl.where(part == 0, snapshot_tokens, tl.where(part == 1, count - drafts, count))
-        for token in range(seen, tl.minimum(end, 0)):
-            stashed = slots + source * SLOT_STRIDE + STASH + (token + accepted) * (GATES + 2)
-            state = _take_token(
-                state,
-                _unit(load_floats(stashed + dimensions, in_key)),
-                load_floats(stashed + KEY_SIZE + lanes, in_value),
-                rate * softplus(tl.load(stashed + GATES) + bias),
-                tl.sigmoid(tl.load(stashed + GATES + 1)),
-            )
-        for token in range(tl.maximum(seen, 0), end):
-            state = _take_token(
-                state,
-                _unit(load_floats(qs + token * STRIDE + KEYS, in_key)),
-                load_floats(vs + token * STRIDE, in_value),
-                rate * softplus(tl.load(a + token * A_STRIDE).to(tl.float32) + bias),
-                tl.sigmoid(tl.load(b + token * B_STRIDE).to(tl.float32)),
-            )
-            q = _unit(load_floats(qs + token * STRIDE, in_key))
-            output = tl.sum(state * q[:, None], 0) * QUERY_SCALE
-            tl.store(outs + token * HEADS * VALUE_SIZE, output, mask=in_value)
-        seen = end
-        slot = tl.where(part == 0, snapshot, tl.where(part == 1, target, -1))
-        tl.debug_barrier()  # Every thread has read the slot, which may be written now.
-        tl.store(slots + slot * SLOT_STRIDE + cells, state, mask=if_valid(slot, inside))
+    stashed = slots + source * SLOT_STRIDE + STASH
+    WIDTH: tl.constexpr = GATES + 2
+    old_ks, old_vs, old_gates = stashed + dimensions, stashed + KEY_SIZE + lanes, stashed + GATES
+    old = old_ks, old_vs, WIDTH, old_gates, WIDTH, old_gates + 1, WIDTH
+    new = qs + KEYS, vs, STRIDE, a, A_STRIDE, b, B_STRIDE
+    outputs = qs, STRIDE, QUERY_SCALE, outs, HEADS * VALUE_SIZE
+    own = bias, rate, in_key, in_value, old, new, outputs
+    step_through(move, count, slots + cells, inside, SLOT_STRIDE, own, _take_stashed, _take_new)
 
     for draft in range(tl.where(target >= 0, drafts, 0)):
         row = count - drafts + draft
-        stash = slots + target * SLOT_STRIDE + STASH + draft * (GATES + 2)
+        stash = slots + target * SLOT_STRIDE + STASH + draft * WIDTH
         tl.store(stash + dimensions, load_floats(qs + row * STRIDE + KEYS, in_key), mask=in_key)
         tl.store(stash + KEY_SIZE + lanes, load_floats(vs + row * STRIDE, in_value), mask=in_value)
         tl.store(stash + GATES, tl.load(a + row * A_STRIDE).to(tl.float32))

@@ -7,8 +7,8 @@ x, B and dt for each draft.
 import triton
 import triton.language as tl
 
-from ritorno.devices.cuda.kernels.moves import is_chunked, load_move
-from ritorno.devices.cuda.kernels.shared import if_valid, kernel, live_count, load_floats, softplus
+from ritorno.devices.cuda.kernels.moves import is_chunked, load_move, step_through
+from ritorno.devices.cuda.kernels.shared import kernel, live_count, load_floats, softplus
 
 
 @triton.jit
@@ -18,9 +18,30 @@ def time_step(raw: tl.tensor, MIN_DT: tl.constexpr, MAX_DT: tl.constexpr) -> tl.
 
 @triton.jit
 def _take_token(
-    state: tl.tensor, x: tl.tensor, b: tl.tensor, dt: tl.tensor, rate: tl.tensor
+    state: tl.tensor, x: tl.tensor, b: tl.tensor, raw_dt: tl.tensor, head: tl.tuple
 ) -> tl.tensor:
+    bias, rate, min_dt, max_dt = head
+    dt = time_step(raw_dt.to(tl.float32) + bias, min_dt, max_dt)
     return state * tl.exp(dt * rate) + (x * dt)[:, None] * b[None, :]
+
+
+@triton.jit
+def _take_stashed(state: tl.tensor, inputs: tl.tuple, draft: tl.tensor) -> tl.tensor:
+    head, in_head, in_state, stash, _step = inputs
+    xs, bs, raw_dts, stride = stash
+    x, b = load_floats(xs + draft * stride, in_head), load_floats(bs + draft * stride, in_state)
+    return _take_token(state, x, b, tl.load(raw_dts + draft * stride), head)
+
+
+@triton.jit
+def _take_new(state: tl.tensor, inputs: tl.tuple, token: tl.tensor) -> tl.tensor:
+    head, in_head, in_state, _stash, step = inputs
+    xs, bs, cs, stride, raw_dts, dt_stride, outs, out_stride, skip = step
+    x, b = load_floats(xs + token * stride, in_head), load_floats(bs + token * stride, in_state)
+    c = load_floats(cs + token * stride, in_state)
+    state = _take_token(state, x, b, tl.load(raw_dts + token * dt_stride), head)
+    tl.store(outs + token * out_stride, tl.sum(state * c[None, :], 1) + skip * x, mask=in_head)
+    return state
 
 
 @kernel
@@ -53,7 +74,8 @@ def scan_tokens(
     if sequence >= live_count(total, skipped, capacity):
         return
     head = tl.program_id(1)
-    source, target, snapshot, snapshot_tokens, accepted, drafts = load_move(moves, sequence)
+    move = load_move(moves, sequence)
+    source, target, _snapshot, _snapshot_tokens, accepted, drafts = move
     first_row = tl.load(offsets + sequence)
     count = tl.load(offsets + sequence + 1) - first_row
     if is_chunked(count, accepted, drafts):
@@ -62,7 +84,6 @@ def scan_tokens(
     bs = inputs + first_row.to(tl.int64) * STRIDE + HEADS * SIZE + head // (HEADS // GROUPS) * STATE
     raw_dts += first_row.to(tl.int64) * DT_STRIDE + head
     out += (first_row.to(tl.int64) * HEADS + head) * SIZE
-    source_head = slots + (source * HEADS + head) * HEAD_FLOATS
     bias = tl.load(dt_bias + head)
     rate = -tl.exp(tl.load(a_log + head))
     skip = tl.load(skip_weights + head)
@@ -75,37 +96,30 @@ def scan_tokens(
         channels = first_channel + tl.arange(0, BLOCK_CHANNELS)
         in_head = channels < SIZE
         cells = channels[:, None] * STATE + dimensions[None, :]
-        inside = in_head[:, None] & in_state[None, :]
-        state = load_floats(source_head + cells, if_valid(source, inside))
-        seen = -accepted  # Counted from the step's first token.
-        # Up to the snapshot, then up to the drafts, then through them.
-        for part in range(tl.where(snapshot >= 0, 0, 1), tl.where(drafts > 0, 3, 2)):
-            end = tl.where(part == 0, snapshot_tokens, tl.where(part == 1, count - drafts, count))
-            for token in range(seen, tl.minimum(end, 0)):
-                stashed = source_head + STASH + (token + accepted) * STASH_STRIDE
-                state = _take_token(
-                    state,
-                    load_floats(stashed + channels, in_head),
-                    load_floats(stashed + SIZE + dimensions, in_state),
-                    time_step(tl.load(stashed + SIZE + STATE) + bias, MIN_DT, MAX_DT),
-                    rate,
-                )
-            for token in range(tl.maximum(seen, 0), end):
-                x = load_floats(xs + token * STRIDE + channels, in_head)
-                b = load_floats(bs + token * STRIDE + dimensions, in_state)
-                c = load_floats(bs + token * STRIDE + GROUPS * STATE + dimensions, in_state)
-                raw = tl.load(raw_dts + token * DT_STRIDE).to(tl.float32)
-                state = _take_token(state, x, b, time_step(raw + bias, MIN_DT, MAX_DT), rate)
-                outputs = tl.sum(state * c[None, :], 1) + skip * x
-                tl.store(out + token * HEADS * SIZE + channels, outputs, mask=in_head)
-            seen = end
-            slot = tl.where(part == 0, snapshot, tl.where(part == 1, target, -1))
-            tl.debug_barrier()  # Every thread has read the slot, which may be written now.
-            tl.store(
-                slots + (slot * HEADS + head) * HEAD_FLOATS + cells,
-                state,
-                mask=if_valid(slot, inside),
-            )
+        stashed = slots + (source * HEADS + head) * HEAD_FLOATS + STASH
+        old = stashed + channels, stashed + SIZE + dimensions, stashed + SIZE + STATE, STASH_STRIDE
+        own_bs = bs + dimensions
+        step = (
+            xs + channels,
+            own_bs,
+            own_bs + GROUPS * STATE,
+            STRIDE,
+            raw_dts,
+            DT_STRIDE,
+            out + channels,
+            HEADS * SIZE,
+            skip,
+        )
+        step_through(
+            move,
+            count,
+            slots + head * HEAD_FLOATS + cells,
+            in_head[:, None] & in_state[None, :],
+            HEADS * HEAD_FLOATS,
+            ((bias, rate, MIN_DT, MAX_DT), in_head, in_state, old, step),
+            _take_stashed,
+            _take_new,
+        )
 
     for draft in range(tl.where(target >= 0, drafts, 0)):
         row = count - drafts + draft
