@@ -1,6 +1,7 @@
 """Whole models on the device that runs every op by its reference."""
 
 import pytest
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ritorno.devices.base.buckets import Buckets
 from ritorno.devices.torch.backend import TorchBackend
@@ -84,6 +85,22 @@ def test_programs_go_through_torchs_compiler_whole(tiny, monkeypatch):
         results = llm.generate(PROMPTS[1], exact(4))
     assert_like_the_cpu(results, small_llm(tiny).generate(PROMPTS[1], exact(4)))
     assert llm.graph_report()["steps"]["replayed"] == 3
+
+
+def test_a_step_is_one_replay_where_the_device_has_a_graph_class(tiny, monkeypatch):
+    """A trace of the whole step stands in for the device's graph."""
+    create, replays = TorchBackend.__init__, []
+
+    def capture(work):
+        frozen = make_fx(work)()
+        return lambda: replays.append(frozen())
+
+    monkeypatch.setattr(TorchBackend, "__init__", lambda *given: create(*given[:4], capture))
+    graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2]}
+    llm = on_torch(tiny, compilation_config=graphs, max_num_seqs=2)
+    results = llm.generate(PROMPTS[1:], exact(4))
+    assert_like_the_cpu(results, small_llm(tiny).generate(PROMPTS[1:], exact(4)))
+    assert llm.graph_report()["steps"]["replayed"] == len(replays) == 3
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])

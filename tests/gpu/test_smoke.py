@@ -9,9 +9,9 @@ import triton
 
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.runner.inspection import time_launches
-from tests.support import INTERPRETS
+from tests.support import HAS_GPU, INTERPRETS
 from tests.support.checkpoints import random_prompt
-from tests.support.models import exact, fingerprints
+from tests.support.models import exact, fingerprints, small_llm
 
 pytestmark = pytest.mark.gpu
 
@@ -58,3 +58,12 @@ def test_nothing_compiles_allocates_or_syncs_after_start_up(cuda_llm, monkeypatc
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the stand-in is for the CUDA back end alone")
+def test_the_torch_device_replays_the_gpus_own_graphs(tiny):
+    graphs = {"cudagraph_capture_sizes": [1, 4]}
+    flags = {"device": "torch:cuda", "threads": None, "max_model_len": 128, "max_num_seqs": 4}
+    llm = small_llm(tiny, compilation_config=graphs, **flags)
+    assert reply(llm) == reply(small_llm(tiny, enforce_eager=True, **flags))
+    assert llm.graph_report()["steps"]["eager"] == {}

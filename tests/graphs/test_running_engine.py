@@ -7,6 +7,7 @@ import pytest
 
 from ritorno.core.errors import GraphError
 from ritorno.devices.cpu import lowering
+from ritorno.devices.cpu.backend import CpuBackend
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.ir.launch import Support
@@ -112,6 +113,15 @@ def test_an_op_of_lower_support_steps_the_mode_down_and_stays_out_of_graphs(
         f"graph mode {wanted or 'FULL'} steps down to {mode}: "
         f"the op HostNorm supports only {support.name}"
     ]
+
+
+def test_a_device_can_support_an_op_in_fewer_steps_than_the_op_allows(load, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "weaker_support", {RmsNorm: Support.NEVER})
+    llm = load()
+    llm.generate(PROMPTS, exact())
+    graph = next(iter(llm._engine.runner.executor.graphs.values()))
+    eager = {op.name for piece in graph.pieces if not piece.program for op in piece.launches}
+    assert (llm.graph_report()["mode"], eager) == ("PIECEWISE", {"RmsNorm", "PagedAttention"})
 
 
 def test_a_10240_token_prompt_replays_its_first_chunk_and_not_its_second(load):

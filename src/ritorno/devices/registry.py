@@ -19,6 +19,7 @@ _OWN = {
     "hpu": "torch.device:HPU",
     "xpu": "torch.device:XPU",
     "mps": "torch.device:MPS",
+    "torch:cuda": "torch.device:CUDA",
     "torch:cpu": "torch.device:CPU",
     "cpu": "cpu.device:DEVICE",
 }

@@ -11,7 +11,7 @@ from ritorno.devices.base import host
 from ritorno.devices.base.buckets import Buckets
 from ritorno.devices.base.interface import Defaults
 from ritorno.devices.base.tensors import ALIGNMENT_BYTES, HOST_BITS, from_host, tensor_of
-from ritorno.devices.torch.programs import Bound, Programs
+from ritorno.devices.torch.programs import Capturer, Program, Programs
 from ritorno.ir.buffers import (
     Buffer,
     CacheShape,
@@ -49,11 +49,18 @@ class TorchBackend:
         capture_sizes=(1, 2, 4, 8, 16, 64, 256),
     )
 
-    def __init__(self, device: str, dtype: DType, compiler: str | None = None) -> None:
-        """`compiler` is the back end of `torch.compile` that makes its graphs, if any."""
+    def __init__(
+        self,
+        device: str,
+        dtype: DType,
+        compiler: str | None = None,
+        capturer: Capturer | None = None,
+    ) -> None:
+        """Its graphs are made by `compiler`, a back end of `torch.compile`, or captured in the
+        device's own graph class, or else they are traces that run op by op."""
         self.activation_dtype = dtype
         self.kernels = self.description = f"torch ({device})"
-        self.programs = Programs(compiler)
+        self.programs = Programs(compiler, capturer)
         self._device = torch.device(device)
 
     def available_bytes(self) -> int:
@@ -141,24 +148,24 @@ class TorchBackend:
     def prepare(self, steps: Sequence[Sequence[Launch]], scratch: Buffer) -> None:
         """An eager step compiles nothing."""
 
-    def compile(self, launches: Sequence[Launch], scratch: Buffer) -> list[Bound]:
+    def compile(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
         return self.programs.bind(launches)
 
-    def capture(self, launches: Sequence[Launch], scratch: Buffer) -> list[Bound]:
+    def capture(self, launches: Sequence[Launch], scratch: Buffer) -> Program:
         self.programs.compile(program := self.programs.bind(launches))
         return program
 
-    def split(self, program: list[Bound]) -> list[list[Bound]]:
-        return [[bound] for bound in program]
+    def split(self, program: Program) -> list[Program]:
+        return [Program([bound]) for bound in program.bounds]
 
-    def run(self, programs: Sequence[list[Bound]]) -> None:
+    def run(self, programs: Sequence[Program]) -> None:
         for program in programs:
             self.programs.run(program)
 
     def set_profiling(self, on: bool) -> None:
         """torch has no switch that all its devices share."""
 
-    def time(self, programs: Sequence[list[Bound]]) -> list[float]:
+    def time(self, programs: Sequence[Program]) -> list[float]:
         seconds = []
         for one in (one for whole in programs for one in self.split(whole)):
             started = time.perf_counter()

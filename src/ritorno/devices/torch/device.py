@@ -1,4 +1,4 @@
-"""The accelerators that only torch reaches, and the CPU as a stand-in for them."""
+"""The accelerators that only torch reaches, and a CPU or a GPU as stand-ins for them."""
 
 import os
 import sys
@@ -15,11 +15,17 @@ from ritorno.ir.buffers import DType
 
 
 def _create(
-    name: str, compiler: str | None, config: EngineConfig, dtype: DType, beside: Backend | None
+    name: str,
+    compiler: str | None,
+    graph_class: str | None,
+    config: EngineConfig,
+    dtype: DType,
+    beside: Backend | None,
 ) -> Backend:
     import torch
 
     from ritorno.devices.torch.backend import TorchBackend
+    from ritorno.devices.torch.capture import DeviceGraphs
 
     if config.gpu_memory_utilization is not None:
         raise ConfigError(f"on {name}, use --kv-cache-memory-bytes for --gpu-memory-utilization")
@@ -27,7 +33,9 @@ def _create(
         raise ConfigError(f"FLASHINFER cannot run on {name}")
     if config.threads:
         torch.set_num_threads(config.threads)
-    return TorchBackend(name, dtype, compiler)
+    return TorchBackend(
+        name, dtype, compiler, DeviceGraphs(name, graph_class) if graph_class else None
+    )
 
 
 def _obstacle(name: str, package: str) -> str | None:
@@ -39,21 +47,28 @@ def _obstacle(name: str, package: str) -> str | None:
 
 
 def _device(
-    name: str, compiler: str | None, is_present: Callable[[], bool], package: str = "torch"
+    name: str,
+    is_present: Callable[[], bool] = lambda: False,
+    compiler: str | None = None,
+    graph_class: str | None = None,
+    package: str = "torch",
 ) -> Device:
-    return Device(partial(_create, name, compiler), partial(_obstacle, name, package), is_present)
+    create = partial(_create, name, compiler, graph_class)
+    return Device(create, partial(_obstacle, name, package), is_present)
 
 
-CPU = _device("cpu", None, lambda: False)
+CPU = _device("cpu")
+CUDA = _device("cuda", graph_class="CUDAGraph")
+# Gaudi's own graphs cannot capture an update of a view in place, which a paged cache needs.
 HPU = _device(
     "hpu",
-    "hpu_backend",
     lambda: os.path.exists("/sys/module/habanalabs"),
-    "habana_frameworks.torch",
+    compiler="hpu_backend",
+    package="habana_frameworks.torch",
 )
 # Most laptops have a driver for an Intel GPU, so it is torch's build for them that counts.
-XPU = _device("xpu", "inductor", lambda: _has_torch_file("libtorch_xpu.so"))
-MPS = _device("mps", None, lambda: sys.platform == "darwin" and bool(find_spec("torch")))
+XPU = _device("xpu", lambda: _has_torch_file("libtorch_xpu.so"), graph_class="XPUGraph")
+MPS = _device("mps", lambda: sys.platform == "darwin" and bool(find_spec("torch")))
 
 
 def _has_torch_file(name: str) -> bool:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +30,25 @@ class Bound:
     """By bucket. It is empty in an eager step."""
 
 
+Work = Callable[[], object]
+Capturer = Callable[[Work], Work]
+"""Records the kernels that some work queues, and returns what replays them."""
+
+
+@dataclass
+class Program:
+    bounds: list[Bound]
+    replays: dict[Extent, Work] = field(default_factory=dict)
+    """By bucket, where the device has a graph class of its own."""
+
+
 class Programs:
     """The executor of a device that has no kernels of its own."""
 
-    def __init__(self, compiler: str | None) -> None:
+    def __init__(self, compiler: str | None, capturer: Capturer | None) -> None:
         """`compiler` is a back end of `torch.compile`. With none, a trace runs as it is."""
         self.compilations = 0
+        self._capturer = capturer
         self._compiler = compiler
         self._buckets, self._extent = [ANY_EXTENT], ANY_EXTENT
         self._traces: dict[Hashable, Any] = {}
@@ -46,12 +60,12 @@ class Programs:
     def set_extent(self, extent: Extent) -> None:
         self._extent = extent
 
-    def bind(self, launches: Sequence[Launch]) -> list[Bound]:
-        return [Bound(launch, [*map(tensor_of, launch.buffers())]) for launch in launches]
+    def bind(self, launches: Sequence[Launch]) -> Program:
+        return Program([Bound(launch, [*map(tensor_of, launch.buffers())]) for launch in launches])
 
-    def compile(self, program: Sequence[Bound]) -> None:
+    def compile(self, program: Program) -> None:
         alike: defaultdict[Hashable, list[Bound]] = defaultdict(list)
-        for bound in program:
+        for bound in program.bounds:
             if bound.launch.live_buffer.rows:
                 alike[signature(bound.launch)].append(bound)
         for key, group in alike.items():
@@ -59,13 +73,28 @@ class Programs:
             compiled = {one: self._compiled(key, group[0], one, shared) for one in self._buckets}
             for bound in group:
                 bound.compiled = compiled
+        if self._capturer:
+            captured: dict[
+                Hashable, Work
+            ] = {}  # Buckets that are cut to the same shapes share one.
+            for bucket in self._buckets:
+                parts = tuple(group[0].compiled[bucket] for group in alike.values())
+                if parts not in captured:
+                    captured[parts] = self._capturer(partial(self._run, program.bounds, bucket))
+                program.replays[bucket] = captured[parts]
 
-    def run(self, program: Sequence[Bound]) -> None:
+    def run(self, program: Program) -> None:
         # An eager step takes a graph's bucket if there is one, so that both give the same bits.
         bucket = next((one for one in self._buckets if holds(one, self._extent)), self._extent)
+        if replay := program.replays.get(bucket):
+            replay()
+        else:
+            self._run(program.bounds, bucket)
+
+    def _run(self, bounds: Sequence[Bound], bucket: Extent) -> None:
         early: dict[_Compiled, Sequence[torch.Tensor]] = {}
         with torch.no_grad():
-            for bound in program:
+            for bound in bounds:
                 if not (compiled := bound.compiled.get(bucket)):
                     if bound.launch.live_buffer.rows:
                         run_into(reference_of(bound.launch, bucket), bound.tensors)
@@ -94,6 +123,8 @@ class Programs:
                 compiled = (
                     _Compiled(*hoisted(trace, shared)[::-1]) if shared else _Compiled(trace.forward)
                 )
+                if self._capturer:  # Libraries set themselves up at their first call.
+                    _warm_up(trace, bound)
             self._parts[key, extent, shared] = compiled
         return self._parts[key, extent, shared]
 
