@@ -44,7 +44,7 @@ def test_a_16_bit_file_holds_the_same_weights_as_its_widened_copy(tiny, tmp_path
     assert reply(narrow, dtype="float32") == reply(wide)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_json_files_as_windows_saves_them_read_the_same(tiny, tmp_path, encoding):
     for path in edited_copy(tiny, tmp_path).glob("*.json"):
         text = json.dumps(json.loads(path.read_text()), indent=1) + "\n\n"

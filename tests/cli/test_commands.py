@@ -80,7 +80,7 @@ def test_bench_latency_and_throughput(capsys, tiny, tmp_path):
     assert json.loads(saved.read_text())["total_num_tokens"] == 5 * 13
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_saved_report_is_drawn_and_fitted(capsys, tmp_path, encoding):
     path = tmp_path / "report.json"
     path.write_text(SAVED_REPORT, encoding, newline="\r\n")

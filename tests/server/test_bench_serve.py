@@ -59,7 +59,7 @@ def test_a_custom_file_is_sent_through_the_chat_template(capsys, url, tiny, tmp_
     text = (
         '{"prompt": " the the", "output_tokens": 3}\r\n\r\n{"prompt": " the", "output_tokens": 2}'
     )
-    (file := tmp_path / "custom.jsonl").write_text(text, "utf-16", newline="")
+    (file := tmp_path / "custom.jsonl").write_text(text, "utf-8-sig", newline="")
     flags = (
         url,
         tiny,

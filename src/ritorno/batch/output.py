@@ -1,13 +1,13 @@
 """The output of `ritorno run-batch`: a record in JSON on each line, in OpenAI's batch format."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import filelock
 import msgspec
 
 from ritorno.core.errors import ConfigError
@@ -53,12 +53,14 @@ class BatchOutput:
         self.stored: list[StoredRecord] = []
         self.replaced_path = path.with_name(f"{path.name}.replaced")
         self._path = path
-        with self._naming_faults():
+        with self._naming_faults(), contextlib.ExitStack() as held:
+            if path.is_file() or not path.exists():  # A pipe has nothing to guard.
+                real = path.resolve()
+                held.enter_context(filelock.FileLock(real.with_name(f".{real.name}.lock"), 0))
             self._file: BinaryIO = path.open("a+b" if path.is_file() else "wb")
-            if path.is_file():
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self._file.readable():
                 self._read_stored()
+            self._lock = held.pop_all()
 
     def write(
         self, line: int, custom_id: object, status: int, body: dict[str, Any], digest: str
@@ -94,7 +96,6 @@ class BatchOutput:
                     _sync(file)
             rewritten = path.with_name(f".{path.name}.new")
             file = rewritten.open("wb")
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             file.writelines(self._text_of(one, lines[one]) for one in self.stored if one in lines)
             _sync(file)
             shutil.copymode(path, rewritten)
@@ -105,6 +106,7 @@ class BatchOutput:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # `write` has reported it.
             self._file.close()
+        self._lock.close()
 
     def _text_of(self, record: StoredRecord, line: int) -> bytes:
         self._file.seek(record.offset)
@@ -150,7 +152,7 @@ class BatchOutput:
     def _naming_faults(self) -> Iterator[None]:
         try:
             yield
-        except BlockingIOError:
+        except filelock.Timeout:
             raise ConfigError(f"another run is writing {self._path}") from None
         except OSError as problem:
             raise ConfigError(

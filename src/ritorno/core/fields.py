@@ -94,10 +94,9 @@ def json_object(value: object, name: str) -> dict[str, Any]:
 
 
 def read_text(path: Path, error: type[RitornoError]) -> str:
-    """A text file however an editor saved it: UTF-8 or UTF-16, with or without BOM and CRLF."""
+    """Read UTF-8, with or without a BOM and CRLF."""
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return path.read_text("utf-8-sig")
     except OSError as problem:
         raise error(f"cannot read {path}: {problem.strerror}") from None
     except UnicodeDecodeError as problem:

@@ -22,8 +22,6 @@ _SCAN_BYTES = 1 << 16
 _DEPTH_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _DEPTH_CHANGES)
 _DATA_URL = re.compile(rb'"data:[^"]{1024,}', re.IGNORECASE)
-_LONE_SURROGATE = re.compile(rb'\\ud[89ab][0-9a-f]{2}[^\\"]*"', re.IGNORECASE)
-_SURROGATE_REACH = 16
 
 
 class JsonAllowance:
@@ -76,8 +74,7 @@ def parse_json(data: bytes | bytearray, may_hold_images: bool = False) -> dict[s
         value = msgspec.json.decode(memoryview(data)[3 * data.startswith(b"\xef\xbb\xbf") :])
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:
         # Near the end, the parser takes half of a surrogate pair for a body that is cut short.
-        is_lone = _LONE_SURROGATE.search(data[-_SURROGATE_REACH:].replace(b"\\\\", b""))
-        cause = "it has a lone surrogate" if is_lone and "truncated" in str(problem) else problem
+        cause = str(problem).replace("was truncated", "was truncated, or ends in a lone surrogate")
         raise RequestError(f"the body is not valid JSON: {cause}") from None
     if not isinstance(value, dict):
         raise RequestError("the body must be a JSON object")

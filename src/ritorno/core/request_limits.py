@@ -1,4 +1,4 @@
-"""The limits on what a client controls. docs/limits.md lists them with their reasons."""
+"""The limits on what a client controls. docs/limits.md lists them."""
 
 from ritorno.core.errors import RequestError
 

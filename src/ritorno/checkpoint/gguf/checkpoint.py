@@ -53,7 +53,9 @@ class GgufCheckpoint(Checkpoint):
         sizes: Counter[Any] = Counter()
         for tensor in file.tensors.values():
             sizes[tensor.type] += tensor.nbytes
-        self._usual_type: Any = max(sizes, key=lambda type: (type in FORMATS, sizes[type]), default=None)
+        self._usual_type: Any = max(
+            sizes, key=lambda type: (type in FORMATS, sizes[type]), default=None
+        )
 
     @cached_property
     def _architecture(self) -> Architecture:

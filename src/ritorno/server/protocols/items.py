@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeVar
 
+import msgspec
+
 from ritorno.core.errors import RequestError
 
 T = TypeVar("T")
@@ -25,12 +27,13 @@ class Item:
 
     def get(self, key: str, wanted: type[T], default: T | None = None) -> T:
         """With no default, the key is required."""
-        value = self.fields.get(key)
-        value = default if value is None else value
-        if not isinstance(value, wanted):
-            path = f"{self.path}.{key}"
-            raise RequestError(f"{path} must be {_KIND_NAMES.get(wanted, 'a number')}", path)
-        return value
+        value, path = self.fields.get(key), f"{self.path}.{key}"
+        try:
+            return msgspec.convert(default if value is None else value, wanted)
+        except msgspec.ValidationError:
+            raise RequestError(
+                f"{path} must be {_KIND_NAMES.get(wanted, 'a number')}", path
+            ) from None
 
     def child(self, key: str) -> "Item":
         return Item(self.fields.get(key), f"{self.path}.{key}")
