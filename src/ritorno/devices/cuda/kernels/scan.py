@@ -12,8 +12,8 @@ from ritorno.devices.cuda.kernels.shared import kernel, live_count, load_floats,
 
 
 @triton.jit
-def time_step(raw: tl.tensor, MIN_DT: tl.constexpr, MAX_DT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(softplus(raw), MIN_DT), MAX_DT)
+def time_step(raw: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(softplus(raw), least), most)
 
 
 @triton.jit
@@ -87,6 +87,7 @@ def scan_tokens(
     bias = tl.load(dt_bias + head)
     rate = -tl.exp(tl.load(a_log + head))
     skip = tl.load(skip_weights + head)
+    min_dt, max_dt = tl.full([], MIN_DT, tl.float32), tl.full([], MAX_DT, tl.float32)
     dimensions = tl.arange(0, BLOCK_STATE)
     in_state = dimensions < STATE
     STASH: tl.constexpr = SIZE * STATE
@@ -116,7 +117,7 @@ def scan_tokens(
             slots + head * HEAD_FLOATS + cells,
             in_head[:, None] & in_state[None, :],
             HEADS * HEAD_FLOATS,
-            ((bias, rate, MIN_DT, MAX_DT), in_head, in_state, old, step),
+            ((bias, rate, min_dt, max_dt), in_head, in_state, old, step),
             _take_stashed,
             _take_new,
         )
