@@ -1,5 +1,6 @@
 """`LLM` as a guest in a user's process: dropped, interrupted and forked."""
 
+import dis
 import gc
 import itertools
 import linecache
@@ -56,7 +57,10 @@ def interrupted_at(line_number, function):
     def trace(frame, event, _):
         if not frame.f_globals["__name__"].startswith("ritorno."):
             return None
-        # A signal's handler never runs between the end of a block and its call of __exit__.
+        # A signal's handler never runs between the end of a block and its call of __exit__, nor at
+        # the empty instruction of a `try:` or a `return`, which no handler covers.
+        if frame.f_code.co_code[frame.f_lasti] == dis.opmap["NOP"]:
+            return trace
         text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
         is_with = text.startswith(("with ", "self._one_call_at_a_time,"))
         if event == "line" and next(lines) >= line_number and not is_with:

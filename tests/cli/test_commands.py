@@ -51,7 +51,7 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(capsys, monkeypatch
     ("arguments", "message"),
     [
         (("--max-nm-seqs", 2), "did you mean --max-num-seqs"),
-        (("--device", "tpu"), "expected one of auto, cpu, cuda"),
+        (("--device", "tpu"), "not one of auto, cuda, hpu"),
         (("--model", "other"), "given twice"),
         (("--speculative-config.method", "eagle"), "the method 'eagle' is not supported"),
         (("--log-level", "loud"), "unknown --log-level"),

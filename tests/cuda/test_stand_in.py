@@ -48,9 +48,10 @@ def test_the_stand_in_driver_keeps_torchs_rules(tmp_path):
     script = tmp_path / "faults.py"
     script.write_text(
         textwrap.dedent("""
-        import contextlib, os, pytest, torch
+        import contextlib, dataclasses, os, pytest, torch
         from ritorno.devices import registry as devices
         from ritorno.devices.base import host
+        from ritorno.devices.cuda import device as cuda
         from ritorno.ir.buffers import DType
         from ritorno.core.config import EngineConfig
         from tests.gpu.stand_in import MEMORY_BYTES, BrokenRule
@@ -65,7 +66,8 @@ def test_the_stand_in_driver_keeps_torchs_rules(tmp_path):
                 with pytest.raises(BrokenRule, match=rule):
                     yield queue, square, multiply
 
-        devices._has_driver, os.environ["RITORNO_DEVICE"] = lambda: True, "auto"
+        cuda.DEVICE = dataclasses.replace(cuda.DEVICE, is_present=lambda: True)
+        os.environ["RITORNO_DEVICE"] = "auto"
         with broken("pool has ended") as (queue, square, multiply):
             assert queue.available_bytes() == int(0.9 * MEMORY_BYTES)
             del queue._pool_keeper
