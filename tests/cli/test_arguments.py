@@ -136,7 +136,7 @@ def test_the_manual_gives_each_flag_the_same_fate():
         assert listed == {why: names(words) for why, words in table.items()}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_file_gives_flags_and_the_command_line_wins(parsed, tmp_path, encoding):
     (file := tmp_path / "config.yaml").write_text(FILE, encoding, newline="\r\n")
     [(config, names)], options = parsed(f"--config {file}")

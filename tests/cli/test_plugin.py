@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ritorno.core.plugins import plugins
+from ritorno.core.plugins import _entry_points, plugins
 from tests.support.checkpoints import edited_copy, load_oracle, random_prompt
 from tests.support.models import exact, small_llm
 
@@ -28,8 +28,10 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder.parent)
     monkeypatch.syspath_prepend(EXAMPLE)
     threads = torch.get_num_threads()
+    _entry_points.cache_clear()
     plugins.cache_clear()
     yield
+    _entry_points.cache_clear()
     plugins.cache_clear()
     torch.set_num_threads(threads)
 

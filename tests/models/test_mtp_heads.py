@@ -11,7 +11,7 @@ from transformers.modeling_layers import MtpModel
 
 from ritorno.ir.sampling import decode_logprobs
 from ritorno.layers.draft_heads import MtpHead
-from tests.support.checkpoints import random_prompt
+from tests.support.checkpoints import load_oracle, random_prompt
 from tests.support.models import exact, small_llm
 
 ERNIE = "ernie4_5_moe"
@@ -121,7 +121,7 @@ def test_a_head_can_tap_a_layer_of_the_target(tiny_family, monkeypatch, family):
     monkeypatch.setattr(MtpHead, "read_target", lambda head, ops, taps, final: taps[0])
     llm = small_llm(tiny_family(family), speculative_config={"method": "mtp"}, block_size=32)
     llm.generate(prompt := random_prompt(20), exact(1))
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_family(family))
+    model = load_oracle(tiny_family(family))
     with torch.no_grad():
         expected = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states[1][0]
     runner = llm._engine.runner
