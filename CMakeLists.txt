@@ -17,7 +17,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/instruction_sets.cpp csrc/thread_pool.cpp)
+nanobind_add_module(_native NOMINSIZE
+                    csrc/bindings.cpp csrc/channel.cpp csrc/instruction_sets.cpp csrc/thread_pool.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

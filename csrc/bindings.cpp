@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "channel.h"
 #include "thread_pool.h"
 
 namespace nb = nanobind;
@@ -124,6 +125,23 @@ std::vector<const Launch*> concatenate(const std::vector<const Program*>& progra
   return launches;
 }
 
+// The function gets each message's address and bytes, on whichever thread reaches the exchange.
+Channel::Transport transport_of(const nb::object& function) {
+  if (function.is_none()) return {};
+  return [function](const Channel::Messages& messages) {
+    const nb::gil_scoped_acquire acquire;
+    try {
+      nb::list places;
+      for (const auto message : messages) {
+        places.append(nb::make_tuple(reinterpret_cast<uintptr_t>(message.data()), message.size()));
+      }
+      return nb::cast<bool>(function(*places));
+    } catch (const std::exception&) {
+      return false;
+    }
+  };
+}
+
 }  // namespace
 }  // namespace ritorno
 
@@ -154,6 +172,18 @@ NB_MODULE(_native, module) {
       });
 
   module.def("supported_instruction_sets", &supported_instruction_sets, nb::rv_policy::reference);
+
+  nb::class_<Channel>(module, "Channel")
+      .def(
+          "__init__",
+          [](Channel* self, int rank, int size, int file, double seconds, nb::object transport) {
+            new (self) Channel(rank, size, file, seconds, transport_of(transport));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_prop_ro("address",
+                   [](const Channel& self) { return reinterpret_cast<uintptr_t>(&self); })
+      .def_prop_ro("failure", [](const Channel& self) { return int(self.failure()); })
+      .def("close", [](Channel& self) { self.fail(Channel::Failure::kClosed); });
 
   nb::class_<StageTimes>(module, "StageTimes")
       .def_ro("kernel", &StageTimes::kernel)

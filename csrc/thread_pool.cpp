@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "spin.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -16,8 +18,6 @@ using Clock = std::chrono::steady_clock;
 
 // Longer than the gap between two steps of a busy engine, so that workers stay awake under load.
 constexpr auto kSpinTime = std::chrono::microseconds(1000);
-// Covers the usual wait for a stage's last tile. After that the core is offered to other threads.
-constexpr int kPausesPerYield = 256;
 
 constexpr int64_t kInRuns = 1, kStaysOnNode = 2, kOneTile = 4;
 
@@ -27,14 +27,6 @@ bool may_claim(int64_t offer, bool is_home) {
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-void pause() {
-#ifdef __x86_64__
-  _mm_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
 }
 
 // Subnormal operands cost over a hundred cycles each on some processors.
@@ -81,7 +73,7 @@ ThreadPool::ThreadPool(int threads, const std::vector<Cores>& nodes)
   };
   int64_t all_cores = 0, cores_before = 0;
   for (const Cores& cores : nodes) all_cores += cores.size();
-  if (nodes.size() < 2 || !all_cores) {
+  if (!all_cores) {
     add_node({}, 0, threads);
   } else {
     for (const Cores& cores : nodes) {
@@ -237,15 +229,7 @@ void ThreadPool::end_launch() {
 
 template <class Condition>
 void ThreadPool::wait_until(Condition ready) {
-  const auto deadline = Clock::now() + kSpinTime;
-  do {
-    for (int spin = 0; spin < kPausesPerYield; ++spin) {
-      if (ready()) return;
-      pause();
-    }
-    std::this_thread::yield();
-  } while (Clock::now() < deadline);
-
+  if (spin_until(ready, kSpinTime)) return;
   std::unique_lock lock(sleep_mutex_);
   ++sleepers_;
   wake_.wait(lock, ready);

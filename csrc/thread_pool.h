@@ -30,7 +30,7 @@ struct StageTimes {
 
 class ThreadPool {
  public:
-  // The threads are dealt to the nodes by their numbers of cores. One node is as good as none.
+  // The threads are dealt to the nodes by their numbers of cores. With none they run anywhere.
   explicit ThreadPool(int threads, const std::vector<Cores>& nodes = {});
   ~ThreadPool();
 

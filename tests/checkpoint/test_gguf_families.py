@@ -20,6 +20,7 @@ from tests.support.device import CUDA
 from tests.support.gguf_blocks import QUANTIZED, random_blocks
 from tests.support.gguf_files import HEADERS, renamed, vocabulary, write
 from tests.support.models import exact, fingerprints, small_llm
+from tests.support.ranks import flags_of
 from tests.support.shapes import IMAGE_TOKEN
 from tests.support.vision import asking, picture
 
@@ -237,6 +238,8 @@ def test_a_mixed_file_gives_the_same_bits_under_any_load(mixed):
 
     alone = replies(max_num_seqs=1, enforce_eager=True, threads=1)
     assert replies(max_num_batched_tokens=7, threads=3) == alone
+    for layout in ("tp2", "tp3 ep", "tp4"):
+        assert replies(max_num_batched_tokens=7, threads=1, **flags_of(layout)) == alone
 
 
 @pytest.mark.parametrize("where", CUDA)

@@ -1,18 +1,14 @@
 """Placement and routing. What needs a running Ray is in on_ray.py, which the last test runs."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from ritorno.cluster.affinity import Affinity, wishes_of
-from ritorno.cluster.connection import place
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.ranks.placement import place
 from tests.support import namespace
 
 NODES = [{"CPU": 8}, {"CPU": 5}]
@@ -57,9 +53,4 @@ def test_a_prefix_keeps_to_its_replica_unless_that_is_overloaded_or_down():
 
 
 def test_on_a_real_ray():
-    if not shutil.which("unshare") or subprocess.run([*namespace.UNSHARE, "true"]).returncode:
-        assert not os.environ.get("CI"), "cannot make a network namespace"
-        pytest.skip("cannot make a network namespace")
-    tests = [sys.executable, "-m", "pytest", "-x", Path(__file__).with_name("on_ray.py")]
-    outside = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    assert subprocess.run([*namespace.PREFIX, *tests], env=outside, timeout=900).returncode == 0
+    namespace.run_tests(Path(__file__).with_name("on_ray.py"))

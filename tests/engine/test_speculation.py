@@ -409,7 +409,11 @@ def test_mtp_with_no_head_is_refused(tiny, tmp_path):
     for folder, overrides, message in (
         (tiny, {}, "llama checkpoints have none"),
         (headless, {}, "num_nextn_predict_layers cannot be 0"),
-        (headless, {"num_nextn_predict_layers": 1}, "model.mtp_block.0.input_layernorm.weight is missing"),
+        (
+            headless,
+            {"num_nextn_predict_layers": 1},
+            "model.mtp_block.0.input_layernorm.weight is missing",
+        ),
     ):
         with pytest.raises(CheckpointError, match=message):
             small_llm(folder, speculative_config=config("mtp", 1), hf_overrides=overrides)

@@ -2,8 +2,10 @@
 
 import fcntl
 import os
+import shutil
 import socket
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,6 +23,18 @@ def packets_for_elsewhere():
     """How often anything here has tried to reach an address that has no route."""
     names, values = Path("/proc/net/snmp").read_text().splitlines()[:2]
     return int(values.split()[names.split().index("OutNoRoutes")])
+
+
+def run_tests(file, *options):
+    """Run a file of tests in such a namespace."""
+    import pytest
+
+    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
+        assert not os.environ.get("CI"), "cannot make a network namespace"
+        pytest.skip("cannot make a network namespace")
+    outside = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [*PREFIX, sys.executable, "-m", "pytest", "-x", file, *options]
+    assert subprocess.run(command, env=outside, timeout=880).returncode == 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-// Multiplies each row by the weight of each expert that it chose. No other weight is read.
+// Multiplies each row by the weight of each expert that it chose. No other weight is read. A
+// negative choice is another rank's expert, and its output is left as it was.
 //
 // A pair is one choice of one row, numbered row * top_k + choice, and the output has a row for
 // each. The pairs are sorted by expert, and each expert's are one Product.
@@ -60,7 +61,8 @@ Tiles sort_pairs(const Arguments& arguments, int threads) {
   std::fill_n(plans, experts + 1, ExpertPlan{});
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t choice = 0; choice < routing.top_k; ++choice) {
-      ++plans[routing.expert(row, choice)].first_pair;
+      if (const int32_t expert = routing.expert(row, choice); expert >= 0)
+        ++plans[expert].first_pair;
     }
   }
   // Each count becomes the end of its expert's pairs, which placing them winds back to the start.
@@ -69,8 +71,9 @@ Tiles sort_pairs(const Arguments& arguments, int threads) {
   }
   for (int64_t row = rows - 1; row >= 0; --row) {
     for (int64_t choice = 0; choice < routing.top_k; ++choice) {
-      const int64_t place = --plans[routing.expert(row, choice)].first_pair;
-      arguments.sorted_pairs()[place] = row * routing.top_k + choice;
+      const int32_t expert = routing.expert(row, choice);
+      if (expert < 0) continue;
+      arguments.sorted_pairs()[--plans[expert].first_pair] = row * routing.top_k + choice;
     }
   }
   for (int64_t expert = 0; expert < experts; ++expert) {

@@ -18,10 +18,16 @@ class DraftWeights(DeviceWeights):
     _rounds_again = True
 
     def __init__(self, target: DeviceWeights, format: WeightFormat) -> None:
-        super().__init__(target._backend, target.source, target._dtype, renames=target._renames)
+        super().__init__(
+            target._backend,
+            target.source,
+            target._dtype,
+            renames=target._renames,
+            place=target.place,
+        )
         self._target, self._format = target, format
         self._available_bytes -= target.nbytes
-        self._cached = target._cached
+        self.identity, self._cache_limit_bytes = target.identity, target._cache_limit_bytes
         self._read_bytes = self._targets_read_bytes = 0
 
     @property
@@ -44,7 +50,7 @@ class DraftWeights(DeviceWeights):
         )
         if own_bytes <= _MOST_KEPT * exact_bytes:
             matrix = super().matrix(replace(spec, dtype=exact.dtype))
-        values = spec.experts * exact.stored_rows * exact.inputs
+        values = exact.whole_values
         self._read_bytes += matrix.format.bytes_for(values, exact.dtype)
         self._targets_read_bytes += exact.format.bytes_for(values, exact.dtype)
         return matrix

@@ -1,11 +1,12 @@
 """Reads tensors into matrices. An encoded matrix is first read whole into a plain one."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
 
-from ritorno.checkpoint.tensors import Coding, Tensor, TensorSource
+from ritorno.checkpoint.tensors import Coding, Spans, Tensor, TensorSource
 from ritorno.devices.base.interface import EncodedMatrices, MatrixStore
 from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType, Matrix, WeightFormat
@@ -35,8 +36,34 @@ def common_coding(source: TensorSource, tensors: Sequence[Tensor], experts: int)
     return coding if is_shared else None
 
 
-def read_runs(source: TensorSource, tensor: Tensor, as_codes: bool = False) -> Iterator[Run]:
-    runs = _wanted_runs(source, tensor, as_codes)
+def read_runs(
+    source: TensorSource, tensor: Tensor, as_codes: bool = False, is_own: HostArray | None = None
+) -> Iterator[Run]:
+    """`is_own` says of each of the tensor's rows whether it is wanted."""
+    if is_own is None or is_own.all():
+        yield from _shaped_runs(source, tensor, as_codes, None, tensor.rows)
+        return
+    if not is_own.any():
+        return
+    sheets, in_padding = np.split(is_own, [tensor.rows - tensor.padding[0]])
+    sheets = sheets.reshape(-1, tensor.sheet_rows)
+    is_read: HostArray = sheets.sum(1) > 0
+    is_read[-1] |= in_padding.any()  # The padding comes with the last rows.
+    edges = np.flatnonzero(np.diff(is_read, prepend=False, append=False)).tolist()
+    saved = [edge * (tensor.saved_rows // len(sheets)) for edge in edges]
+    spans = None if is_read.all() else [*map(range, saved[::2], saved[1::2])]
+    is_own = np.concatenate([sheets[is_read].ravel(), in_padding])
+    for values, dtype, scales in _shaped_runs(source, tensor, as_codes, spans, len(is_own)):
+        is_kept, is_own = np.split(is_own, [len(values)])
+        kept = slice(None) if is_kept.all() else is_kept
+        yield values[kept], dtype, None if scales is None else scales[kept]
+
+
+def _shaped_runs(
+    source: TensorSource, tensor: Tensor, as_codes: bool, spans: Spans, row_count: int
+) -> Iterator[Run]:
+    """The spans must be whole sheets, which with the padding make so many rows."""
+    runs = _wanted_runs(source, tensor, as_codes, spans)
     if rows := tensor.transposed_rows:
         runs = ((values.T, dtype, None) for values, dtype, _ in _in_sheets(runs, rows))
     if order := list(tensor.order):
@@ -44,7 +71,7 @@ def read_runs(source: TensorSource, tensor: Tensor, as_codes: bool = False) -> I
             (values[order], dtype, None if scales is None else scales[order])
             for values, dtype, scales in _in_sheets(runs, len(order))
         )
-    rows_left = tensor.rows - tensor.padding[0]
+    rows_left = row_count - tensor.padding[0]
     for values, dtype, scales in runs:
         if any(tensor.padding) and len(values):
             rows_left -= len(values)
@@ -54,17 +81,19 @@ def read_runs(source: TensorSource, tensor: Tensor, as_codes: bool = False) -> I
         yield values, dtype, scales
 
 
-def _wanted_runs(source: TensorSource, tensor: Tensor, as_codes: bool) -> Iterator[Run]:
+def _wanted_runs(
+    source: TensorSource, tensor: Tensor, as_codes: bool, spans: Spans
+) -> Iterator[Run]:
     runs: Iterator[Run]
     if as_codes and is_coded(source, tensor):
-        coded = source.read_codes(tensor.name, tensor.shape)
+        coded = source.read_codes(tensor.name, tensor.shape, spans)
         runs = ((codes, DType.BYTE, scalings) for codes, scalings in coded)
     elif as_codes:
-        quantized = source.read_quantized(tensor.name, tensor.shape)
+        quantized = source.read_quantized(tensor.name, tensor.shape, spans)
         runs = ((rows.table[rows.codes], DType.FLOAT16, rows.scales) for rows in quantized)
     else:
         shape = (tensor.saved_rows, tensor.saved_columns) if tensor.row_length else tensor.shape
-        runs = ((values, dtype, None) for values, dtype in source.read(tensor.name, shape))
+        runs = ((values, dtype, None) for values, dtype in source.read(tensor.name, shape, spans))
     first_row = 0
     for values, dtype, scales in runs:
         wanted = tensor.wanted(first_row, len(values))
@@ -88,7 +117,10 @@ def _in_sheets(runs: Iterator[Run], rows: int) -> Iterator[Run]:
 
 
 class MatrixLoader:
-    def __init__(self, backend: MatrixStore, source: TensorSource, rounds_again: bool) -> None:
+    def __init__(
+        self, backend: MatrixStore, source: TensorSource, rounds_again: bool, rank: int = 0
+    ) -> None:
+        self._rank = rank
         self._backend = backend
         self._encoder = cast(EncodedMatrices, backend)  # Only for the formats that it has chosen.
         self._rounds_again = rounds_again
@@ -106,9 +138,9 @@ class MatrixLoader:
 
     def _fill_codes(self, matrix: Matrix, tensors: Sequence[Tensor]) -> None:
         filled = 0
-        for tensor in tensors:
+        for tensor, is_own in self._own_rows(matrix, tensors):
             order = self._source.input_order(tensor.name, tensor.shape)
-            for codes, _, scalings in read_runs(self._source, tensor, as_codes=True):
+            for codes, _, scalings in read_runs(self._source, tensor, True, is_own):
                 assert scalings is not None
                 while len(codes):
                     expert, row = divmod(filled, matrix.stored_rows)
@@ -121,8 +153,13 @@ class MatrixLoader:
         """False if its format cannot hold the values."""
         stage = None if matrix.format is WeightFormat.PLAIN else self._stage_for(matrix)
         filled, all_scales = 0, []
-        as_codes = common_coding(self._source, tensors, matrix.data.rows) == Coding(matrix.format)
-        runs = (run for tensor in tensors for run in read_runs(self._source, tensor, as_codes))
+        as_codes = common_coding(self._source, tensors, matrix.whole_experts) == Coding(
+            matrix.format
+        )
+        runs = itertools.chain.from_iterable(
+            read_runs(self._source, tensor, as_codes, is_own)
+            for tensor, is_own in self._own_rows(matrix, tensors)
+        )
         for values, dtype, scales in runs:
             while len(values):
                 expert, row = divmod(filled, matrix.stored_rows)
@@ -138,6 +175,19 @@ class MatrixLoader:
                         return False
                     all_scales.clear()
         return True
+
+    def _own_rows(
+        self, matrix: Matrix, tensors: Sequence[Tensor]
+    ) -> Iterable[tuple[Tensor, HostArray | None]]:
+        """Pair each tensor with a mask of the rows that this rank holds, unless it holds all."""
+        if matrix.output_split:
+            is_own = np.tile(matrix.output_split.mask(self._rank), matrix.data.rows)
+        elif matrix.expert_split:
+            is_own = matrix.expert_split.mask(self._rank).repeat(matrix.stored_rows)
+        else:
+            return ((tensor, None) for tensor in tensors)
+        ends = np.cumsum([tensor.rows for tensor in tensors])
+        return zip(tensors, np.split(is_own, ends[:-1]), strict=True)
 
     def _stage_for(self, matrix: Matrix) -> Matrix:
         key = matrix.outputs, matrix.inputs, matrix.dtype, matrix.gated

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ritorno.checkpoint.tensors import Coding, TensorSource, row_runs
+from ritorno.checkpoint.tensors import Coding, Spans, TensorSource, row_runs, within
 from ritorno.ir.buffers import DType
 from ritorno.ir.coded import FORMS, Fields, scalings_of
 from ritorno.ir.host_arrays import HostArray
@@ -37,7 +37,9 @@ class RandomSource(TensorSource):
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         """Any tensor can be made."""
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[HostArray, DType]]:
+    def read(
+        self, name: str, shape: tuple[int, ...], spans: Spans = None
+    ) -> Iterator[tuple[HostArray, DType]]:
         rows, columns = math.prod(shape[:-1]), shape[-1]
         if len(shape) == 1 and name.endswith("weight"):
             yield np.ones((1, columns), np.float32), DType.FLOAT32  # A norm.
@@ -46,13 +48,14 @@ class RandomSource(TensorSource):
         for first in range(0, rows, rows_per_read):
             start = zlib.crc32(f"{name} {first}".encode()) % (_POOL_VALUES // 2)
             count = min(rows_per_read, rows - first) * columns
-            yield self._pool[start : start + count].reshape(-1, columns), DType.BFLOAT16
+            values = self._pool[start : start + count].reshape(-1, columns)
+            yield from ((values[own], DType.BFLOAT16) for own in within(spans, first, len(values)))
 
     def coding(self, name: str, shape: tuple[int, ...]) -> Coding | None:
         return self._coding if self._coded_names.search(name) else None
 
     def read_codes(
-        self, name: str, shape: tuple[int, ...]
+        self, name: str, shape: tuple[int, ...], spans: Spans = None
     ) -> Iterator[tuple[HostArray, HostArray]]:
         assert self._coding
         format, groups = self._coding.format, -(-shape[-1] // self._coding.groups.size)
@@ -61,8 +64,9 @@ class RandomSource(TensorSource):
             count = rows.stop - rows.start
             codes = np.resize(self._pool, (count, shape[-1])).astype(np.uint8)
             fields = np.resize(_FIELDS[form.fields], (count, groups * form.field_count))
-            factor = 1 / (16 << form.code_bits)
-            yield codes >> 8 - form.code_bits, scalings_of(format, factor, fields.astype(np.uint16))
+            scalings = scalings_of(format, 1 / (16 << form.code_bits), fields.astype(np.uint16))
+            for own in within(spans, rows.start, count):
+                yield codes[own] >> 8 - form.code_bits, scalings[own]
 
     def mapped(self, name: str, shape: tuple[int, ...]) -> tuple[HostArray, DType]:
         """Zeros, which take no memory."""

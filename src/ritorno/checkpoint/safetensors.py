@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ritorno.checkpoint.tensors import TensorSource
+from ritorno.checkpoint.tensors import Spans, TensorSource, row_runs
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
 from ritorno.ir.buffers import DType
@@ -128,18 +128,18 @@ class SafetensorsSource(TensorSource):
             raise CheckpointError(f"the tensor {name} has {end - begin:,} bytes, not its shape's")
         self._checked.add(name)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[HostArray, DType]]:
+    def read(
+        self, name: str, shape: tuple[int, ...], spans: Spans = None
+    ) -> Iterator[tuple[HostArray, DType]]:
         tensor = self._tensors[name]
         dtype = _DTYPES[tensor.entry.dtype]
-        rows, row_bytes = math.prod(shape[:-1]), shape[-1] * dtype.itemsize
-        if row_bytes > len(self._buffer):
-            self._buffer = np.empty(row_bytes, np.uint8)
-        rows_per_read = len(self._buffer) // row_bytes
+        row_bytes = shape[-1] * dtype.itemsize
         with tensor.file.open("rb") as file:
-            file.seek(tensor.data_start + tensor.entry.data_offsets[0])
-            for first in range(0, rows, rows_per_read):
-                data = self._buffer[: min(rows_per_read, rows - first) * row_bytes]
-                if file.readinto(data.data) != len(data):
+            for rows in row_runs(shape, spans, _READ_BYTES // dtype.itemsize):
+                if (nbytes := (rows.stop - rows.start) * row_bytes) > len(self._buffer):
+                    self._buffer = np.empty(nbytes, np.uint8)
+                file.seek(tensor.data_start + tensor.entry.data_offsets[0] + rows.start * row_bytes)
+                if file.readinto((data := self._buffer[:nbytes]).data) != nbytes:
                     raise CheckpointError(f"{tensor.file} ends inside the tensor {name}")
                 yield data.view(HOST_DTYPES[dtype]).reshape(-1, shape[-1]), dtype
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from ritorno.ir.coded import scalings_of
 from ritorno.ir.host_arrays import HostArray
 
 Shape = tuple[int, ...]
+Spans = Sequence[range] | None
+"""Some of a tensor's rows, in ascending order. None stands for all."""
 
 _RUN_WEIGHTS = 1 << 20
 
@@ -66,6 +68,17 @@ class Tensor:
             for length, end in zip(lengths, ends, strict=True)
         ]
 
+    @property
+    def sheet_rows(self) -> int:
+        """Each run of so many of its rows is made from a run of the saved rows, and no others."""
+        if self.saved_columns != self.shape[-1] or (self.kept and self.order):
+            return self.rows - self.padding[0]
+        kept = len(self.kept or [0])
+        if not self.transposed_rows:
+            return len(self.order) or kept
+        sheets = math.lcm(kept, self.transposed_rows) // self.transposed_rows
+        return math.lcm(sheets * self.saved_columns, len(self.order) or 1)
+
     def wanted(self, first_row: int, count: int) -> HostArray | slice:
         """Return an index that picks the wanted rows from a run of saved ones."""
         if not self.kept:
@@ -74,10 +87,21 @@ class Tensor:
         return (places >= self.kept.start) & (places < self.kept.stop)
 
 
-def row_runs(shape: Shape) -> Iterator[slice]:
-    """Cut a tensor's rows into runs of a million weights or so. Each starts at a multiple of 32."""
-    rows, step = math.prod(shape[:-1]), 32 * max(_RUN_WEIGHTS // (32 * shape[-1]), 1)
-    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+def row_runs(
+    shape: Shape, spans: Spans = None, most_weights: int = _RUN_WEIGHTS
+) -> Iterator[slice]:
+    """Cut a tensor's rows into runs of about so many weights."""
+    step = 32 * max(most_weights // (32 * shape[-1]), 1)
+    for span in [range(math.prod(shape[:-1]))] if spans is None else spans:
+        yield from (slice(first, min(first + step, span.stop)) for first in span[::step])
+
+
+def within(spans: Spans, first_row: int, count: int) -> Iterable[slice]:
+    """Pick the spans' rows from a run, for a source that can only make whole runs."""
+    if spans is None:
+        return [slice(None)]
+    cut = (slice(max(one.start - first_row, 0), min(one.stop - first_row, count)) for one in spans)
+    return (rows for rows in cut if rows.start < rows.stop)
 
 
 @dataclass(frozen=True)
@@ -135,7 +159,9 @@ class TensorSource(ABC):
     def check(self, name: str, shape: Shape) -> None: ...
 
     @abstractmethod
-    def read(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, DType]]:
+    def read(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[tuple[HostArray, DType]]:
         """Yield runs of rows in order, as floats. Each is valid until the next is asked for."""
 
     @abstractmethod
@@ -168,15 +194,19 @@ class TensorSource(ABC):
         """Return the order of a tensor whose coding is permuted."""
         return None
 
-    def read_quantized(self, name: str, shape: Shape) -> Iterator[QuantizedRows]:
+    def read_quantized(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[QuantizedRows]:
         """Yield the runs of a tensor that has a coding."""
         raise NotImplementedError
 
-    def read_codes(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, HostArray]]:
+    def read_codes(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[tuple[HostArray, HostArray]]:
         """Yield the runs of a tensor in a coded format, as `Backend.fill_codes` takes them."""
         coding = self.coding(name, shape)
         assert coding
-        for rows in self.read_quantized(name, shape):
+        for rows in self.read_quantized(name, shape, spans):
             yield rows.codes, rows.scalings(coding.format)
 
     def exact_dtype(self, name: str) -> DType | None:

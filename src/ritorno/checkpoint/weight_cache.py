@@ -74,7 +74,12 @@ class WeightCache:
     """The entry of one set of matrices, which have been declared and not yet loaded."""
 
     def __init__(
-        self, backend: HostMatrices, identity: ModelIdentity, matrices: Matrices, limit_bytes: int
+        self,
+        backend: HostMatrices,
+        identity: ModelIdentity,
+        matrices: Matrices,
+        limit_bytes: int,
+        rank: int,
     ) -> None:
         self._backend, self._identity, self._limit_bytes = backend, identity, limit_bytes
         self._matrices = [*matrices.values()]
@@ -83,8 +88,9 @@ class WeightCache:
             (tensors, one.data.rows, one.gated, one.dtype.label, one.format.label, one.groups)
             for tensors, one in matrices.items()
         ]
+        splits = [(one.output_split, one.expert_split) for one in self._matrices]
         # The name leaves out what changes over time, so that a stale file is replaced.
-        name = digest(files, backend.layout_name, forms)
+        name = digest(files, backend.layout_name, forms, splits, rank)
         self._path = cache_folder("weights") / f"{name.hex()[:32]}.weights"
         code = [*_PACKAGE.glob("checkpoint/**/*.py"), *_PACKAGE.glob("ir/*.py")]
         code += _PACKAGE.glob("devices/cpu/*.py")
@@ -181,14 +187,14 @@ class WeightCache:
 
 
 def open_cache(
-    backend: object, identity: ModelIdentity, matrices: Matrices, limit_bytes: int
+    backend: object, identity: ModelIdentity, matrices: Matrices, limit_bytes: int, rank: int = 0
 ) -> WeightCache | None:
     with contextlib.suppress(OSError):
         remove_abandoned()
     nbytes = sum(matrix.data.storage.nbytes for matrix in matrices.values())
     if not limit_bytes or nbytes < _LEAST_BYTES or not isinstance(backend, HostMatrices):
         return None
-    return WeightCache(backend, identity, matrices, limit_bytes)
+    return WeightCache(backend, identity, matrices, limit_bytes, rank)
 
 
 def entries() -> list[Entry]:

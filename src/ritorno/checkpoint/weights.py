@@ -4,7 +4,7 @@ loaded in one go."""
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -25,11 +25,15 @@ from ritorno.ir.buffers import (
     DType,
     Matrix,
     RowTable,
+    Storage,
     WeightFormat,
     unplaced,
 )
 from ritorno.ir.host_arrays import as_float32
 from ritorno.ir.ops.low_rank import AdapterSlots
+from ritorno.ir.splits import WHOLE, Place, Split
+
+_SPLIT_UNIT = 16  # A vector of a CPU, and the least tile of a tensor core.
 
 Renames = Sequence[tuple[str, str]]
 """Each pair is a part of a name that a family asks for, and what a checkpoint may have instead."""
@@ -49,6 +53,8 @@ class MatrixSpec:
     is_exact: bool = False
     """For one that is small and decides much, such as a router: it is never quantized."""
     dtype: DType | None = None
+    has_expert_per_head: bool = False
+    """Whether its experts are an attention layer's heads, and so are split as those are."""
 
     @property
     def inputs(self) -> int:
@@ -57,6 +63,31 @@ class MatrixSpec:
     @property
     def outputs(self) -> int:
         return sum(tensor.rows for tensor in self.tensors) // (self.experts * (1 + self.gated))
+
+    def unplaced(self, place: Place) -> Matrix:
+        """Return a rank's part, with no memory. An exact matrix is whole on every rank."""
+        rank, ranks, experts, outputs = (
+            place.group.rank,
+            place.group.size,
+            self.experts,
+            self.outputs,
+        )
+        output_split = expert_split = None
+        if ranks > 1 and not self.is_exact:
+            if self.has_expert_per_head or (experts > 1 and place.splits_experts):
+                expert_split = Split.evenly(experts, ranks)
+                experts = expert_split.count(rank)
+            else:
+                # Each tensor is split alone, so that a rank has the same heads of all of them.
+                widths = [tensor.rows for tensor in self.tensors]
+                if self.gated or experts > 1:
+                    widths = [outputs] * (1 + self.gated)
+                output_split = Split.joined(Split.evenly(one, ranks, _SPLIT_UNIT) for one in widths)
+                outputs = output_split.count(rank) // (1 + self.gated)
+        data = unplaced(experts, 0, DType.BYTE)
+        matrix = Matrix(data, outputs, self.inputs, DType.FLOAT32, self.gated)
+        matrix.output_split, matrix.expert_split = output_split, expert_split
+        return matrix
 
 
 @dataclass(frozen=True)
@@ -82,6 +113,7 @@ class Weights:
     whether its config can run, before any weights are fetched."""
 
     width_multiple = 1
+    place = WHOLE
     adapter_sites: Sequence[AdapterSite] = ()
 
     def adapter_site(self, tensors: Sequence[Tensor]) -> AdapterSite | None:
@@ -117,8 +149,7 @@ class Weights:
         return [len(tensors)]
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
-        data = unplaced(spec.experts, 0, DType.BYTE)
-        return Matrix(data, spec.outputs, spec.inputs, DType.FLOAT32, spec.gated)
+        return spec.unplaced(self.place)
 
     def table(self, *parts: Tensor) -> RowTable | Matrix:
         """Map an embedding that is too large to load, or that a step reads little of. A quantized
@@ -161,9 +192,12 @@ class DeviceWeights(Weights):
         packs: bool = False,
         renames: Renames = (),
         keeps_dtypes: bool = False,
+        place: Place = WHOLE,
     ) -> None:
         """With `keeps_dtypes`, a tensor that has an exact dtype of its own is not given `dtype`."""
         self.nbytes = 0
+        self.place = place
+        self.identity: ModelIdentity | None = None
         self.width_multiple = backend.width_multiple
         self._backend = backend
         self.source = source
@@ -173,10 +207,12 @@ class DeviceWeights(Weights):
         self._keeps_dtypes = keeps_dtypes
         self._packs = packs
         self._renames = renames
-        self._available_bytes = backend.available_bytes()
+        # Every stage declares all the layers, and then keeps only its own.
+        self._available_bytes = backend.available_bytes() * place.stages
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._vectors: dict[VectorSpec, Buffer] = {}
-        self._cached: tuple[ModelIdentity, int] | None = None
+        self._elsewhere: set[Matrix] = set()
+        self._cache_limit_bytes = 0
         self._sites: dict[tuple[Tensor, ...], AdapterSite] = {}
         self._adapter_slots = self._adapter_rank = 0
 
@@ -243,7 +279,7 @@ class DeviceWeights(Weights):
         for matrix in self._matrices.values():
             is_packed = matrix.format is WeightFormat.PACKED
             label = "packed bfloat16" if is_packed else matrix.format_label
-            sizes[label] += matrix.data.storage.nbytes
+            sizes[label] += matrix.format.bytes_for(matrix.whole_values, matrix.dtype)
         return " and ".join(label for label, _ in sizes.most_common())
 
     def alike(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -259,8 +295,8 @@ class DeviceWeights(Weights):
             packs = self._packs and dtype is DType.BFLOAT16
             coding = coding or Coding(WeightFormat.PACKED if packs else WeightFormat.PLAIN)
             format = self._backend.format_for(coding.format, spec.is_table)
-            self._count(tensors, dtype, format)
             matrix = replace(super().matrix(spec), dtype=dtype, format=format, groups=coding.groups)
+            self._count(_values_in(matrix), dtype, format)
             matrix.data, matrix.allows_fp8_inputs = (
                 self._backend.lay_out(matrix),
                 self.allows_fp8_inputs,
@@ -281,7 +317,7 @@ class DeviceWeights(Weights):
         if others:
             raise CheckpointError(f"the tensor {parts[0].name} and its other parts differ in dtype")
         if not self._backend.maps_tables:
-            self._count(parts, dtype, WeightFormat.PLAIN)
+            self._count(sum(one.rows * one.columns for one in parts), dtype, WeightFormat.PLAIN)
         return self._backend.open_table([values for values, _ in mapped], dtype)
 
     def long_integers(self, values: Sequence[int]) -> Buffer:
@@ -291,15 +327,23 @@ class DeviceWeights(Weights):
 
     def cache_on_disk(self, identity: ModelIdentity, limit_bytes: int) -> None:
         """Have `load` use the weight cache. The source must be this model's."""
-        self._cached = identity, limit_bytes
+        self.identity, self._cache_limit_bytes = identity, limit_bytes
+
+    def keep_only(self, used: Collection[Storage]) -> None:
+        """Never load the other matrices, which are those of other stages."""
+        self._elsewhere = {one for one in self._matrices.values() if one.data.storage not in used}
+        self.nbytes -= sum(
+            one.format.bytes_for(_values_in(one), one.dtype) for one in self._elsewhere
+        )
 
     def load(self) -> None:
-        cache = None
-        if self._cached:
-            cache = open_cache(self._backend, self._cached[0], self._matrices, self._cached[1])
+        own = {key: one for key, one in self._matrices.items() if one not in self._elsewhere}
+        cache, rank = None, self.place.group.rank
+        if self.identity:
+            cache = open_cache(self._backend, self.identity, own, self._cache_limit_bytes, rank)
         if not (cache and cache.load()):
-            loader = MatrixLoader(self._backend, self.source, self._rounds_again)
-            for tensors, matrix in self._matrices.items():
+            loader = MatrixLoader(self._backend, self.source, self._rounds_again, rank)
+            for tensors, matrix in own.items():
                 loader.load(matrix, tensors)
             if cache:
                 cache.save()
@@ -314,7 +358,11 @@ class DeviceWeights(Weights):
     def _vector(self, spec: VectorSpec) -> Buffer:
         spec = replace(spec, tensors=self._as_saved(spec.tensors))
         if spec not in self._vectors:
-            self._count(spec.tensors, DType.FLOAT32, WeightFormat.PLAIN)
+            self._count(
+                sum(one.rows * one.columns for one in spec.tensors),
+                DType.FLOAT32,
+                WeightFormat.PLAIN,
+            )
             self._vectors[spec] = self._backend.allocate(*spec.shape, DType.FLOAT32)
         return self._vectors[spec]
 
@@ -346,14 +394,18 @@ class DeviceWeights(Weights):
             self.source.check(tensor.name, tensor.shape)
         return saved
 
-    def _count(self, tensors: Sequence[Tensor], dtype: DType, format: WeightFormat) -> None:
-        self.nbytes += format.bytes_for(sum(one.rows * one.columns for one in tensors), dtype)
+    def _count(self, values: int, dtype: DType, format: WeightFormat) -> None:
+        self.nbytes += format.bytes_for(values, dtype)
         if self.nbytes > self._available_bytes:
             label = format.label if format.is_coded else self._quantization or self._dtype.label
-            whole = format.bytes_for(self.source.value_count(), dtype)
-            needed = "about" if whole > self.nbytes else "at least"
+            whole, ranks = format.bytes_for(self.source.value_count(), dtype), self.place.group.size
+            needed = "about" if whole > self.nbytes * ranks else "at least"
             raise CheckpointError(
                 f"the model is too large: in {label} its weights need {needed} "
-                f"{readable_bytes(max(whole, self.nbytes))}, and "
-                f"{readable_bytes(self._available_bytes)} of memory is available"
+                f"{readable_bytes(max(whole, self.nbytes * ranks))}, and "
+                f"{readable_bytes(self._available_bytes * ranks)} of memory is available"
             )
+
+
+def _values_in(matrix: Matrix) -> int:
+    return matrix.data.rows * matrix.stored_rows * matrix.inputs

@@ -13,6 +13,7 @@ _HEADINGS = {
     "shutdown_timeout": "Operations",
     "data_parallel_size": "Several engines",
     "model_option": "Model and device",
+    "tensor_parallel_size": "One model on several devices",
     "max_model_len": "Limits and defaults of requests",
     "block_size": "Caches",
     "enforce_eager": "Graphs and speculation",

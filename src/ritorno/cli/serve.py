@@ -93,11 +93,23 @@ def serve(
     profiler_config: Annotated[
         str | None, _text('Adds /start_profile, as in {"profiler": "torch"}.', "JSON")
     ] = None,
+    headless: Annotated[bool, Option(help="Only compute, as any --node-rank but 0 does.")] = False,
     data_parallel_size: Engines = 1,
     ray_address: RayAddress = None,
     models_of_config: ModelsOfConfig = None,
 ) -> None:
     """Serve models behind OpenAI's and Anthropic's APIs. --config FILE reads flags from YAML."""
+    is_cluster = bool(data_parallel_size > 1 or ray_address)
+    if config.node_rank and not (is_cluster or models_of_config):
+        from ritorno.engine.follower import follow
+
+        follow(config)
+        return
+    if headless:
+        raise ConfigError(
+            "--headless is for one model's other hosts, with --nnodes and --node-rank"
+        )
+
     from ritorno.server import options as flags
     from ritorno.server.startup import run_server
 
@@ -132,7 +144,6 @@ def serve(
         forces_usage=enable_force_include_usage,
         names_tokens_by_id=return_tokens_as_token_ids,
     )
-    is_cluster = bool(data_parallel_size > 1 or ray_address)
     models = named_configs(config, options.model_names, models_of_config, is_cluster)
     if is_cluster:
         from ritorno.cluster.serving import run_cluster_server

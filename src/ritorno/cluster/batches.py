@@ -15,9 +15,10 @@ from typing import Any
 from ritorno.batch.lines import Line, Result
 from ritorno.batch.resume import Digests
 from ritorno.batch.run import Answerer, answer_lines
-from ritorno.cluster.connection import Placement, connected
+from ritorno.cluster.connection import connected
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, EngineError, RitornoError
+from ritorno.ranks.placement import Placement
 from ritorno.server.errors import describe
 from ritorno.server.options import NamedConfig
 from ritorno.server.routes import errors_at

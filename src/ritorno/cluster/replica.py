@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from starlette.types import Message, Scope
 
-from ritorno.cluster.connection import Placement
 from ritorno.cluster.fleet import Asked
 from ritorno.core.errors import EngineError, RitornoError
 from ritorno.core.messages import Adapter
 from ritorno.engine.profiling import Profiler
+from ritorno.ranks.placement import Placement
 from ritorno.server.app import create_app
 from ritorno.server.http.clients import CLIENT
 from ritorno.server.options import ServerOptions

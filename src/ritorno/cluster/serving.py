@@ -8,12 +8,13 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from ritorno.cluster.connection import Placement, connected
+from ritorno.cluster.connection import connected
 from ritorno.cluster.fleet import Fleet
 from ritorno.cluster.front import create_front
 from ritorno.cluster.replica import Replica
 from ritorno.core.config import EngineConfig
 from ritorno.core.request_limits import MAX_QUEUED_REQUESTS
+from ritorno.ranks.placement import Placement
 from ritorno.server.http.listener import Service, serve_http
 from ritorno.server.options import ServerOptions
 from ritorno.server.startup import bind

@@ -68,12 +68,31 @@ class EngineFlags:
         None, "Disk space for loaded weights, so that the next start is quick. 20G; 0 is off."
     )
     device: str = _flag(
-        "auto", "auto, cpu, cuda, hpu, xpu, mps, torch:cpu or a plug-in's.", "DEVICE"
+        "auto", "auto, cpu, cuda, hpu, xpu, mps, torch:cpu, torch:cuda or a plug-in's.", "DEVICE"
     )
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = _flag(
-        None, "Compute threads. By default, the cores that this process may use."
+        None, "Compute threads of each rank. By default, its share of the usable cores."
     )
     seed: int | None = _flag(None, "Seeds the requests that bring no seed of their own.")
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=1024)] = _flag(
+        1, "Ranks that share out each layer. Also -tp."
+    )
+    pipeline_parallel_size: Annotated[int, Meta(ge=1, le=1024)] = _flag(
+        1, "Stages that each hold some of the layers. Also -pp."
+    )
+    enable_expert_parallel: bool = _flag(
+        False, "Give each rank whole experts, and not a part of every one.", None
+    )
+    distributed_executor_backend: Literal["mp", "uni", "ray"] = _flag(
+        "mp", "ray starts the ranks on a running Ray cluster.", "NAME"
+    )
+    nnodes: Annotated[int, Meta(ge=1, le=1024)] = _flag(1, "Hosts that share the ranks equally.")
+    node_rank: Annotated[int, Meta(ge=0)] = _flag(0, "This host's number. Host 0 serves.")
+    master_addr: str = _flag("127.0.0.1", "Host 0's address, on a private network.", "ADDRESS")
+    master_port: Annotated[int, Meta(ge=1, le=65535)] = _flag(29501, "The port where hosts meet.")
+    distributed_timeout_seconds: Annotated[int, Meta(ge=1, le=10**6)] = _flag(
+        600, "How long a rank waits for others to join, or to reach a collective."
+    )
     max_model_len: Count | None = _flag(
         None, "Most tokens in a prompt and its reply. By default, or with auto, what fits."
     )
@@ -205,6 +224,28 @@ class EngineConfig(EngineFlags):
     given_flags: JsonObject = field(default_factory=dict, compare=False, repr=False)
     memory_share: float = 1
     """Of the default KV cache, the part that is this engine's where several share a machine."""
+    local_rank: int = 0
+    """This process's number among the ranks on its host."""
+    first_device: int = 0
+    """The accelerator of the first of those, among the ones that the process can see."""
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def ranks_per_host(self) -> int:
+        return self.ranks // self.nnodes
+
+    @property
+    def busy_ranks_per_host(self) -> int:
+        """Stages take turns, so only the ranks of one need cores of their own."""
+        return min(self.tensor_parallel_size, self.ranks_per_host)
+
+    @property
+    def rank(self) -> int:
+        """The ranks of one stage have consecutive numbers."""
+        return self.node_rank * self.ranks_per_host + self.local_rank
 
     @classmethod
     def from_flags(cls, model: str, **flags: Any) -> "EngineConfig":
@@ -251,7 +292,35 @@ class EngineConfig(EngineFlags):
         if not values.get("enable_lora"):
             for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
                 raise ConfigError(f"{flag_name(name)} needs --enable-lora")
-        return cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+        config = cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+        _check_ranks(config)
+        return config
+
+
+def _check_ranks(config: EngineConfig) -> None:
+    ranks, hosts, launcher = config.ranks, config.nnodes, config.distributed_executor_backend
+    if ranks % hosts:
+        possible = ", ".join(str(count) for count in range(1, ranks + 1) if not ranks % count)
+        raise ConfigError(
+            f"--nnodes is {hosts}, and the tensor and pipeline sizes make {ranks} ranks, which "
+            f"hosts must share equally; it can be {possible}"
+        )
+    if config.node_rank >= hosts:
+        raise ConfigError(f"--node-rank is {config.node_rank}, and must be below --nnodes, {hosts}")
+    if (launcher == "uni" and ranks > 1) or (launcher == "ray" and hosts > 1):
+        flag = "--nnodes" if launcher == "ray" else "a parallel size above 1"
+        raise ConfigError(f"--distributed-executor-backend {launcher} contradicts {flag}")
+    idle: dict[str, str] = {}
+    if hosts == 1:
+        idle |= dict.fromkeys(("master_addr", "master_port"), "--nnodes is 1")
+    if ranks == 1:
+        idle |= dict.fromkeys(
+            ("distributed_executor_backend", "distributed_timeout_seconds"), "there is one rank"
+        )
+    if config.tensor_parallel_size == 1 and config.enable_expert_parallel:
+        idle["enable_expert_parallel"] = "--tensor-parallel-size is 1"
+    for name in sorted(idle.keys() & config.given_flags.keys()):
+        logger.warning("%s has no effect: %s", flag_name(name), idle[name])
 
 
 def _grammar_settings(values: JsonObject) -> JsonObject:

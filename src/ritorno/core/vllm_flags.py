@@ -24,16 +24,15 @@ NO_EFFECT = {
         mamba-ssu-algorithm model-impl moe-backend monokernel?
         performance-mode sparse-indexer-topk-backend specialize-active-lora? use-fp64-gumbel?
     """,
-    "a model runs on one device": """
+    "ranks always split a model in the one way that keeps its bits": """
         all2all-backend cp-kv-cache-interleave-size cpu-distributed-timeout-seconds
         dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule dcp-comm-backend
         dcp-kv-cache-interleave-size dcp-q-replicate? disable-custom-all-reduce?
-        disable-nccl-for-dp-synchronization? distributed-executor-backend
-        distributed-timeout-seconds dp-sync-interval elastic-ep-max-dp-size
+        disable-nccl-for-dp-synchronization? dp-sync-interval elastic-ep-max-dp-size
         enable-batch-sharded-sampling? enable-dbo? enable-ep-weight-filter? enable-eplb?
-        enable-expert-parallel? enable-hc-sp? enable-nccl-comm-suspend? eplb-config
-        expert-placement-strategy fully-sharded-loras? master-addr master-port mm-encoder-tp-mode
-        num-redundant-experts pp-microbatch-min-tokens ubatch-size
+        enable-hc-sp? enable-nccl-comm-suspend? eplb-config expert-placement-strategy
+        fully-sharded-loras? mm-encoder-tp-mode num-redundant-experts pp-microbatch-min-tokens
+        ubatch-size
     """,
     "the server and its engine share one process": """
         api-server-count enable-cumem-allocator? enable-shm-tensor-arena? mm-device-do-normalize?
@@ -85,10 +84,9 @@ NO_EFFECT = {
 }
 
 REFUSED = {
-    "a model runs on one device; use --quantization to make it fit, and -dp for more engines": """
-        cpu-offload-gb=0 cpu-offload-params* decode-context-parallel-size=1 nnodes=1 node-rank=0
-        offload-group-size=0 offload-params* pipeline-parallel-size=1
-        prefill-context-parallel-size=1 tensor-parallel-size=1
+    "weights and contexts stay on their devices; use --quantization, -tp or -pp to make it fit": """
+        cpu-offload-gb=0 cpu-offload-params* decode-context-parallel-size=1 offload-group-size=0
+        offload-params* prefill-context-parallel-size=1
     """,
     "several engines run on Ray; give serve or run-batch -dp, and --ray-address for a cluster": """
         data-parallel-address data-parallel-backend=ray

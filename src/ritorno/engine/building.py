@@ -17,6 +17,7 @@ from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.devices.base.interface import Backend
 from ritorno.ir.buffers import DType, WeightFormat
+from ritorno.ir.splits import Place
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.language_model import Model
 from ritorno.layers.pooler import Pooler
@@ -56,6 +57,11 @@ def build_target(config: EngineConfig, checkpoint: Checkpoint, weights: Weights)
     blueprint = blueprint_for(config, checkpoint, weights)
     blueprint.draft_tokens = config.speculation.tokens if config.speculation else 0
     built = build_model(config, checkpoint, blueprint)
+    if 0 < (heads := blueprint.most_heads) < config.tensor_parallel_size:
+        raise ConfigError(
+            f"--tensor-parallel-size is {config.tensor_parallel_size}, and for this model it can "
+            f"be 1 to {heads}, since a layer has {heads} heads"
+        )
     return replace(built, pooler=Pooler(pooling, built.model, weights)) if pooling else built
 
 
@@ -78,7 +84,9 @@ def require_place_for_tensors(
     check_tensors(weights.source, checkpoint.config, has_encoder, pools, drops_layers)
 
 
-def device_weights(backend: Backend, config: EngineConfig, checkpoint: Checkpoint) -> DeviceWeights:
+def device_weights(
+    backend: Backend, config: EngineConfig, checkpoint: Checkpoint, place: Place
+) -> DeviceWeights:
     dtype, is_dummy = dtype_of(checkpoint.config, config.dtype), config.load_format == "dummy"
     quantization: str | None = config.quantization
     if quantization and quantization not in backend.quantizations:
@@ -98,7 +106,9 @@ def device_weights(backend: Backend, config: EngineConfig, checkpoint: Checkpoin
     if pooling_of(config, checkpoint):  # With no head, a model is saved without its prefix.
         renames = [*renames, ("model.", "")]
     keeps_dtypes = config.dtype == "auto" and backend.activation_dtype is DType.FLOAT32
-    weights = DeviceWeights(backend, source, dtype, quantization, packs, renames, keeps_dtypes)
+    weights = DeviceWeights(
+        backend, source, dtype, quantization, packs, renames, keeps_dtypes, place
+    )
     weights.allows_fp8_inputs = config.quantization == "fp8" or bool(
         checkpoint.quantization and checkpoint.quantization.has_fp8_inputs
     )

@@ -92,7 +92,7 @@ class ModelDrafter(Drafter):
     ) -> tuple[BuiltModel, list[DeviceWeights]]:
         with self._naming_it():
             checkpoint = self._locate(need_weights=self._config.load_format != "dummy")
-            own = device_weights(backend, self._config, checkpoint)
+            own = device_weights(backend, self._config, checkpoint, weights.place)
             built = self._build(checkpoint, own, target.model.vocab_size)
             require_place_for_tensors(checkpoint, own, built)
             _require_same_tokens(built, checkpoint, target, self._checkpoint)

@@ -43,7 +43,8 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return self.scheduler.has_requests or bool(self._submitted)
+        """A lost rank counts as work, so that the next step reports it."""
+        return self.scheduler.has_requests or bool(self._submitted or self.runner.team.failure)
 
     def add(self, *requests: EngineRequest) -> None:
         """Add all the choices of one client's request. They must come from a RequestBuilder, which
@@ -62,6 +63,7 @@ class Engine:
 
     def step(self) -> list[TokenEvent]:
         """May return no events, as when every request is waiting for a mask."""
+        self.runner.team.require_whole()
         events = self._resume_guided()
         started = time.monotonic()
         while len(self._submitted) < self._steps_in_flight and (step := self.scheduler.schedule()):
@@ -70,7 +72,9 @@ class Engine:
             self._submitted.append((step, self.runner.submit(plain, masks)))
         if self._submitted:
             step, collect = self._submitted.popleft()
-            events += self.scheduler.commit(step, collect())
+            result = collect()
+            self.runner.team.require_whole()
+            events += self.scheduler.commit(step, result)
             share = _MASK_WAIT_SHARE * (time.monotonic() - started)
             self._mask_wait_seconds = max(share, _LEAST_MASK_WAIT_SECONDS)
         elif self.scheduler.awaited_guides:
@@ -131,5 +135,5 @@ class Engine:
         return self.runner.executor.report()
 
     def recapture(self, sizes: tuple[int, ...]) -> GraphReport:
-        self.runner.executor.recapture(sizes)
+        self.runner.recapture(sizes)
         return self.graph_report()

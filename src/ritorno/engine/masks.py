@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from ritorno.core.messages import Guide
-from ritorno.runner.runner import Masks, SampledDrafts
+from ritorno.runner.orders import Masks
+from ritorno.runner.runner import SampledDrafts
 from ritorno.scheduler.scheduler import ScheduledStep
 
 

@@ -17,6 +17,7 @@ from ritorno.engine.building import (
     require_supported,
 )
 from ritorno.engine.drafters import drafter_of
+from ritorno.ir.splits import WHOLE, Place
 from ritorno.models.registry import gguf_catalog
 from ritorno.runner.components.component import BuiltModel
 
@@ -41,10 +42,10 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
 
 
 def build_models(
-    backend: Backend, config: EngineConfig, checkpoint: Checkpoint
+    backend: Backend, config: EngineConfig, checkpoint: Checkpoint, place: Place = WHOLE
 ) -> tuple[BuiltModel, BuiltModel | None, list[DeviceWeights]]:
     """Return the target, its drafter if any, and their weights, which are yet to be loaded."""
-    weights = device_weights(backend, config, checkpoint)
+    weights = device_weights(backend, config, checkpoint, place)
     if config.enable_lora:
         weights.make_room_for_adapters(config.max_loras, config.max_lora_rank)
     target = build_target(config, checkpoint, weights)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from ritorno.core.messages import EngineRequest, TokenEvent
@@ -42,6 +43,9 @@ class EngineThread:
         on_failure: Callable[[Exception], object],
     ) -> None:
         self._inbox.put(lambda: self._members.append(_Member(engine, on_events, on_failure)))
+        engine.runner.team.on_failure(
+            partial(self._inbox.put, lambda: None)
+        )  # It wakes the thread.
 
     def add(self, engine: Engine, requests: Sequence[EngineRequest]) -> None:
         self._inbox.put(lambda: engine.add(*requests))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.core.graph_config import GraphConfig, GraphMode
+from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.buckets import Buckets, StaticShapes
 from ritorno.devices.base.host import collector_paused
 from ritorno.graphs.arena import allocate_arenas
@@ -25,6 +26,7 @@ from ritorno.graphs.recorder import Recorder, Recording
 from ritorno.graphs.self_check import Footprint, Mismatch, check_replay
 from ritorno.graphs.statistics import GraphReport, GraphRow, Statistics, StepCounts
 from ritorno.graphs.timeline import Timeline
+from ritorno.ir.launch import Support
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class GraphExecutor:
         limits: StepLimits,
         load_warm_up: Callable[[GraphKey], None],
         verify_every: int | None = None,
+        team: Team = ALONE,
     ) -> None:
         """`load_warm_up` fills the step's inputs with work for a graph that changes no state."""
         self.recorders = recorders
@@ -47,7 +50,8 @@ class GraphExecutor:
         backend = recorders[Kind.MIXED].backend
         self.memory = allocate_arenas(backend, arenas)
         self._warmups = backend.defaults.warmups if config.warmups is None else config.warmups
-        self._support, weakest_op = min(one.weakest_op for one in recorders.values())
+        self._team, weakest = team, min(one.weakest_op for one in recorders.values())
+        self._support, weakest_op = min(team.share(weakest, tuple[Support, str]))
         self._config = config
         self._limits = limits
         self._load_warm_up = load_warm_up
@@ -74,10 +78,12 @@ class GraphExecutor:
                 self._support.name,
             )
 
-    def recapture(self, sizes: tuple[int, ...]) -> None:
-        """Replace every graph. If that fails, the old ones stay."""
+    def require_graphs(self) -> None:
         if not self.plan.sizes:
             raise ConfigError(f"there are no graphs to recapture: the mode is {self.plan.mode}")
+
+    def recapture(self, sizes: tuple[int, ...]) -> None:
+        """Replace every graph. If that fails, the old ones stay."""
         self._capture(dataclasses.replace(self._config, capture_sizes=sizes))
 
     def run(
@@ -121,7 +127,9 @@ class GraphExecutor:
 
     def check(self, key: GraphKey, tokens: int, footprint: Footprint) -> Mismatch | None:
         """Run the loaded step both eagerly and on the graph `key`, and compare."""
-        return check_replay(self.recorders[key.kind], key, self.graphs[key], tokens, footprint)
+        return check_replay(
+            self.recorders[key.kind], key, self.graphs[key], tokens, footprint, self._team
+        )
 
     def report(self) -> GraphReport:
         statistics = self.statistics

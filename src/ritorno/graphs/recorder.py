@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from ritorno.devices.base.interface import Backend, Program
 from ritorno.graphs.arena import Arena
 from ritorno.graphs.resizing import Resizer
+from ritorno.ir.buffers import Buffer
+from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.launch import Launch, Support
 from ritorno.ir.ops import Ops
 from ritorno.ir.passes import run_passes
+from ritorno.ir.split_ops import SplitOps
+from ritorno.ir.splits import WHOLE, Place
 
 Trace = Callable[[Ops], None]
 """Calls the ops of the largest step."""
@@ -39,16 +43,25 @@ class Recording:
 
 class Recorder:
     def __init__(
-        self, backend: Backend, trace: Trace, max_tokens: int, passes: bool = True
+        self,
+        backend: Backend,
+        trace: Trace,
+        max_tokens: int,
+        passes: bool = True,
+        place: Place = WHOLE,
     ) -> None:
         """Traces the largest step. Nothing can run until its arena has been given memory."""
         self.backend = backend
         self.max_tokens = max_tokens
-        ops = Ops(backend.activation_dtype)
+        dtype, cut = backend.activation_dtype, functools.partial(_cut_weights, backend)
+        ops = SplitOps(dtype, place.group, cut) if place.group.size > 1 else Ops(dtype)
         trace(ops)
         self.largest = run_passes(ops.launches) if passes else ops.launches
         self.arena = Arena(backend, self.largest)
-        self.weakest_op = min((self.support_of(launch), launch.name) for launch in self.largest)
+        self.weakest_op = min(
+            ((self.support_of(launch), launch.name) for launch in self.largest),
+            default=(Support.ALWAYS, ""),
+        )
         """The least support among its launches, and the name of an op that has it."""
         self._resizer = resizer = Resizer(self.largest)
         multiples = max_tokens // backend.eager_multiple if backend.eager_multiple > 1 else 0
@@ -105,3 +118,9 @@ class Recorder:
 
     def _capture(self, launches: list[Launch]) -> Piece:
         return Piece(launches, self.backend.capture(launches, self.arena.scratch))
+
+
+def _cut_weights(backend: Backend, whole: Buffer, is_own: HostArray) -> Buffer:
+    own = backend.allocate(whole.rows, int(is_own.sum()), whole.dtype)
+    backend.write(own, backend.read(whole)()[:, is_own])
+    return own

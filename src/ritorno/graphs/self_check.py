@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ritorno.core.team import Team
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.arena import Arena, lifetimes
 from ritorno.graphs.plan import GraphKey
@@ -58,8 +59,31 @@ class _Region:
 
 
 def check_replay(
-    recorder: Recorder, key: GraphKey, graph: Recording, tokens: int, footprint: Footprint
+    recorder: Recorder,
+    key: GraphKey,
+    graph: Recording,
+    tokens: int,
+    footprint: Footprint,
+    team: Team,
 ) -> Mismatch | None:
+    """Every rank checks its own part, and all return the same verdict."""
+    each = team.share(_check(recorder, key, graph, tokens, footprint, team), Mismatch | None)
+    found = [(rank, one) for rank, one in enumerate(each) if one]
+    if len(each) == 1 or not found:
+        return each[0]
+    cause = "; ".join(f"on rank {rank}, {one.cause}" for rank, one in found)
+    return Mismatch(key, tokens, cause, any(one.wrote_outside for _, one in found))
+
+
+def _check(
+    recorder: Recorder,
+    key: GraphKey,
+    graph: Recording,
+    tokens: int,
+    footprint: Footprint,
+    team: Team,
+) -> Mismatch | None:
+    """A rank runs the step as often as any other needs to, since they share its collectives."""
     backend = recorder.backend
     eager = recorder.reference(tokens if backend.is_batch_invariant else key.size, key.size)
     owned = [_row(state, row) for state in footprint.states for row in state.owned_rows]
@@ -75,8 +99,9 @@ def check_replay(
     checksums = [backend.checksum_rows(state.buffer) for state in footprint.states]
     recorder.run(eager)
     expected = _read(backend, owned)
-    if overlap := _find_overlap(graph.launches, recorder.arena):
-        return Mismatch(key, tokens, overlap)
+    overlap = _find_overlap(graph.launches, recorder.arena)
+    if any(team.share(bool(overlap), bool)):
+        return Mismatch(key, tokens, overlap) if overlap else None
 
     rewind()
     recorder.run(graph)
@@ -86,10 +111,10 @@ def check_replay(
         if ours.tobytes() != theirs.tobytes()
     ]
     strays = _find_strays(backend, footprint.states, checksums)
-    if not wrong and not strays:
+    if not any(team.share(bool(wrong or strays), bool)):
         return None
 
-    watched = (strays or wrong)[0]
+    watched = (strays or wrong or owned)[0]
 
     def digest(recording: Recording) -> list[tuple[int, int]]:
         rewind()
@@ -100,7 +125,7 @@ def check_replay(
 
     cause = _first_difference(graph.launches, digest(eager), digest(graph), watched, bool(strays))
     _write(backend, owned, expected)
-    return Mismatch(key, tokens, cause, wrote_outside=bool(strays))
+    return Mismatch(key, tokens, cause, bool(strays)) if wrong or strays else None
 
 
 def _row(state: State, row: int) -> _Region:

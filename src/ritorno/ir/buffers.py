@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
+from ritorno.ir.splits import Split
+
 
 class DType(Enum):
     FLOAT32 = ("float32", 4)
@@ -193,10 +195,25 @@ class Matrix:
     groups: Groups = NO_GROUPS
     allows_fp8_inputs: bool = False
     """Whether its inputs may be rounded to FP8 too, where that makes a product faster."""
+    output_split: Split | None = None
+    expert_split: Split | None = None
+    """With one of these, it is a rank's part of a larger matrix's stored rows or experts."""
 
     @property
     def stored_rows(self) -> int:
         return self.outputs * (2 if self.gated else 1)
+
+    @property
+    def whole_rows(self) -> int:
+        return self.output_split.width if self.output_split else self.stored_rows
+
+    @property
+    def whole_experts(self) -> int:
+        return self.expert_split.width if self.expert_split else self.data.rows
+
+    @property
+    def whole_values(self) -> int:
+        return self.whole_experts * self.whole_rows * self.inputs
 
     @property
     def format_label(self) -> str:
@@ -243,6 +260,8 @@ class KVCache:
     blocks: Buffer
     shape: CacheShape
     block_size: int
+    head_split: Split | None = None
+    """If set, `shape` has only one rank's heads."""
 
 
 @dataclass(frozen=True, slots=True)

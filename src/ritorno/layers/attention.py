@@ -54,6 +54,7 @@ class AttentionHeads:
         self.spec, size, weights = spec, spec.head_size, blueprint.weights
         shape, window = (spec.kv_heads, size, size), spec.window
         cache = window_cache(*shape, window) if window else full_cache(*shape)
+        blueprint.add_heads(spec.kv_heads, spec.heads)
         self.cache = blueprint.add_cache(shared_cache(owner) if owner else cache)
         self._norms = {
             part: RmsNorm(

@@ -28,6 +28,12 @@ class Blueprint:
     """They all have groups of one size."""
     has_shared_caches: bool = False
     states: list[StateSpec] = field(default_factory=list)
+    most_heads: int = 0
+
+    def add_heads(self, groups: int, heads: int) -> int:
+        """Note a layer's heads, which come in equal groups. Return how many this rank computes."""
+        self.most_heads = max(self.most_heads, heads)
+        return self.weights.place.own_heads(groups, heads)
 
     def add_cache(self, spec: KvSpec) -> KvSpec:
         if spec.owner:

@@ -62,8 +62,10 @@ class LatentAttention:
             values = Tensor(f"{name}.v_b_proj.weight", (heads, spec.value_size, latent))
         with weights.at_least_8_bits():
             self._into_latent, self._out_of_latent = (
-                weights.matrix(MatrixSpec((tensor,), experts=heads)) for tensor in (keys, values)
+                weights.matrix(MatrixSpec((tensor,), experts=heads, has_expert_per_head=True))
+                for tensor in (keys, values)
             )
+        blueprint.add_heads(1, heads)
         self._cache = blueprint.add_cache(latent_cache(latent + turned, latent))
         outputs = {f"{name}.o_proj": spec.hidden}
         self._output = linear(weights, outputs, heads * spec.value_size, spec.bias)

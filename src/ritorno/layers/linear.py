@@ -25,7 +25,7 @@ class Linear:
         bias, slots = self.bias, ops.adapter_slots
         if self.site and slots and slots.rows == source.rows:
             # As a bias for each row, an adapter's share leaves the product and its fusions alone.
-            bias = ops.low_rank(source, self.site.slots, self.weight.stored_rows, bias)
+            bias = ops.low_rank(source, self.site.slots, self.weight.whole_rows, bias)
             self.site.is_applied = True
         own = ops.linear(source, self.weight, bias)
         return ops.concatenate(own, self.rest(ops, source)) if self.rest else own

@@ -62,7 +62,9 @@ class Mamba:
             for part in ("dt_bias", "A_log", "D")
         )
         self._scan = ScanWeights(scan, dt_bias, a_log, skip_weights, spec.dt_limits)
-        self._state = blueprint.add_state(scan.heads * scan.head_floats)
+        self._state = blueprint.add_state(
+            blueprint.add_heads(scan.groups, scan.heads) * scan.head_floats
+        )
         self._norm = RmsNorm(weights, f"{name}.norm", spec.inner, spec.norm_epsilon)
         self._output = linear(weights, {f"{name}.out_proj": spec.hidden}, spec.inner, bias)
 

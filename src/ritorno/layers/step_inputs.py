@@ -52,7 +52,7 @@ class StepInputs:
     """For an encoder: where each text begins, and where the last one ends."""
     token_types: Buffer | None = None
     taps: list[Buffer] = field(default_factory=list)
-    """The output of each layer so far, which a draft head may read."""
+    """The output of each layer so far, which a draft head may read, and a stage may end at."""
 
     def tap(self, hidden: Buffer) -> Buffer:
         """A model passes each layer's output through this."""

@@ -1,7 +1,7 @@
 """The memory that a model keeps from step to step, for each unit of what the limits count."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ritorno.core.config import Limits
@@ -25,6 +25,15 @@ class Costs:
             self.drafter_state_bytes + other.drafter_state_bytes,
             self.vocab_size or other.vocab_size,
         )
+
+    @classmethod
+    def most_of(cls, each: Sequence["Costs"]) -> "Costs":
+        """Limits that fit these fit every rank."""
+        block_bytes: Counter[int | None] = Counter()
+        for one in each:
+            block_bytes |= Counter(one.block_bytes)
+        states = max(one.state_bytes for one in each), max(one.drafter_state_bytes for one in each)
+        return cls(block_bytes, *states, each[0].vocab_size)
 
     @property
     def windows(self) -> tuple[int | None, ...]:

@@ -17,12 +17,13 @@ from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint, Mismatch, State
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.ops import Ops
+from ritorno.ir.splits import Place
 from ritorno.layers.vision import EncoderInputs, VisionEncoder
 from ritorno.runner import image_layout
 from ritorno.runner.step_buffer import StepBuffer
 
 
-class _Stage:
+class _Batcher:
     """The input buffers for batches of up to so many tokens and items, and their recorder."""
 
     def __init__(
@@ -33,6 +34,7 @@ class _Stage:
         tokens: int,
         items: int,
         passes: bool,
+        place: Place,
     ) -> None:
         shape = encoder.shape
         self._backend, self._encoder, self._cache = backend, encoder, cache
@@ -40,7 +42,8 @@ class _Stage:
         self._pixels = backend.allocate(
             tokens * shape.token_patches, shape.patch_values, DType.BYTE
         )
-        self.recorder = Recorder(backend, self._trace, tokens, passes)
+        self._is_idle = place.stage > 0  # The first stage encodes.
+        self.recorder = Recorder(backend, self._trace, tokens, passes, place)
 
     def load(self, batch: Sequence[Encoding]) -> None:
         contents, pixels = image_layout.contents(self._encoder.shape, batch)
@@ -55,21 +58,29 @@ class _Stage:
         )
         embeddings = self._encoder.forward(ops, EncoderInputs(pixels, tokens=cache_rows, **views))
         ops.scatter(embeddings, cache_rows, self._cache)
+        self.launches, ops.launches = ops.launches, [] if self._is_idle else ops.launches
 
 
 class ImageRunner:
     def __init__(
-        self, backend: Backend, encoder: VisionEncoder, limits: MediaLimits, passes: bool
+        self,
+        backend: Backend,
+        encoder: VisionEncoder,
+        limits: MediaLimits,
+        passes: bool,
+        place: Place,
     ) -> None:
-        self._passes = passes
+        self._passes, self._place = passes, place
         self._backend, self._encoder, self._limits = backend, encoder, limits
         self.cache = backend.allocate(
             limits.cache_tokens, encoder.outputs, backend.activation_dtype
         )
-        self._stage = _Stage(
-            backend, encoder, self.cache, limits.budgets[-1], limits.batch_items, passes
+        self._batcher = _Batcher(
+            backend, encoder, self.cache, limits.budgets[-1], limits.batch_items, passes, place
         )
-        self.recorder = self._stage.recorder
+        self.recorder = self._batcher.recorder
+        self.launches = self._batcher.launches
+        """As they were traced, even on a stage that runs none."""
 
     def most_bytes(self) -> int:
         """Beside the arena: the cache, and about what the largest image would borrow."""
@@ -83,15 +94,17 @@ class ImageRunner:
         mismatches = []
         most_tokens = self.recorder.max_tokens
         for batch in image_layout.batches(encodings, most_tokens, self._limits.batch_items):
-            stage, tokens = self._stage, _tokens(batch)
+            batcher, tokens = self._batcher, _tokens(batch)
             if tokens > most_tokens:
                 # It borrows memory for this run alone, so nothing that a graph uses has to grow.
-                stage = _Stage(self._backend, self._encoder, self.cache, tokens, 1, self._passes)
-                allocate_arenas(self._backend, [stage.recorder.arena])
-            stage.load(batch)
+                batcher = _Batcher(
+                    self._backend, self._encoder, self.cache, tokens, 1, self._passes, self._place
+                )
+                allocate_arenas(self._backend, [batcher.recorder.arena])
+            batcher.load(batch)
             footprint = partial(self._footprint, batch)
             mismatches.append(
-                executor.run(StepShape(Kind.ENCODER, tokens), footprint, stage.recorder)
+                executor.run(StepShape(Kind.ENCODER, tokens), footprint, batcher.recorder)
             )
         return mismatches
 
@@ -112,7 +125,7 @@ class ImageRunner:
             pixels = rng.randbytes(rows * columns * shape.token_patches * shape.patch_values)
             targets = [free_rows.pop() if writes else NO_SLOT for _ in range(rows * columns)]
             batch.append(Encoding(MediaItem(0, rows, columns, pixels, b""), tuple(targets)))
-        self._stage.load(batch)
+        self._batcher.load(batch)
         return _tokens(batch), self._footprint(batch)
 
     def _footprint(self, batch: Sequence[Encoding]) -> Footprint:

@@ -9,6 +9,7 @@ from ritorno.graphs.self_check import Footprint, Mismatch
 from ritorno.ir.buffers import DType
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
 from ritorno.runner.components.states import state_slots
+from ritorno.runner.orders import Check, Time
 from ritorno.runner.runner import Runner, shape_of
 from ritorno.runner.synthetic import random_chunks
 
@@ -19,21 +20,23 @@ def verify_graphs(runner: Runner) -> Iterator[tuple[GraphKey, Mismatch | None]]:
     for kind, sizes in runner.executor.plan.sizes.items():
         for below, size in zip((0, *sizes), sizes, strict=False):
             key = GraphKey(kind, size)
-            checks = (_check(runner, key, tokens) for tokens in (below + 1, size, below + 1))
+            checks = (check_graph(runner, key, tokens) for tokens in (below + 1, size, below + 1))
             yield key, next(filter(None, checks), None)
 
 
 def time_launches(runner: Runner, key: GraphKey, repeats: int = 5) -> list[float]:
     """The median seconds of each launch of a graph, with every row live."""
-    _load_random_step(runner, key, key.size)
-    programs = runner.executor.recorders[key.kind].programs(runner.executor.graphs[key])
-    runs = [runner.backend.time(programs) for _ in range(repeats)]
+    with runner.team.together(Time(key, repeats)):
+        _load_random_step(runner, key, key.size)
+        programs = runner.executor.recorders[key.kind].programs(runner.executor.graphs[key])
+        runs = [runner.backend.time(programs) for _ in range(repeats)]
     seconds: list[float] = np.median(runs, axis=0).tolist()
     return seconds
 
 
-def _check(runner: Runner, key: GraphKey, tokens: int) -> Mismatch | None:
-    return runner.executor.check(key, *_load_random_step(runner, key, tokens))
+def check_graph(runner: Runner, key: GraphKey, tokens: int) -> Mismatch | None:
+    with runner.team.together(Check(key, tokens)):
+        return runner.executor.check(key, *_load_random_step(runner, key, tokens))
 
 
 def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, Footprint]:

@@ -9,12 +9,14 @@ from ritorno.core.step import Chunk
 from ritorno.devices.base.buckets import StaticShapes
 from ritorno.graphs.recorder import Recorder
 from ritorno.graphs.self_check import Footprint
+from ritorno.ir.buffers import Storage
 from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.grouped_linear import GroupedLinear
 from ritorno.ir.ops.linear import Linear
 from ritorno.ir.ops.paged_attention import PagedAttention
 from ritorno.ir.reference import Extent
+from ritorno.ir.stages import LayeredStep
 from ritorno.layers.draft_heads import DraftHead
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
@@ -50,6 +52,9 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
 
 
 class Network:
+    all_stages: LayeredStep
+    """The largest step as it was traced, before any pass."""
+
     def __init__(
         self,
         shared: Shared,
@@ -71,7 +76,7 @@ class Network:
             sections |= component.sections()
         max_tokens = shared.limits.max_num_batched_tokens
         self._step_buffer = StepBuffer(shared.backend, sections, max_tokens)
-        self.recorder = Recorder(shared.backend, self._trace, max_tokens, passes)
+        self.recorder = Recorder(shared.backend, self._trace, max_tokens, passes, built.place)
 
     def load(self, chunks: Sequence[Chunk]) -> Extent | None:
         """Put a step's inputs where its launches will read them. The tables must be up to date.
@@ -103,11 +108,23 @@ class Network:
     def context_rows(self, chunks: Sequence[Chunk]) -> Rows:
         return [rows for component in self.components for rows in component.context(chunks)]
 
+    def memory(self) -> dict[object, Storage]:
+        """Map the spec of each of the layers' caches and states to its memory."""
+        each = (component.memory().items() for component in self.components)
+        return {spec: buffer.storage for items in each for spec, buffer in items}
+
+    def possible_cuts(self) -> list[int]:
+        """The first stage samples and encodes, so its layers alone can read the tokens and the
+        images."""
+        first_stages = filter(None, (self._shared.tables.history, self._shared.media_cache))
+        pinned = [buffer.storage for buffer in first_stages]
+        return self.all_stages.possible_cuts(self.memory().values(), pinned)
+
     def cost(self) -> StepCost:
         dense = experts = multiplies = 0
         share = 1.0
-        for launch in self.recorder.eager(1).launches:
-            if isinstance(launch, Linear | GroupedLinear):
+        for launch in self.all_stages.launches:
+            if isinstance(launch, Linear | GroupedLinear) and launch.out.resized(1).rows:
                 weight = launch.weight
                 values = weight.stored_rows * weight.inputs
                 if isinstance(launch, Linear):
@@ -125,7 +142,7 @@ class Network:
         """Return the context at which attention takes as many multiplies as the weights do."""
         per_key = sum(
             launch.queries.columns + launch.out.columns
-            for launch in self.recorder.largest
+            for launch in self.all_stages.launches
             if isinstance(launch, PagedAttention) and not launch.visible.window
         )
         multiplies = self.cost().token_cost * self._shared.backend.multiplies_per_byte
@@ -148,3 +165,8 @@ class Network:
         outputs = ops.gather(hidden, views["output_rows"])
         for component in self.components:
             component.after_model(ops, views, hidden, outputs)
+        self.all_stages, built = LayeredStep(ops.launches, step.taps, outputs), self.built
+        if built.cuts:
+            ops.launches = self.all_stages.stage(built.cuts, built.place)
+        elif built.place.stage:
+            ops.launches = []

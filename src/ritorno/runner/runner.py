@@ -13,6 +13,7 @@ import numpy as np
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import Chunk, Step, StepResult
+from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
@@ -28,15 +29,13 @@ from ritorno.runner.draft_passes import draft_passes
 from ritorno.runner.images import ImageRunner
 from ritorno.runner.long_lists import lengthened
 from ritorno.runner.network import Network, components_of
+from ritorno.runner.orders import Draft, Masks, Recapture, Submit
 from ritorno.runner.synthetic import warm_up_chunks
 from ritorno.runner.tables import RequestTables
 
 PendingResult = Callable[[], StepResult]
 SampledDrafts = Callable[[], Mapping[int, Sequence[int]]]
 """Waits for the drafter, and returns its tokens by row."""
-Masks = Mapping[int, Sequence[bytes]]
-"""For each row that follows a grammar, the mask for its next token and then those after each of its
-drafts. The latter may be missing."""
 
 
 class _Drafted(NamedTuple):
@@ -74,8 +73,10 @@ class Runner:
         drafter: BuiltModel | None,
         limits: Limits,
         passes: bool = True,
+        team: Team = ALONE,
     ) -> None:
         """Nothing can run until `capture`."""
+        self.team = team
         self.backend = backend
         self.limits = limits
         self._tables = RequestTables(backend, limits, target.model.vocab_size)
@@ -83,7 +84,9 @@ class Runner:
         shared = Shared(backend, limits, self._tables, drafter=drafter)
         self.images: ImageRunner | None = None
         if target.model.encoder and limits.media:
-            self.images = ImageRunner(backend, target.model.encoder, limits.media, passes)
+            self.images = ImageRunner(
+                backend, target.model.encoder, limits.media, passes, target.place
+            )
             shared.media_cache = self.images.cache
         self._head = (PoolingHead if target.pooler else SamplingHead)(shared, target)
         self.target = Network(shared, target, components_of(target, drafter), self._head, passes)
@@ -122,7 +125,13 @@ class Runner:
             # Weakly, so that no cycle keeps a dropped model's memory until the next collection.
             functools.partial(Runner._load_warm_up, weakref.proxy(self)),
             config.verify_graphs_every,
+            self.team,
         )
+
+    def recapture(self, sizes: tuple[int, ...]) -> None:
+        self.executor.require_graphs()
+        with self.team.together(Recapture(sizes)):
+            self.executor.recapture(sizes)
 
     def network(self, kind: Kind) -> Network:
         return self.drafter if self.drafter and kind is Kind.DRAFT else self.target
@@ -130,15 +139,23 @@ class Runner:
     def draft(self, step: Step) -> SampledDrafts:
         """Start a step's encoder and drafter early, for a caller that needs the drafts to make the
         masks. The same step must then be submitted."""
-        self._drafted = self._draft(step)
+        with self.team.together(Draft(step)):
+            self._drafted = self._draft(step)
         return self._drafted.sampled
 
     def submit(self, step: Step, masks: Masks) -> PendingResult:
         """Start a step. The function returned collects it, and the next may be submitted first."""
-        drafted, self._drafted, chunks = self._drafted, None, step.chunks
-        _, mismatches, sampled_drafts = (
-            drafted if drafted and drafted.step is step else self._draft(step)
-        )
+        drafted, self._drafted = self._drafted, None
+        drafted = drafted if drafted and drafted.step is step else None
+        with self.team.together(Submit(None if drafted else step, masks)):
+            return self._submit(drafted or self._draft(step), masks)
+
+    def load(self, chunks: Sequence[Chunk], network: Network) -> None:
+        self._tables.update(chunks)
+        network.load(chunks)
+
+    def _submit(self, drafted: _Drafted, masks: Masks) -> PendingResult:
+        (chunks, _), mismatches, sampled_drafts = drafted
         if isinstance(self._head, PoolingHead):
             mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
             return functools.partial(self._pooled, self.target.read_results(chunks), mismatches)
@@ -168,10 +185,6 @@ class Runner:
             )
 
         return collect
-
-    def load(self, chunks: Sequence[Chunk], network: Network) -> None:
-        self._tables.update(chunks)
-        network.load(chunks)
 
     def _draft(self, step: Step) -> _Drafted:
         self._tables.update(step.chunks)

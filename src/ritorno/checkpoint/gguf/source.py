@@ -8,7 +8,7 @@ import numpy as np
 
 from ritorno.checkpoint.gguf.blocks import FLOATS, FORMATS, as_floats, codes_and_fields
 from ritorno.checkpoint.gguf.file import GgufFile, Stored
-from ritorno.checkpoint.tensors import Coding, Shape, TensorSource, row_runs
+from ritorno.checkpoint.tensors import Coding, Shape, Spans, TensorSource, row_runs, within
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import DType
 from ritorno.ir.coded import scalings_of
@@ -99,13 +99,16 @@ class GgufSource(TensorSource):
             )
         self._checked.update(part.name for part in view.parts)
 
-    def read(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, DType]]:
+    def read(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[tuple[HostArray, DType]]:
         view = self._view(name)
         if view.undo or view.parts[0].columns != shape[-1]:
-            yield self._whole(view).reshape(-1, shape[-1]), DType.FLOAT32
+            whole = self._whole(view).reshape(-1, shape[-1])
+            yield from ((whole[rows], DType.FLOAT32) for rows in within(spans, 0, len(whole)))
             return
         dtype = self._saved_dtype(view)
-        for run in row_runs(shape):
+        for run in row_runs(shape, spans):
             if dtype:
                 values = view.gather(run, Stored.read).view(HOST_DTYPES[dtype])
             else:
@@ -138,10 +141,12 @@ class GgufSource(TensorSource):
     def input_order(self, name: str, shape: Shape) -> HostArray | None:
         return self._view(name).inputs
 
-    def read_codes(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, HostArray]]:
+    def read_codes(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[tuple[HostArray, HostArray]]:
         view = self._view(name)
         type = view.parts[0].type
-        for run in row_runs(shape):
+        for run in row_runs(shape, spans):
             codes, fields = codes_and_fields(view.gather(run, Stored.read), type)
             yield codes, scalings_of(FORMATS[type], view.gather(run, self._row_factors), fields)
 

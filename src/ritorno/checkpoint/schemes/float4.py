@@ -10,7 +10,7 @@ import numpy as np
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.schemes.float8 import CODE_VALUES
 from ritorno.checkpoint.schemes.scheme import Scheme, read_rows, unpacked
-from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, row_runs
+from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, Spans, row_runs
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import WeightFormat
 
@@ -56,12 +56,14 @@ class Float4(Scheme):
     def coding(self, files: SafetensorsSource, name: str, shape: Shape) -> Coding:
         return Coding.of(self.format)
 
-    def read(self, files: SafetensorsSource, name: str, shape: Shape) -> Iterator[QuantizedRows]:
+    def read(
+        self, files: SafetensorsSource, name: str, shape: Shape, spans: Spans
+    ) -> Iterator[QuantizedRows]:
         inputs, group = shape[-1], BLOCK_WEIGHTS[self.format]
         factor = files.values(name + self.factor) if self.factor else np.ones(1, np.float32)
         with np.errstate(divide="ignore"):
             factor = 1 / factor if self.factor_divides else factor
-        for rows in row_runs(shape):
+        for rows in row_runs(shape, spans):
             codes = unpacked(read_rows(files, name + self.codes, rows, inputs // 2), 4)
             scales = read_rows(files, name + self.scales, rows, inputs // group)
             values = _SCALE_VALUES[self.format][scales]

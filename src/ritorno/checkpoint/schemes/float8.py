@@ -11,8 +11,8 @@ import numpy as np
 
 from ritorno.checkpoint.model_config import Size
 from ritorno.checkpoint.safetensors import SafetensorsSource
-from ritorno.checkpoint.schemes.scheme import Scheme
-from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape
+from ritorno.checkpoint.schemes.scheme import Scheme, read_rows
+from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, Spans, row_runs
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import WeightFormat
 from ritorno.ir.host_arrays import HostArray
@@ -47,17 +47,18 @@ class Float8(Scheme):
     def coding(self, files: SafetensorsSource, name: str, shape: Shape) -> Coding | None:
         return Coding(WeightFormat.FP8) if self._group(files, name) == _GROUP else None
 
-    def read(self, files: SafetensorsSource, name: str, shape: Shape) -> Iterator[QuantizedRows]:
+    def read(
+        self, files: SafetensorsSource, name: str, shape: Shape, spans: Spans
+    ) -> Iterator[QuantizedRows]:
         shape, group = files.entry(name).shape, self._group(files, name)
         scale_name, block = self._scaling(files, name)
         outputs, inputs = (1, *shape)[-2:]
         scales = files.values(scale_name).reshape(-1, -(-inputs // block[1]))
         scales = scales[:, np.arange(0, inputs, group) // block[1]]
-        first = 0
-        for codes, _ in files.read(name, shape):
-            expert, row = np.divmod(np.arange(first, first := first + len(codes)), outputs)
+        for rows in row_runs(shape, spans):
+            expert, row = np.divmod(np.arange(rows.start, rows.stop), outputs)
             own = scales[(expert * -(-outputs // block[0]) + row // block[0]) % len(scales)]
-            yield QuantizedRows(codes, CODE_VALUES, own, group)
+            yield QuantizedRows(read_rows(files, name, rows, inputs), CODE_VALUES, own, group)
 
     def _group(self, files: SafetensorsSource, name: str) -> int:
         _, (_, columns) = self._scaling(files, name)

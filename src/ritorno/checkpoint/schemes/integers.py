@@ -5,14 +5,14 @@ AWQ, GPTQ and compressed-tensors differ only in how they name and pack those thr
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ritorno.checkpoint.safetensors import SafetensorsSource
 from ritorno.checkpoint.schemes.scheme import Scheme, read_rows, unpacked
-from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, row_runs
+from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, Spans, row_runs
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Groups, WeightFormat
 from ritorno.ir.host_arrays import HostArray
@@ -44,9 +44,14 @@ class _Integers(Scheme):
 
     @abstractmethod
     def _codes(
-        self, files: SafetensorsSource, name: str, shape: Shape, layout: _Layout
+        self,
+        files: SafetensorsSource,
+        name: str,
+        shape: Shape,
+        layout: _Layout,
+        runs: Sequence[slice],
     ) -> Iterator[HostArray]:
-        """Yield unsigned codes for each of `row_runs`. A row may have spare ones at its end."""
+        """Yield unsigned codes for each run. A row may have spare ones at its end."""
 
     @abstractmethod
     def _scales_and_zeros(
@@ -83,7 +88,9 @@ class _Integers(Scheme):
             )
         return order
 
-    def read(self, files: SafetensorsSource, name: str, shape: Shape) -> Iterator[QuantizedRows]:
+    def read(
+        self, files: SafetensorsSource, name: str, shape: Shape, spans: Spans
+    ) -> Iterator[QuantizedRows]:
         layout, order = self._layout(files, name, shape), self.input_order(files, name, shape)
         scales, zeros = (
             np.broadcast_to(part[: shape[0]], (shape[0], layout.groups))
@@ -93,9 +100,8 @@ class _Integers(Scheme):
         if layout.groups == 1:  # A factor may have all 32 bits.
             scales, factors = factors, scales
         size = _group_size(shape, layout)
-        for rows, codes in zip(
-            row_runs(shape), self._codes(files, name, shape, layout), strict=True
-        ):
+        runs = [*row_runs(shape, spans)]
+        for rows, codes in zip(runs, self._codes(files, name, shape, layout, runs), strict=True):
             codes = codes[: rows.stop - rows.start, : shape[1]]
             codes = codes if order is None else codes[:, order]
             yield QuantizedRows(
@@ -166,13 +172,18 @@ class Awq(_ByInput):
         return layout
 
     def _codes(
-        self, files: SafetensorsSource, name: str, shape: Shape, layout: _Layout
+        self,
+        files: SafetensorsSource,
+        name: str,
+        shape: Shape,
+        layout: _Layout,
+        runs: Sequence[slice],
     ) -> Iterator[HostArray]:
         words = files.values(_part(name, "qweight")).reshape(shape[1], -1)
-        for rows in row_runs(shape):
+        for rows in runs:
             own = np.ascontiguousarray(words[:, rows.start // 8 : -(-rows.stop // 8)].T)
             fields = [(own >> 4 * place).astype(np.uint8) & 15 for place in _AWQ_PLACES]
-            yield np.stack(fields, 1).reshape(-1, shape[1])
+            yield np.stack(fields, 1).reshape(-1, shape[1])[rows.start % 8 :]
 
     def _zeros(self, fields: HostArray) -> HostArray:
         return fields.reshape(len(fields), -1, 8)[..., _AWQ_PLACES].reshape(fields.shape)
@@ -191,10 +202,15 @@ class Gptq(_ByInput):
         return layout
 
     def _codes(
-        self, files: SafetensorsSource, name: str, shape: Shape, layout: _Layout
+        self,
+        files: SafetensorsSource,
+        name: str,
+        shape: Shape,
+        layout: _Layout,
+        runs: Sequence[slice],
     ) -> Iterator[HostArray]:
         words = files.values(_part(name, "qweight")).reshape(-1, shape[0])
-        return (unpacked(words[:, rows].T, layout.bits) for rows in row_runs(shape))
+        return (unpacked(words[:, rows].T, layout.bits) for rows in runs)
 
     def _zeros(self, fields: HostArray) -> HostArray:
         return fields.astype(np.int16) + self._zero_offset
@@ -225,9 +241,14 @@ class Compressed(_Integers):
         return layout
 
     def _codes(
-        self, files: SafetensorsSource, name: str, shape: Shape, layout: _Layout
+        self,
+        files: SafetensorsSource,
+        name: str,
+        shape: Shape,
+        layout: _Layout,
+        runs: Sequence[slice],
     ) -> Iterator[HostArray]:
-        for rows in row_runs(shape):
+        for rows in runs:
             if files.has(packed := f"{name}_packed"):
                 yield unpacked(read_rows(files, packed, rows, layout.words(shape[1])), layout.bits)
             else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ritorno.checkpoint.safetensors import SafetensorsSource
-from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, TensorSource
+from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, Spans, TensorSource
 from ritorno.ir.buffers import DType
 from ritorno.ir.host_arrays import HostArray
 
@@ -27,7 +27,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def read(
-        self, files: SafetensorsSource, name: str, shape: Shape
+        self, files: SafetensorsSource, name: str, shape: Shape, spans: Spans
     ) -> Iterator[QuantizedRows]: ...
 
     def input_order(self, files: SafetensorsSource, name: str, shape: Shape) -> HostArray | None:
@@ -65,10 +65,12 @@ class QuantizedSource(TensorSource):
         else:
             self._files.check(name, shape)
 
-    def read(self, name: str, shape: Shape) -> Iterator[tuple[HostArray, DType]]:
+    def read(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[tuple[HostArray, DType]]:
         if not self._scheme(name):
-            return self._files.read(name, shape)
-        runs = self.read_quantized(name, shape)
+            return self._files.read(name, shape, spans)
+        runs = self.read_quantized(name, shape, spans)
         return ((rows.dequantized().reshape(-1, shape[-1]), DType.FLOAT32) for rows in runs)
 
     def mapped(self, name: str, shape: Shape) -> tuple[HostArray, DType]:
@@ -97,10 +99,12 @@ class QuantizedSource(TensorSource):
         scheme = self._scheme(name)
         return scheme.input_order(self._files, name, shape) if scheme else None
 
-    def read_quantized(self, name: str, shape: Shape) -> Iterator[QuantizedRows]:
+    def read_quantized(
+        self, name: str, shape: Shape, spans: Spans = None
+    ) -> Iterator[QuantizedRows]:
         scheme = self._scheme(name)
         assert scheme
-        return scheme.read(self._files, name, shape)
+        return scheme.read(self._files, name, shape, spans)
 
     def _scheme(self, name: str) -> Scheme | None:
         return next((one for one in self._schemes if one.covers(self._files, name)), None)

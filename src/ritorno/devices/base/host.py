@@ -8,10 +8,12 @@ import os
 import re
 import resource
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.units import readable_bytes
+from ritorno.ir.splits import Split
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -35,6 +37,31 @@ def numa_nodes(root: Path = Path("/")) -> list[list[int]]:
         own = {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
         nodes.append(sorted(own & os.sched_getaffinity(0)))
     return [cores for cores in nodes if cores]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a host."""
+
+    rank: int = 0
+    ranks: int = 1
+    busy_ranks: int = 1
+    """Those that compute at the same time."""
+
+    def cores(self) -> int:
+        return max(usable_cores() // self.busy_ranks, 1)
+
+    def nodes(self, nodes: list[list[int]]) -> list[list[int]]:
+        """Cut the NUMA nodes' cores down to its own. With one node, threads may run anywhere."""
+        if len(nodes) < 2:
+            return []
+        cores = [core for node in nodes for core in node]
+        (run,) = Split.evenly(len(cores), self.busy_ranks).runs[self.rank % self.busy_ranks]
+        own = {cores[at] for at in run}
+        return [sorted(own.intersection(node)) for node in nodes if own.intersection(node)]
+
+
+EVERYTHING = Share()
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:

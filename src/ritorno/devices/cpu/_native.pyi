@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ritorno.devices.cpu.binding import FieldType
 
@@ -15,6 +15,20 @@ class InstructionSet:
     def argument_types(self) -> dict[str, FieldType]: ...
     def size_in_bytes(self, name: str, arguments: bytes, /) -> int: ...
     def compile(self, calls: list[tuple[str, bytes]], /) -> Program: ...
+
+class Channel:
+    address: int
+    failure: int
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        file: int,
+        timeout_seconds: float,
+        transport: Callable[..., bool] | None,
+        /,
+    ) -> None: ...
+    def close(self) -> None: ...
 
 class StageTimes:
     kernel: str

@@ -11,10 +11,12 @@ import numpy as np
 
 from ritorno.core.errors import ConfigError, GraphError
 from ritorno.devices.base import host
+from ritorno.devices.base.collectives import Meeting
 from ritorno.devices.base.interface import Defaults
 from ritorno.devices.cpu import _native
 from ritorno.devices.cpu.binding import packer
 from ritorno.devices.cpu.calls import Call
+from ritorno.devices.cpu.connection import NativeConnection
 from ritorno.devices.cpu.kernel_check import first_fault
 from ritorno.devices.cpu.lowering import LOWERINGS
 from ritorno.devices.cpu.memory import Allocator, Region, address_of, bytes_of
@@ -31,6 +33,7 @@ from ritorno.ir.buffers import (
 from ritorno.ir.coded import scalings_width
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
 from ritorno.ir.launch import Launch, Support
+from ritorno.ir.splits import Channel
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +80,10 @@ class CpuBackend:
         threads: int | None = None,
         instruction_set: str | None = None,
         beside: "CpuBackend | None" = None,
+        share: host.Share = host.EVERYTHING,
     ) -> None:
         """With a back end `beside` it, it uses that one's threads."""
+        self._share = share
         names = instruction_set_names()
         name = instruction_set or os.environ.get("RITORNO_ISA") or default_instruction_set()
         if name not in names:
@@ -86,12 +91,10 @@ class CpuBackend:
                 f"RITORNO_ISA is {name!r}; with this build, this processor runs {', '.join(names)}"
             )
         self._kernels = _native.supported_instruction_sets()[names.index(name)]
-        nodes = host.numa_nodes()
+        nodes = share.nodes(host.numa_nodes())
         try:
             self._pool: _native.ThreadPool = (
-                beside._pool
-                if beside
-                else _native.ThreadPool(threads or host.usable_cores(), nodes)
+                beside._pool if beside else _native.ThreadPool(threads or share.cores(), nodes)
             )
         except RuntimeError as problem:
             raise ConfigError(f"cannot start the compute threads: {problem}") from None
@@ -109,7 +112,7 @@ class CpuBackend:
         self.description = f"cpu ({name}, {self._pool.threads} threads{spread})"
 
     def available_bytes(self) -> int:
-        return host.available_memory_bytes()
+        return host.available_memory_bytes() // self._share.ranks
 
     def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
         storage = self._allocator.allocate(rows * columns * dtype.itemsize)
@@ -221,6 +224,9 @@ class CpuBackend:
         shape = {"row_count": buffer.rows, "row_words": buffer.row_bytes // 4}
         self.run_kernel("checksum", **shape, rows=buffer, checksums=sums.ctypes.data)
         return sums
+
+    def connect(self, channel: Channel, meeting: Meeting) -> NativeConnection:
+        return NativeConnection(channel, meeting)
 
     def scratch_bytes(self, launches: Sequence[Launch]) -> int:
         return self._lower(launches, 0).scratch_bytes(self._pool.threads)

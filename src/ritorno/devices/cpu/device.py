@@ -4,6 +4,7 @@ import logging
 
 from ritorno.core.config import EngineConfig
 from ritorno.devices.base.device import Device
+from ritorno.devices.base.host import Share
 from ritorno.devices.base.interface import Backend
 from ritorno.ir.buffers import DType
 
@@ -20,7 +21,10 @@ def _create(config: EngineConfig, dtype: DType, beside: Backend | None) -> Backe
         )
     if "FLASHINFER" in (config.attention_backend, config.mm_encoder_attn_backend):
         logger.warning("FLASHINFER has no effect: the model runs on a CPU")
-    return CpuBackend(config.threads, beside=beside if isinstance(beside, CpuBackend) else None)
+    share = Share(config.local_rank, config.ranks_per_host, config.busy_ranks_per_host)
+    return CpuBackend(
+        config.threads, None, beside if isinstance(beside, CpuBackend) else None, share
+    )
 
 
 DEVICE = Device(_create, ray_resource="CPU")

@@ -10,7 +10,9 @@ from functools import partial
 import torch
 
 from ritorno.core.errors import ConfigError, GraphError
+from ritorno.devices.base.collectives import Connection, Meeting
 from ritorno.devices.base.interface import Defaults
+from ritorno.devices.base.process_groups import GlooConnection, NcclConnection
 from ritorno.devices.base.tensors import (
     ALIGNMENT_BYTES,
     HOST_BITS,
@@ -40,6 +42,7 @@ from ritorno.ir.launch import Launch, Support
 from ritorno.ir.nested_buffers import parts_of
 from ritorno.ir.ops.paged_attention import PagedAttention
 from ritorno.ir.ops.segment_attention import SegmentAttention
+from ritorno.ir.splits import Channel
 
 _COPIED_VALUES = 2**25  # Of a mapped table at a time.
 
@@ -199,6 +202,12 @@ class CudaBackend:
                 sums, words, WIDTH=buffer.row_bytes // 4, BLOCK=4096, **OPTIONS
             )
             return self._queue.download(sums)().numpy()
+
+    def connect(self, channel: Channel, meeting: Meeting) -> Connection:
+        if not isinstance(self._queue, GpuQueue):
+            return GlooConnection(channel, meeting)
+        with self._queue.active():
+            return NcclConnection(channel, meeting, self._queue.device)
 
     def lower(self, launches: Sequence[Launch], scratch: Buffer) -> list[list[Call]]:
         """Return the calls of each."""

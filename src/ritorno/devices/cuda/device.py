@@ -6,6 +6,7 @@ import os
 from importlib.util import find_spec
 
 from ritorno.core.config import EngineConfig
+from ritorno.core.errors import ConfigError
 from ritorno.devices.base.device import Device
 from ritorno.devices.base.interface import Backend
 from ritorno.ir.buffers import DType
@@ -32,8 +33,21 @@ def _create(config: EngineConfig, dtype: DType, beside: Backend | None) -> Backe
         SegmentAttention: config.mm_encoder_attn_backend,
     }
     flashinfer_ops = [op for op, name in chosen.items() if name == "FLASHINFER"]
+    if config.ranks > 1 and not _interprets():
+        _take_own_gpu(config)
     queue = InterpretedQueue(share) if _interprets() else GpuQueue(share)
     return CudaBackend(queue, dtype, flashinfer_ops)
+
+
+def _take_own_gpu(config: EngineConfig) -> None:
+    import torch
+
+    if (needed := config.ranks_per_host) > (visible := torch.cuda.device_count()):
+        raise ConfigError(
+            f"the ranks on this host need {needed} GPUs, and it shows {visible}; the tensor and "
+            f"pipeline sizes may multiply to {visible * config.nnodes} at most"
+        )
+    torch.cuda.set_device(config.first_device + config.local_rank)
 
 
 def _interprets() -> bool:

@@ -27,7 +27,7 @@ class Visibility:
     group_keys: int = 0
 
 
-_CAUSAL = Visibility()
+CAUSAL = Visibility()
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ def paged_attention(
     sequences: Sequences,
     cache: KVCache,
     scale: float,
-    visible: Visibility = _CAUSAL,
+    visible: Visibility = CAUSAL,
     sinks: Buffer | None = None,
 ) -> Buffer:
     """A sink is one more score in its head's softmax. It is not scaled, and has no value."""

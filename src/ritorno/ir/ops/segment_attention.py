@@ -22,7 +22,7 @@ class Distances:
     """That of each distance, from the farthest behind to the farthest ahead."""
 
 
-_ANY_DISTANCE = Distances()
+ANY_DISTANCE = Distances()
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ def segment_attention(
     offsets: Buffer,
     heads: int,
     precision: DType,
-    distances: Distances = _ANY_DISTANCE,
+    distances: Distances = ANY_DISTANCE,
 ) -> Buffer:
     """Over rows of [queries, keys, values], each seeing all of its own segment. `offsets` are
     cumulative. The back end may round keys and values to `precision`."""

@@ -110,7 +110,7 @@ class Bert(TextEncoder):
         for layer in self._layers:
             attended = self.attend(ops, layer.qkv, hidden, step, self._distances)
             hidden = layer.norm(ops, ops.add(hidden, layer.output(ops, attended)))
-            hidden = layer.mlp_norm(ops, ops.add(hidden, layer.mlp(ops, hidden)))
+            hidden = step.tap(layer.mlp_norm(ops, ops.add(hidden, layer.mlp(ops, hidden))))
         return hidden
 
     def classifier(self, weights: Weights) -> list[Layer]:

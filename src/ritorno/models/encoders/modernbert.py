@@ -102,7 +102,7 @@ class ModernBert(TextEncoder):
             distances = Distances(reach=self._config.local_attention // 2 * layer.is_local)
             attended = self.attend(ops, layer.qkv, source, step, distances, angles[layer.is_local])
             hidden = ops.add(hidden, layer.output(ops, attended))
-            hidden = ops.add(hidden, layer.mlp(ops, layer.mlp_norm(ops, hidden)))
+            hidden = step.tap(ops.add(hidden, layer.mlp(ops, layer.mlp_norm(ops, hidden))))
         return self._last_norm(ops, hidden)
 
     def classifier(self, weights: Weights) -> list[Layer]:

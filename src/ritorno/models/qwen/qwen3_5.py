@@ -168,7 +168,9 @@ class GatedDeltaNet:
             a_log=weights.vector(Tensor(f"{name}.A_log", (heads,))),
         )
         self._gate = config.delta_gate
-        self._state = blueprint.add_state(heads * shape.head_floats)
+        self._state = blueprint.add_state(
+            blueprint.add_heads(shape.key_heads, heads) * shape.head_floats
+        )
         self._norm = RmsNorm(weights, f"{name}.norm", shape.value_size, config.rms_norm_eps)
         self._output = linear(weights, {f"{name}.out_proj": config.hidden_size}, inner)
 

@@ -1,8 +1,8 @@
 """What a network asks of each of its parts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ritorno.core.config import Limits
 from ritorno.core.step import Chunk
@@ -11,6 +11,7 @@ from ritorno.graphs.self_check import State
 from ritorno.ir.buffers import Buffer, DType, KVCache
 from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
+from ritorno.ir.splits import Place
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.language_model import Model
 from ritorno.layers.pooler import Pooler
@@ -37,6 +38,14 @@ class BuiltModel:
     borrows_caches: bool = False
     """Whether it drafts on the target's caches and states, and so never has to catch up. The
     target's own pass then overwrites all that it cached."""
+    cuts: Sequence[int] = ()
+    """For each stage after the first, the layers before it. With none, the first runs them all."""
+    elsewhere: Collection[object] = ()
+    """The specs of the caches and states that other stages keep."""
+
+    @property
+    def place(self) -> Place:
+        return self.blueprint.weights.place
 
     @property
     def catches_up(self) -> bool:
@@ -90,6 +99,10 @@ class Component:
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         return Costs()
+
+    def memory(self) -> Mapping[Any, Buffer]:
+        """Give the buffer of each of the layers' specs that it serves."""
+        return {}
 
     def sections(self) -> Mapping[str, Section]:
         """Name its sections of the step buffer."""

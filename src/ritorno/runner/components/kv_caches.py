@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ritorno.core.step import Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
-from ritorno.ir.buffers import KVCache, Sequences
+from ritorno.ir.buffers import Buffer, CacheShape, KVCache, Sequences
 from ritorno.ir.ops import Ops
+from ritorno.ir.splits import Split
 from ritorno.layers.caches import KvSpec
 from ritorno.layers.step_inputs import PagedKv, StepInputs
 from ritorno.runner.components.component import (
@@ -30,6 +32,13 @@ def _group_of(spec: KvSpec, built: BuiltModel) -> int | None:
     return None if built.catches_up else spec.window
 
 
+def _own_heads(spec: KvSpec, built: BuiltModel) -> tuple[CacheShape, Split | None]:
+    if (group := built.place.group).size == 1:
+        return spec.shape, None
+    split = Split.evenly(spec.shape.heads, group.size)
+    return replace(spec.shape, heads=split.count(group.rank)), split
+
+
 class KvCaches(Component):
     def __init__(self, shared: Shared, built: BuiltModel) -> None:
         super().__init__(shared, built)
@@ -40,10 +49,12 @@ class KvCaches(Component):
         }
 
         def allocate(spec: KvSpec) -> KVCache:
-            blocks = limits.pool_blocks(self._groups[spec])
-            return shared.backend.allocate_cache(
-                spec.shape, blocks, limits.block_size, built.cache_dtype
+            blocks = 0 if spec in built.elsewhere else limits.pool_blocks(self._groups[spec])
+            shape, split = _own_heads(spec, built)
+            cache = shared.backend.allocate_cache(
+                shape, blocks, limits.block_size, built.cache_dtype
             )
+            return replace(cache, head_split=split)
 
         self.caches = own_or_targets(built, built.blueprint.caches, shared.caches, allocate)
 
@@ -51,9 +62,13 @@ class KvCaches(Component):
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         block_bytes: Counter[int | None] = Counter()
         for spec in () if built.borrows_caches else built.blueprint.caches:
-            own = backend.cache_block_bytes(spec.shape, block_size, built.cache_dtype)
-            block_bytes[_group_of(spec, built)] += own
+            shape, _ = _own_heads(spec, built)
+            own = backend.cache_block_bytes(shape, block_size, built.cache_dtype)
+            block_bytes[_group_of(spec, built)] += own * (spec not in built.elsewhere)
         return Costs(block_bytes)
+
+    def memory(self) -> Mapping[KvSpec, Buffer]:
+        return {spec: cache.blocks for spec, cache in self.caches.items()}
 
     def sections(self) -> Mapping[str, Section]:
         per_sequence = Section(capacity=self._shared.sequences)
@@ -89,6 +104,7 @@ class KvCaches(Component):
         return [
             State(f"layer {layer}'s KV block", self.caches[spec].blocks, blocks(window, chunks))
             for layer, (spec, window) in enumerate(self._groups.items())
+            if self.caches[spec].blocks.rows
         ]
 
     def context(self, chunks: Sequence[Chunk]) -> Rows:
@@ -96,4 +112,5 @@ class KvCaches(Component):
         return [
             (self.caches[spec].blocks, blocks(window, chunks))
             for spec, window in self._groups.items()
+            if self.caches[spec].blocks.rows
         ]

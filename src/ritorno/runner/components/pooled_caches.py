@@ -10,6 +10,7 @@ from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
 from ritorno.ir.buffers import Buffer, PooledKeys
 from ritorno.ir.ops import Ops
+from ritorno.layers.caches import PooledSpec
 from ritorno.layers.step_inputs import PooledCache, StepInputs
 from ritorno.runner.components.component import (
     BuiltModel,
@@ -36,15 +37,21 @@ class PooledCaches(Component):
             built,
             built.blueprint.pooled,
             shared.pooled_keys,
-            lambda spec: backend.allocate(rows, spec.size, backend.activation_dtype),
+            lambda spec: backend.allocate(
+                rows * (spec not in built.elsewhere), spec.size, backend.activation_dtype
+            ),
         )
 
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         if built.borrows_caches:
             return Costs()
-        values = sum(block_size // spec.group_keys * spec.size for spec in built.blueprint.pooled)
+        own = [spec for spec in built.blueprint.pooled if spec not in built.elsewhere]
+        values = sum(block_size // spec.group_keys * spec.size for spec in own)
         return Costs({None: values * backend.activation_dtype.itemsize})
+
+    def memory(self) -> Mapping[PooledSpec, Buffer]:
+        return self._keys
 
     def sections(self) -> Mapping[str, Section]:
         return {"pooled_slots": Section(Padding.NO_SLOT), "group_starts": Section()}
@@ -73,4 +80,4 @@ class PooledCaches(Component):
         return [(keys, blocks) for keys in self._in_blocks()]
 
     def _in_blocks(self) -> list[Buffer]:
-        return [keys.joined(self._block_groups, None) for keys in self._keys.values()]
+        return [keys.joined(self._block_groups, None) for keys in self._keys.values() if keys.rows]

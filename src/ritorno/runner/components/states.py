@@ -6,8 +6,9 @@ from ritorno.core.config import Limits
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
-from ritorno.ir.buffers import MOVE_WORDS, DType, Recurrence
+from ritorno.ir.buffers import MOVE_WORDS, Buffer, DType, Recurrence
 from ritorno.ir.ops import Ops
+from ritorno.layers.caches import StateSpec
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.component import (
     BuiltModel,
@@ -33,15 +34,21 @@ class RecurrentStates(Component):
             built,
             built.blueprint.states,
             shared.states,
-            lambda spec: shared.backend.allocate(slots, spec.floats, DType.FLOAT32),
+            lambda spec: shared.backend.allocate(
+                slots * (spec not in built.elsewhere), spec.floats, DType.FLOAT32
+            ),
         )
 
     @staticmethod
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
-        nbytes = sum(spec.floats for spec in built.blueprint.states) * DType.FLOAT32.itemsize
+        own = [spec for spec in built.blueprint.states if spec not in built.elsewhere]
+        nbytes = sum(spec.floats for spec in own) * DType.FLOAT32.itemsize
         if not built.is_drafter:
             return Costs(state_bytes=nbytes)
         return Costs(drafter_state_bytes=nbytes * (2 if built.catches_up else 1))
+
+    def memory(self) -> Mapping[StateSpec, Buffer]:
+        return self.states
 
     def sections(self) -> Mapping[str, Section]:
         return {"state_moves": Section(Padding.NO_SLOT, MOVE_WORDS, self._shared.sequences)}
@@ -58,11 +65,12 @@ class RecurrentStates(Component):
         return [
             State(f"recurrent state {number}'s slot", state, sorted(slots - {NO_SLOT}))
             for number, state in enumerate(self.states.values())
+            if state.rows
         ]
 
     def context(self, chunks: Sequence[Chunk]) -> Rows:
         slots = sorted({chunk.state.source for chunk in chunks} - {NO_SLOT})
-        return [(state, slots) for state in self.states.values()]
+        return [(state, slots) for state in self.states.values() if state.rows]
 
 
 def state_slots(built: BuiltModel, limits: Limits) -> int:

@@ -1,0 +1,60 @@
+"""The life of a rank that is not the first. As a program, it is a child of its host's first."""
+
+import logging
+import sys
+
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import RitornoError
+from ritorno.core.step import Step
+from ritorno.engine.models import locate_checkpoint
+from ritorno.engine.rank import declare_part, load_part
+from ritorno.ranks.follower import Follower
+from ritorno.ranks.links import Link
+from ritorno.ranks.processes import SharedFiles, begin_as_child
+from ritorno.runner.inspection import check_graph, time_launches
+from ritorno.runner.orders import Check, Draft, Recapture, Submit, Time
+from ritorno.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+def follow(
+    config: EngineConfig, files: SharedFiles | None = None, parent: Link | None = None
+) -> None:
+    """Return when the leader ends in good order. Otherwise raise the reason."""
+    logger.info("joining host 0 at %s:%d", config.master_addr, config.master_port)
+    team = Follower(config, files or {}, parent)
+    try:
+        checkpoint = locate_checkpoint(config)
+        team.start()
+        runner = load_part(declare_part(config, checkpoint), checkpoint, team)
+        logger.info("rank %d is ready", config.rank)
+        _obey(team, runner)
+    except BaseException as problem:
+        team.report(problem)
+        raise
+    finally:
+        team.close()
+
+
+def _obey(team: Follower, runner: Runner) -> None:
+    drafted = Step(())
+    for order in team.orders():
+        match order:
+            case Draft(step):
+                runner.draft(drafted := step)
+            case Submit(step, masks):
+                runner.submit(step or drafted, masks)
+            case Recapture(sizes):
+                runner.recapture(sizes)
+            case Check(key, tokens):
+                check_graph(runner, key, tokens)
+            case Time(key, repeats):
+                time_launches(runner, key, repeats)
+
+
+if __name__ == "__main__":
+    try:
+        follow(*begin_as_child())
+    except (EOFError, RitornoError):
+        sys.exit(1)  # The leader says why.

@@ -1,0 +1,75 @@
+"""Shares out a device's memory, reads the weights and captures the graphs."""
+
+import logging
+from dataclasses import replace
+from functools import cache
+
+from ritorno.core.errors import CheckpointError, ConfigError
+from ritorno.core.units import gigabytes, readable_bytes
+from ritorno.engine.capacity import resolve_limits
+from ritorno.engine.declaring import Declared, for_pooling, max_positions
+from ritorno.engine.image_capacity import (
+    fitting_item_tokens,
+    image_limits,
+    most_item_tokens,
+    usual_item_tokens,
+)
+from ritorno.runner.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+def load_runner(declared: Declared, memory_bytes: int) -> Runner:
+    config, backend, defaults = declared.config, declared.backend, declared.defaults
+    target, drafter, costs = declared.target, declared.drafter, declared.costs
+    all_weights, weight_bytes = declared.weights, declared.weight_bytes
+    encoder = target.model.encoder
+    if weight_bytes > memory_bytes and config.ranks > 1:
+        raise CheckpointError(
+            f"the model is too large: a rank's weights need {readable_bytes(weight_bytes)}, and "
+            f"{readable_bytes(memory_bytes)} of memory is available to each"
+        )
+    available_bytes = cache_bytes = max(memory_bytes - weight_bytes, 0)
+    plan = cache(declared.step_bytes)
+    if backend.has_own_memory:
+        reserved = 0
+        if encoder:
+            usual = usual_item_tokens(config, encoder.shape)
+            reserved = fitting_item_tokens(encoder.shape, usual, plan, available_bytes // 2)
+        cache_bytes = max(available_bytes - plan(reserved), 0)
+    limits = resolve_limits(config, max_positions(config, target), costs, cache_bytes, defaults)
+    limits = for_pooling(limits, target)
+    limits = replace(limits, short_rope_length=target.blueprint.short_rope_length)
+    spare_bytes = available_bytes - costs.total_bytes(limits)
+    if encoder:
+        most = most_item_tokens(limits, encoder.shape)
+        item_tokens = fitting_item_tokens(encoder.shape, most, plan, spare_bytes)
+        if item_tokens < min(most, usual_item_tokens(config, encoder.shape)):
+            logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
+        limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
+
+    for weights in all_weights:
+        weights.load()
+    logger.info(
+        "%s: %.0f MB of %s weights on %s; %s",
+        config.model,
+        weight_bytes / 1e6,
+        all_weights[0].formats(),
+        backend.description,
+        costs.describe(limits),
+    )
+    runner = Runner(backend, target, drafter, limits, config.graphs.passes, declared.team)
+    step_bytes = runner.step_bytes()
+    if step_bytes > spare_bytes:
+        raise ConfigError(
+            f"a step needs {readable_bytes(step_bytes)}, and the weights and the caches leave "
+            f"{readable_bytes(spare_bytes)}; lower --max-num-batched-tokens, --max-model-len or "
+            "--kv-cache-memory-bytes"
+        )
+    logger.info(
+        "%s: the memory goes to %s of weights, %s of caches and %s for a step",
+        config.model,
+        *map(gigabytes, (weight_bytes, costs.total_bytes(limits), step_bytes)),
+    )
+    runner.capture(config)
+    return runner

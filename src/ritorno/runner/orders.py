@@ -1,0 +1,38 @@
+"""What the leader has the other ranks' runners do."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ritorno.core.step import Step
+from ritorno.graphs.plan import GraphKey
+
+Masks = Mapping[int, Sequence[bytes]]
+"""For each row that follows a grammar, the mask for its next token and then those after each of its
+drafts. The latter may be missing."""
+
+
+class Draft(NamedTuple):
+    step: Step
+
+
+class Submit(NamedTuple):
+    step: Step | None
+    """None for the one that was drafted last."""
+    masks: Masks
+
+
+class Recapture(NamedTuple):
+    sizes: tuple[int, ...]
+
+
+class Check(NamedTuple):
+    key: GraphKey
+    tokens: int
+
+
+class Time(NamedTuple):
+    key: GraphKey
+    repeats: int
+
+
+Order = Draft | Submit | Recapture | Check | Time
