@@ -105,7 +105,7 @@ def test_ctrl_c_inside_a_step_leaves_the_ranks_in_step(tiny, monkeypatch):
 
 
 def test_a_batch_is_the_same(tiny, tmp_path, capsys):
-    (requests := tmp_path / "in").write_text("".join(request_lines(6)))
+    (requests := tmp_path / "in").write_text("\n".join(request_lines(6)))
     for name, flags in (("one", ()), ("two", ("-tp", 2))):
         files = "-i", requests, "-o", tmp_path / name
         assert ritorno(capsys, "run-batch", tiny, *FLAGS[:2], *files, *flags).code == 0

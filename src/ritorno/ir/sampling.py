@@ -74,7 +74,7 @@ def encode_settings(request: EngineRequest, vocab_size: int) -> NDArray[np.int32
     params, most_listed = request.params, min(vocab_size, MAX_TOP_LOGPROBS)
     biases = np.array(list((params.logit_bias or {}).items()), _BIAS)
     stops = np.array(sorted(request.stop_tokens), np.int32)
-    named = np.array(params.logprob_token_ids or (), np.int32)
+    named = np.fromiter(params.logprob_token_ids or (), np.int32)
     header = (
         request.noise_key,
         len(request.prompt),
