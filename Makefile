@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Which kernels to compile. CMakeLists.txt explains the values.
 SETS := --config-settings=cmake.define.RITORNO_SETS
 
-.PHONY: install install-dev serve test lint format check-install check-kernels check-all-kernels check-gpu-dry \
+.PHONY: install install-dev serve test test-all lint format check-install check-kernels check-all-kernels check-gpu-dry \
   check-gpu-families check-memory check-races check-all-sets check-arm check-oldest check-parsers \
   check-clients clean
 
@@ -27,6 +27,10 @@ serve: .venv/installed
 test: .venv/installed-for-tests build/flashinfer
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
 	  --no-loadscope-reorder $(ARGS)
+
+# With every case of the sweeps that `test` only samples.
+test-all:
+	RITORNO_ALL_CASES=1 $(MAKE) test
 
 # The tests read its functions' signatures from the wheel.
 build/flashinfer: | $(BIN)/python

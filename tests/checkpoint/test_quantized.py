@@ -147,7 +147,8 @@ def test_a_published_fp8_checkpoint_keeps_its_values(
     assert worst_error(small_llm(fp8), plain, 30) < 1e-3
     assert ("of fp8" in caplog.text) == (scheme != "fp8-small-block")
     one, three = (
-        small_llm(fp8, tensor_parallel_size=size).generate(random_prompt(9), exact(2)) for size in (1, 3)
+        small_llm(fp8, tensor_parallel_size=size).generate(random_prompt(9), exact(2))
+        for size in (1, 3)
     )
     assert fingerprints(one) == fingerprints(three)
 

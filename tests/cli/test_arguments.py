@@ -49,7 +49,7 @@ def parsed(capsys, monkeypatch):
         ("--max_model_len=5 -q fp8", "--max-model-len 5 --quantization fp8"),
         ("--attention-config.backend FLASHINFER", "--attention-backend FLASHINFER"),
         ("--max-model 5 --enforce-eag", "--max-model-len 5 --enforce-eager"),
-        ("--max-model-len auto -tp 1 -O3 -ep --no-async-scheduling", ""),
+        ("--max-model-len auto -tp 1 -O3 --no-async-scheduling", ""),
         ("--max-model-len -1 --load-format fastsafetensors", ""),
         ("-O0", """-cc '{"cudagraph_mode": "NONE"}'"""),
         (
@@ -86,7 +86,8 @@ def test_a_value_that_looks_like_a_flag_is_left_alone():
         ("--disable-log-requests", "unknown flag --disable-log-requests; --help lists"),
         ("--swap-space 4", "unknown flag --swap-space"),
         ("--max-num 2", "ambiguous flag --max-num; did you mean --max-num-seqs or"),
-        ("-tp 2", "--tensor-parallel-size 2 is not supported: a model runs on one device; use"),
+        ("-dcp 2", "--decode-context-parallel-size 2 is not supported: weights and contexts stay"),
+        ("--headless", "--headless is for one model's other hosts"),
         ("--port", "--port needs a value"),
         ("--spec-tokens 2 -sc.num_speculative_tokens 3", "--spec-tokens contradicts"),
         ("--apikey=s3cret", "did you mean --api-key?"),

@@ -12,12 +12,13 @@ import psutil
 import pytest
 
 from ritorno.cluster.connection import local_environment
-from tests.support import namespace
+from tests.support import ALL_CASES, namespace
 from tests.support.adapters import save_adapter
 from tests.support.batches import replies, request_lines
 from tests.support.checkpoints import random_prompt
 from tests.support.client import fetch, fetch_json, metrics
 from tests.support.command import after, ritorno, serving, wait_for
+from tests.support.ranks import followers_of
 
 assert namespace.has_only_loopback(), "run these through test_cluster.py"
 
@@ -192,6 +193,19 @@ class TestOnTwoNodes:
         wait_for(lambda: metrics(url, finished_reason="abort")["vllm:request_success_total"] == 16)
         wait_for(lambda: each_engine(url, "kv_cache_usage_perc") == [0, 0])
 
+    def test_ray_starts_a_models_ranks(self, cluster, tiny, tmp_path, monkeypatch):
+        (*_, address), ray = cluster
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with serving(tmp_path / "plain", tiny, *FLAGS) as (url, _):
+            expected = ask(url, 1, logprobs=2).choices
+        ranks = "-tp", 2, "--distributed-executor-backend", "ray"
+        with serving(log := tmp_path / "log", tiny, *FLAGS, *ranks) as (url, process):
+            assert ask(url, 1, logprobs=2).choices == expected
+            assert len(workers(ray, "_follow")) == 1 and not followers_of(process.pid)
+            process.terminate()
+            assert process.wait(60) == 0, log.read_text()
+        wait_for(lambda: not workers(ray, "_follow"))
+
     def test_a_batch_survives_a_killed_worker(self, capsys, cluster, tiny, tmp_path):
         flags, ray = cluster
         slow = [
@@ -219,6 +233,7 @@ class TestOnTwoNodes:
         assert process.returncode == 0
         assert replies(output) == replies(tmp_path / "one")
 
+    @pytest.mark.skipif(not ALL_CASES, reason="four workers must die, one after another")
     def test_a_line_that_kills_its_worker_gets_an_error_record(self, cluster, tiny, tmp_path):
         lines = request_lines(6)
         (tmp_path / "in").write_text("\n".join([lines[0].replace("fox", "fatal"), *lines[1:]]))
@@ -231,7 +246,9 @@ class TestOnTwoNodes:
 
 
 def test_without_an_address_a_local_ray_starts_and_stops(tiny, tmp_path):
-    with serving(tmp_path / "log", tiny, *FLAGS, "-dp", 2, "--api-key", "secret") as (url, process):
+    flags = "-dp", 2, "-pp", 2, "--api-key", "secret"
+    with serving(tmp_path / "log", tiny, *FLAGS, *flags) as (url, process):
+        assert len(workers(psutil.Process(1), "ritorno.engine.follower")) == 2
         assert ask(url, 0).usage.completion_tokens == 20
         assert [fetch(url + path)[0] for path in ("/", "/health", "/metrics", "/v1/models")] == [
             200,
@@ -242,6 +259,7 @@ def test_without_an_address_a_local_ray_starts_and_stops(tiny, tmp_path):
         process.terminate()
         assert process.wait(120) == 0
     wait_for(lambda: not workers(psutil.Process(1), "ray::"))
+    wait_for(lambda: not workers(psutil.Process(1), "ritorno.engine.follower"))
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 

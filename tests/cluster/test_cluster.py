@@ -34,6 +34,16 @@ def test_engines_get_a_gpu_each_or_a_clear_refusal():
         place(EngineConfig(threads=6), 2, NODES)
 
 
+def test_an_engine_reserves_for_its_ranks_unless_ray_starts_them():
+    two = EngineConfig(tensor_parallel_size=2)
+    assert (place(two, 2, NODES).cpus, place(two, 2, NODES).config.threads) == (4, 2)
+    assert place(two, 1, [{"CPU": 8, "GPU": 2}]).actor_options["num_gpus"] == 2
+    with pytest.raises(ConfigError, match="need 2 GPUs on one node each"):
+        place(two, 1, [{"CPU": 8, "GPU": 1}] * 2)
+    spread = EngineConfig(tensor_parallel_size=2, distributed_executor_backend="ray")
+    assert place(spread, 1, [{"CPU": 8, "GPU": 1}] * 2).actor_options["num_gpus"] == 1
+
+
 def test_a_prefix_keeps_to_its_replica_unless_that_is_overloaded_or_down():
     affinity = Affinity()
 

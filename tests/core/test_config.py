@@ -68,7 +68,7 @@ def test_keywords_may_be_numpys_numbers_paths_and_sets():
         ({"threads": "many"}, "--threads must be a whole number"),
         ({"block_size": 24}, "--block-size cannot be 24: .* multiple of 16"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2 is not supported"),
+        ({"cpu_offload_gb": 2}, "--cpu-offload-gb 2 is not supported"),
         ({"quantization": "awk"}, "--quantization cannot be 'awk': expected one of fp8, int8"),
         ({"hf_overrides": "{"}, "--hf-overrides is not valid JSON"),
         ({"compilation_config": "3"}, "must be a JSON object"),
@@ -103,17 +103,17 @@ def test_an_option_with_no_meaning_here_gets_one_log_line(caplog, monkeypatch):
     monkeypatch.setenv("VLLM_USE_V1", "1")
     config(
         trust_remote_code=True,
-        tensor_parallel_size=1,
+        cpu_offload_gb=0,
         distributed_executor_backend="uni",
         compilation_config={"compile_mm_encoder": True, "graph_opt_level": 0},
     )
     assert [message.split(" has no effect")[0] for message in caplog.messages] == [
         "--trust-remote-code",
-        "--tensor-parallel-size",
-        "--distributed-executor-backend",
+        "--cpu-offload-gb",
         "VLLM_USE_V1",
         "compile_mm_encoder",
         "graph_opt_level",
+        "--distributed-executor-backend",
     ]
 
 

@@ -1,15 +1,18 @@
+import random
+from collections import defaultdict
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 from ritorno.ir.buffers import DType
-from tests.support import reference
+from tests.support import ALL_CASES, reference
 from tests.support.device import CUDA, FORMATS, INSTRUCTION_SETS, PRODUCT_SETS, Device
 
 CPU_ONLY = ["test_binding.py", "test_host.py", "test_instruction_sets.py"]
 OF_PRODUCTS = ["test_linear", "test_weight_formats", "test_coded_formats", "test_experts"]
 OF_NARROW_FORMATS = ["test_weight_formats", "test_coded_formats", "test_byte_cache"]
+MOST_INTERPRETED_CASES = 10
 REFERENCE = ["reference"] if find_spec("torch") else []
 
 collect_ignore = [] if INSTRUCTION_SETS else CPU_ONLY
@@ -32,6 +35,21 @@ def pytest_collection_modifyitems(items):
         return (params["device"] == "gpu") == (params["dtype"] is DType.BFLOAT16)
 
     items[:] = filter(is_wanted, items)
+    if not ALL_CASES:
+        items[:] = thinned(items)
+
+
+def thinned(items):
+    """The interpreter takes about a second for a case, so a long list of them is sampled."""
+    cases = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "interpreter":
+            cases[item.function].append(item)
+    kept = MOST_INTERPRETED_CASES
+    dropped = {
+        item for own in cases.values() for item in random.Random(0).sample(own, len(own))[kept:]
+    }
+    return [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -2,6 +2,8 @@ import os
 from importlib import import_module
 from importlib.util import find_spec
 
+# Test processes fill the cores already, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A dry run of tests.gpu sets this, to "interpret" or to "dispatch". See tests/gpu/stand_in.py.
 STAND_IN = os.environ.get("RITORNO_STAND_IN")
 # The kernels' tests do without torch, which would take minutes to import under an emulator.
@@ -13,3 +15,5 @@ if INTERPRETS:
     import_module("tests.support.races").shuffle_programs_and_flag_races()
 if STAND_IN:
     import_module("tests.gpu.stand_in").install(INTERPRETS)
+
+ALL_CASES = bool(os.environ.get("RITORNO_ALL_CASES"))  # As in `make test-all`.

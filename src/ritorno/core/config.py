@@ -83,7 +83,7 @@ class EngineFlags:
     enable_expert_parallel: bool = _flag(
         False, "Give each rank whole experts, and not a part of every one.", None
     )
-    distributed_executor_backend: Literal["mp", "uni", "ray"] = _flag(
+    distributed_executor_backend: Literal["mp", "ray", "uni", "external_launcher"] = _flag(
         "mp", "ray starts the ranks on a running Ray cluster.", "NAME"
     )
     nnodes: Annotated[int, Meta(ge=1, le=1024)] = _flag(1, "Hosts that share the ranks equally.")
@@ -307,9 +307,11 @@ def _check_ranks(config: EngineConfig) -> None:
         )
     if config.node_rank >= hosts:
         raise ConfigError(f"--node-rank is {config.node_rank}, and must be below --nnodes, {hosts}")
-    if (launcher == "uni" and ranks > 1) or (launcher == "ray" and hosts > 1):
+    if (launcher not in ("mp", "ray") and ranks > 1) or (launcher == "ray" and hosts > 1):
         flag = "--nnodes" if launcher == "ray" else "a parallel size above 1"
-        raise ConfigError(f"--distributed-executor-backend {launcher} contradicts {flag}")
+        raise ConfigError(
+            f"--distributed-executor-backend {launcher} cannot go with {flag}; leave it out"
+        )
     idle: dict[str, str] = {}
     if hosts == 1:
         idle |= dict.fromkeys(("master_addr", "master_port"), "--nnodes is 1")

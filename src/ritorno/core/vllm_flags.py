@@ -96,8 +96,9 @@ REFUSED = {
         data-parallel-start-rank data-parallel-supervisor-port
         dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s
         dp-supervisor-probe-timeout-s enable-elastic-ep? enable-fault-tolerance?
-        fault-tolerance-config headless? headless-client-handshake-address ray-workers-use-nsight?
+        fault-tolerance-config headless-client-handshake-address ray-workers-use-nsight?
     """,
+    "only serve can be one of a model's other hosts": "headless?",
     "an image stays where its message has it, and memory is placed by NUMA node; leave it out": """
         interleave-mm-strings?=True numa-bind?=True
     """,
