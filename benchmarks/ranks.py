@@ -87,17 +87,18 @@ def hosts(options: argparse.Namespace) -> None:
     words = [f"--{name}={value}" for name, value in (flags | meeting | {"node_rank": 1}).items()]
     with ExitStack() as stack:
 
-        def start_there(*command: object) -> None:
+        def start(*command: object) -> None:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            process = subprocess.Popen([*there, *map(str, command)], **quiet)
+            process = subprocess.Popen([*map(str, command)], **quiet)
             stack.callback(process.terminate)
 
-        start_there(sys.executable, "-m", "ritorno", "serve", options.model, *words)
+        start(*there, sys.executable, "-m", "ritorno", "serve", options.model, *words)
         engines = {"one": engine_for(options.model, **flags)}
         engines["two"] = engine_for(options.model, **flags, **meeting)
         if options.llama_bin:
-            listening = "-H", options.other_address, "-p", RPC_PORT
-            start_there(options.llama_bin / "ggml-rpc-server", *listening, "-t", 1, "-c")
+            server = options.llama_bin / "ggml-rpc-server", "-p", RPC_PORT, "-t", 1, "-H"
+            start(*server, options.address)
+            start(*there, *server, options.other_address)
             time.sleep(1)
         seconds, rows = {}, []
         for work, (tokens_in, tokens_out) in WORKS.items():
@@ -119,10 +120,11 @@ def hosts(options: argparse.Namespace) -> None:
 
 
 def llama_speed(options: argparse.Namespace, work: str) -> float:
-    """It can only give each host some of the layers."""
+    """It splits tensors over a server on each host, which is faster than splitting by layers."""
     tokens_in, tokens_out = WORKS[work]
     command = [options.llama_bin / "llama-bench", "-m", options.gguf, "-t", "1", "-fa", "on"]
-    command += ["--rpc", f"{options.other_address}:{RPC_PORT}", "-ngl", str(options.rpc_layers)]
+    servers = ",".join(f"{host}:{RPC_PORT}" for host in (options.address, options.other_address))
+    command += ["--rpc", servers, "-ngl", "999", "-sm", "tensor"]
     command += ["-p", "0" if tokens_out else str(tokens_in), "-n", str(tokens_out), "-r", "1"]
     command += [] if tokens_out else ["--no-warmup"]  # It would run the whole prompt twice.
     output = subprocess.run([*command, "-o", "json"], capture_output=True, check=True).stdout
@@ -165,7 +167,6 @@ def main() -> None:
     parser.add_argument("--other-address")
     parser.add_argument("--llama-bin", type=Path, help="holds llama-bench and ggml-rpc-server")
     parser.add_argument("--gguf", help="the same model in 16 bits")
-    parser.add_argument("--rpc-layers", type=int, default=12, help="those on the other host")
     options = parser.parse_args()
     globals()[options.work](options)
 
