@@ -20,6 +20,8 @@ class _Compiled(NamedTuple):
     main: Callable[..., Any]
     prologue: Callable[..., Any] | None = None
     """It runs once a step for all the launches that share `main`, which takes its results too."""
+    views: Callable[..., Any] | None = None
+    """It runs once for each launch, since buffers never move. `main` takes its results last."""
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Bound:
     tensors: list[torch.Tensor]
     compiled: dict[Extent, _Compiled] = field(default_factory=dict)
     """By bucket. It is empty in an eager step."""
+    views: dict[_Compiled, Sequence[torch.Tensor]] = field(default_factory=dict)
 
 
 Work = Callable[[], object]
@@ -101,7 +104,12 @@ class Programs:
                     continue
                 if compiled.prologue and compiled not in early:
                     early[compiled] = compiled.prologue(*bound.tensors)
-                run_into(compiled.main, [*bound.tensors, *early.get(compiled, ())])
+                arguments = [*bound.tensors, *early.get(compiled, ())]
+                if (views := bound.views.get(compiled)) is None:
+                    views = bound.views[compiled] = (
+                        compiled.views(*arguments) if compiled.views else ()
+                    )
+                run_into(compiled.main, [*arguments, *views])
 
     def _compiled(
         self, key: Hashable, bound: Bound, bucket: Extent, shared: tuple[int, ...]
@@ -120,9 +128,9 @@ class Programs:
                 _warm_up(main, bound)
                 compiled = _Compiled(main)
             else:
-                compiled = (
-                    _Compiled(*hoisted(trace, shared)[::-1]) if shared else _Compiled(trace.forward)
-                )
+                prologue, rest = hoisted(trace, shared) if shared else (None, trace)
+                views, rest = hoisted(rest, range(len(bound.tensors)), only_views=True)
+                compiled = _Compiled(rest.forward, prologue and prologue.forward, views.forward)
                 if self._capturer:  # Libraries set themselves up at their first call.
                     _warm_up(trace, bound)
             self._parts[key, extent, shared] = compiled

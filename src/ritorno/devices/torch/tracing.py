@@ -35,8 +35,8 @@ def traced(function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> fx.
 
 
 def hoisted(
-    whole: fx.GraphModule, shared_inputs: Collection[int]
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    whole: fx.GraphModule, shared_inputs: Collection[int], only_views: bool = False
+) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Split off what depends only on some inputs, such as the indices that all layers gather by.
 
     Both parts take all the inputs, and the second takes the first's results after them.
@@ -45,18 +45,19 @@ def hoisted(
     inputs = [node for node in nodes if node.op == "placeholder"]
     shared = {inputs[at] for at in shared_inputs}
     for node in nodes[len(inputs) : -1]:
-        if shared.issuperset(node.all_input_nodes) and not node.is_impure():
+        may_move = getattr(node.target, "is_view", False) if only_views else not node.is_impure()
+        if may_move and shared.issuperset(node.all_input_nodes):
             shared.add(node)
     early = [node for node in nodes[len(inputs) :] if node in shared]
     handed = [node for node in early if not shared.issuperset(node.users)]
 
-    def part(arguments: Sequence[fx.Node], body: Sequence[fx.Node], result: Any) -> Any:
+    def part(arguments: Sequence[fx.Node], body: Sequence[fx.Node], result: Any) -> fx.GraphModule:
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in arguments}
         for node in body:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(fx.map_arg(result, copies.__getitem__))
-        return fx.GraphModule(whole, graph).forward
+        return fx.GraphModule(whole, graph)
 
     late = [node for node in nodes[len(inputs) : -1] if node not in shared]
     return part(inputs, early, handed), part([*inputs, *handed], late, nodes[-1].args[0])
