@@ -23,8 +23,9 @@ from harness import alternate, engine_for, print_table, ratio
 from ritorno import SamplingParams
 from ritorno.bench.in_process import RandomBatches
 from ritorno.engine.engine import Engine
+from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.ir.ops.all_gather import AllGather
-from ritorno.ir.ops.gather_owned import GatherOwned
+from ritorno.runner.inspection import time_launches
 
 WORKS = {"decode": (1, 48), "prefill": (512, 0)}
 """The tokens in and out."""
@@ -106,14 +107,12 @@ def hosts(options: argparse.Namespace) -> None:
             if options.llama_bin:
                 sides["rpc"] = partial(llama_speed, options, work)
             results = alternate(sides, options.rounds)
-            seconds[work] = [
-                (1 if tokens_out else tokens_in) / median(results[one]) for one in engines
-            ]
+            seconds[work] = (1 if tokens_out else tokens_in) / median(results["one"])
             peer = results.get("rpc")
             rows.append([work, *(f"{median(results[one]):.1f}" for one in engines)])
             rows[-1] += [
                 ratio(results["two"], results["one"]),
-                peer and ratio(results["two"], peer),
+                ratio(results["two"], peer) if peer else "",
             ]
         print_table(["work", "one rank", "two hosts", "ratio", "against llama.cpp's RPC"], rows)
         print_model(engines["two"], seconds)
@@ -131,24 +130,28 @@ def llama_speed(options: argparse.Namespace, work: str) -> float:
     return float(json.loads(output)[0]["avg_ts"])
 
 
-def print_model(engine: Engine, seconds: dict[str, list[float]]) -> None:
-    """On n ranks a step takes 1/n of one rank's time, and then a time for each message that a rank
-    sends and for each byte. The two works give those two times."""
-    traffic = []
-    for tokens_in, _ in WORKS.values():
-        launches = engine.runner.target.recorder.eager(tokens_in).launches
-        gathers = [one.out for one in launches if isinstance(one, AllGather | GatherOwned)]
-        # One token's logits are wanted, so the launches that count those have one live row.
-        rows = [tokens_in if out.live.total is gathers[0].live.total else 1 for out in gathers]
-        kept = [
-            (out, count) for out, count in zip(gathers, rows, strict=True) if not out.live.skipped
+def print_model(engine: Engine, seconds: dict[str, float]) -> None:
+    """On n ranks a step takes 1/n of one rank's seconds, and then a time for each message that a
+    rank sends and for each byte. The collectives of the two works give those two times."""
+    traffic, taken = [], []
+    for tokens, _ in WORKS.values():
+        key = GraphKey(Kind.MIXED, tokens)
+        launches, times = (
+            engine.runner.executor.graphs[key].launches,
+            time_launches(engine.runner, key, 3),
+        )
+        # The launches over logits have few live rows, so only those over all tokens count.
+        timed = [
+            (launch.out.row_bytes * tokens, own)
+            for launch, own in zip(launches, times, strict=True)
+            if isinstance(launch, AllGather) and launch.out.live.total is launches[0].out.live.total
         ]
-        traffic.append([len(kept), sum(out.row_bytes * count for out, count in kept)])
-    extra = [two - one / 2 for one, two in seconds.values()]
-    message, byte = np.linalg.solve(np.array(traffic) * [1, 1 / 2], extra)
+        traffic.append([len(timed), sum(nbytes for nbytes, _ in timed)])
+        taken.append(sum(own for _, own in timed))
+    message, byte = np.linalg.solve(np.array(traffic) * [1, 1 / 2], taken)
     print(f"\nA message takes {message * 1e6:.0f} us, and a GB {byte * 1e9:.2f} s.\n")
     rows = []
-    for (work, (one, _)), (count, nbytes) in zip(seconds.items(), traffic, strict=True):
+    for (work, one), (count, nbytes) in zip(seconds.items(), traffic, strict=True):
         each = (
             one / 8 + 7 * count * message + 7 / 8 * nbytes * max(byte, 1 / rate)
             for rate in LINKS.values()
