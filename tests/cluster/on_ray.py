@@ -206,6 +206,17 @@ class TestOnTwoNodes:
             assert process.wait(60) == 0, log.read_text()
         wait_for(lambda: not workers(ray, "_follow"))
 
+    @pytest.mark.skipif(not ALL_CASES, reason="Ray Serve must start once more")
+    def test_a_replica_has_ray_start_its_ranks(self, cluster, tiny, tmp_path):
+        (*_, address), ray = cluster
+        ranks = "-pp", 2, "--distributed-executor-backend", "ray", "--ray-address", address
+        with serving(tmp_path / "log", tiny, *FLAGS, *ranks) as (url, process):
+            assert ask(url, 1).usage.completion_tokens == 20
+            assert len(workers(ray, "_follow")) == 1
+            process.terminate()
+            assert process.wait(120) == 0
+        wait_for(lambda: not workers(ray, "_follow"))
+
     def test_a_batch_survives_a_killed_worker(self, capsys, cluster, tiny, tmp_path):
         flags, ray = cluster
         slow = [

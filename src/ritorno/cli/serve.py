@@ -103,6 +103,9 @@ def serve(
     if config.node_rank and not (is_cluster or models_of_config):
         from ritorno.engine.follower import follow
 
+        logging.getLogger(__name__).warning(
+            "host 0 serves, so the server's flags have no effect here"
+        )
         follow(config)
         return
     if headless:
