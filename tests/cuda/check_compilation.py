@@ -28,7 +28,7 @@ from ritorno.devices.cuda.calls import KernelCall
 from ritorno.devices.cuda.kernels import upkeep
 from ritorno.devices.cuda.kernels.shared import STEP_ARGUMENTS
 from ritorno.devices.cuda.kernels.upkeep import OPTIONS
-from ritorno.devices.cuda.lowering import LOWERINGS
+from ritorno.devices.cuda.lowering import LOWERINGS, ranks
 from ritorno.ir.buffers import Buffer, DType, Groups, WeightFormat
 from ritorno.ir.coded import FORMS
 from ritorno.ir.ops.paged_attention import PagedAttention
@@ -106,7 +106,8 @@ def sources_for(capability, is_complete):
                         source = source_of(call)
                         key = call.variant if is_complete else kind_of(source)
                         sources.setdefault(key, (name, source))
-    assert ops == LOWERINGS.keys(), f"no shape has {LOWERINGS.keys() - ops}"
+    with_kernels = {op for op, lowering in LOWERINGS.items() if lowering is not ranks.among_ranks}
+    assert ops == with_kernels, f"no shape has {with_kernels - ops}"
     modules = [module for module in vars(kernels).values() if type(module) is type(kernels)]
     everything = [one for module in modules for one in vars(module).values()]
     defined = {one for one in everything if getattr(one, "do_not_specialize", None)}
