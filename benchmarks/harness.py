@@ -30,7 +30,9 @@ Table = tuple[Sequence[str], Iterable[Sequence[object]]]
 
 
 def engine_for(model: str, **flags: Any) -> Engine:
-    config = EngineConfig.from_flags(model, **{"device": "cpu", **flags})
+    """It drafts only when asked to, since replies to random prompts repeat themselves."""
+    usual = {"device": "cpu", "speculate": bool(flags.get("speculative_config"))}
+    config = EngineConfig.from_flags(model, **usual | flags)
     return load_engine(config, locate_checkpoint(config))
 
 
@@ -110,7 +112,8 @@ class Hardware:
 
 
 def ritorno_command(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "ritorno", "serve", model, "--device", "cpu", *flags]
+    plain = [] if {"--speculate", "--speculative-config"} & {*flags} else ["--no-speculate"]
+    return [sys.executable, "-m", "ritorno", "serve", model, "--device", "cpu", *plain, *flags]
 
 
 @contextmanager

@@ -93,7 +93,16 @@ def hosts(options: argparse.Namespace) -> None:
             process = subprocess.Popen([*map(str, command)], **quiet)
             stack.callback(process.terminate)
 
-        start(*there, sys.executable, "-m", "ritorno", "serve", options.model, *words)
+        start(
+            *there,
+            sys.executable,
+            "-m",
+            "ritorno",
+            "serve",
+            options.model,
+            "--no-speculate",
+            *words,
+        )
         engines = {"one": engine_for(options.model, **flags)}
         engines["two"] = engine_for(options.model, **flags, **meeting)
         if options.llama_bin:

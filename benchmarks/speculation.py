@@ -6,6 +6,7 @@ Every measurement has a `cache_salt` of its own, so no round drafts from an earl
 import argparse
 import asyncio
 import json
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from ritorno.devices.base.host import usable_cores
 
 METHODS = {
     "plain": None,
+    "default": None,
     "ngram": {"method": "ngram"},
     "ngram-16": {"method": "ngram", "num_speculative_tokens": 16},
     "suffix": {"method": "suffix"},
@@ -146,6 +148,7 @@ def commands_of(options: argparse.Namespace) -> dict[str, list[str]]:
     commands = {}
     for name in options.methods:
         flags = ["--speculative-config", json.dumps(METHODS[name])] if METHODS[name] else []
+        flags += ["--speculate"] * (name == "default")
         commands[name] = ritorno_command(options.model, *flags)
     if options.llama_bin:
         llama = [str(options.llama_bin / "llama-server"), "-m", options.gguf, "-fa", "on"]
@@ -182,6 +185,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--idle-seconds", type=int, default=8, help="for the default drafter")
     parser.add_argument("--llama-bin", type=Path, help="holds llama-server")
     parser.add_argument("--gguf", help="the model, for llama-server")
     parser.add_argument("--draft-gguf", help="its drafter")
@@ -207,6 +211,7 @@ def main() -> None:
     with ExitStack() as stack:
         commands = commands_of(options).items()
         urls = {name: stack.enter_context(server(command))[0] for name, command in commands}
+        time.sleep(options.idle_seconds)
         headings = ["work", "side", "tokens a second", f"against {first}", "drafts accepted"]
         print_table(headings, rows(urls))
 

@@ -2,6 +2,7 @@
 percent that whole runs lose in a shared machine's noise."""
 
 import argparse
+import math
 import random
 import time
 from functools import partial
@@ -17,7 +18,10 @@ PROMPT_TOKENS = 8
 
 
 def busy_engine(model: str, method: str | None, streams: int, steps: int) -> Engine:
-    engine = engine_for(model, speculative_config=method and {"method": method})
+    named = {"method": method} if method in ("suffix", "self") else None
+    engine = engine_for(model, speculate=bool(method), speculative_config=named)
+    if engine.late_drafter:
+        engine.late_drafter.work(math.inf)
     builder = RequestBuilder(engine.limits, engine.vocab_size, eos_tokens=(), seed=0)
     params = SamplingParams(temperature=0.7, max_tokens=20 * steps)
     for stream in range(streams):
@@ -33,7 +37,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="+", default=[4, 8, 32])
     parser.add_argument("--steps", type=int, default=64)
     options = parser.parse_args()
-    methods = None, "suffix", "self"
+    methods = None, "default", "suffix", "self"
 
     def row(streams: int) -> list[object]:
         tokens = dict.fromkeys(methods, 0)

@@ -34,8 +34,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     commands = {
-        "Ritorno, from the weight cache": ritorno_command(options.model),
-        "Ritorno, without it": ritorno_command(options.model, "--weight-cache-bytes", "0"),
+        "Ritorno, from the weight cache": ritorno_command(options.model, "--speculate"),
+        "Ritorno, without it": ritorno_command(
+            options.model, "--speculate", "--weight-cache-bytes", "0"
+        ),
     }
     if options.llama_bin:
         llama = [str(options.llama_bin / "llama-server"), "-m", options.gguf, "-fa", "on"]

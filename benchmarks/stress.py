@@ -131,7 +131,7 @@ def main() -> None:
     options = parser.parse_args()
     if "crowd" in options.parts:
         flags = "--num-gpu-blocks-override", "64", "--block-size", "16", "--max-model-len", "256"
-        with server(ritorno_command(options.model, *flags)) as (url, process):
+        with server(ritorno_command(options.model, "--speculate", *flags)) as (url, process):
             if not asyncio.run(abuse(url, psutil.Process(process.pid), options)):
                 raise SystemExit("the server did not hold under the crowd")
     if "heavy" in options.parts:

@@ -41,7 +41,9 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
     command = ritorno_command(options.model)
     with ExitStack() as stack:
         ours, _ = stack.enter_context(server(command))
-        theirs, _ = stack.enter_context(server([options.python, *command[1:]]))
+        theirs, _ = stack.enter_context(
+            server([options.python, *(command[1:-1] if options.never_drafts else command[1:])])
+        )
         for name in options.work:
             sides = {url: partial(speed, url, *WORK[name]) for url in (ours, theirs)}
             results = alternate(sides, options.rounds)
@@ -52,6 +54,7 @@ def rows(options: argparse.Namespace) -> Iterator[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="of an environment that has the other commit installed")
+    parser.add_argument("--never-drafts", action="store_true", help="if it has no --no-speculate")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--work", nargs="+", choices=WORK, default=[*WORK])
     parser.add_argument("--rounds", type=int, default=6)

@@ -35,7 +35,7 @@ def model(tiny_family, tmp_path):
 def start(cache, model, monkeypatch):
     """Gives a reply, and whether any matrix was read from the checkpoint."""
     reads, load = [], MatrixLoader.load
-    monkeypatch.setattr(MatrixLoader, "load", lambda *given: reads.append(load(*given)))
+    monkeypatch.setattr(MatrixLoader, "load", lambda *given: reads.append(given) or load(*given))
 
     def start(**flags):
         reads.clear()

@@ -13,7 +13,9 @@ NO_IMAGES = {"limit_mm_per_prompt": {"image": 0}}
 
 
 def small_llm(folder, **flags):
-    return LLM(folder, **{"num_gpu_blocks_override": 128, "threads": 2} | flags)
+    """It drafts only when asked to, so that tests can count its steps."""
+    asks = any(flags.get(name) for name in ("speculative_config", "spec_method", "spec_model"))
+    return LLM(folder, **{"num_gpu_blocks_override": 128, "threads": 2, "speculate": asks} | flags)
 
 
 def exact(max_tokens=12, **fields):

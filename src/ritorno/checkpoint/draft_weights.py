@@ -26,7 +26,7 @@ class DraftWeights(DeviceWeights):
             place=target.place,
         )
         self._target, self._format = target, format
-        self._available_bytes -= target.nbytes
+        self._available_bytes -= 0 if target.is_loaded else target.nbytes
         self.identity, self._cache_limit_bytes = target.identity, target._cache_limit_bytes
         self._read_bytes = self._targets_read_bytes = 0
 

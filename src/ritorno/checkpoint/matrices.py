@@ -1,7 +1,7 @@
 """Reads tensors into matrices. An encoded matrix is first read whole into a plain one."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -127,16 +127,17 @@ class MatrixLoader:
         self._source = source
         self._stages: dict[tuple[object, ...], Matrix] = {}
 
-    def load(self, matrix: Matrix, tensors: Sequence[Tensor]) -> None:
+    def load(self, matrix: Matrix, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """It pauses after every few megabytes."""
         self._backend.place_matrix(matrix)
         if matrix.format.is_coded and is_coded(self._source, tensors[0]) and not self._rounds_again:
-            self._fill_codes(matrix, tensors)
-        elif not self._fill(matrix, tensors):
+            yield from self._fill_codes(matrix, tensors)
+        elif not (yield from self._fill(matrix, tensors)):
             plain = self._allocate_like(matrix, matrix.data.rows)
             matrix.data, matrix.format = plain.data, plain.format
-            self._fill(matrix, tensors)
+            yield from self._fill(matrix, tensors)
 
-    def _fill_codes(self, matrix: Matrix, tensors: Sequence[Tensor]) -> None:
+    def _fill_codes(self, matrix: Matrix, tensors: Sequence[Tensor]) -> Iterator[None]:
         filled = 0
         for tensor, is_own in self._own_rows(matrix, tensors):
             order = self._source.input_order(tensor.name, tensor.shape)
@@ -148,8 +149,9 @@ class MatrixLoader:
                     own = codes[:count], scalings[:count]
                     self._encoder.fill_codes(matrix.expert(expert), row, *own, order)
                     filled, codes, scalings = filled + count, codes[count:], scalings[count:]
+                yield
 
-    def _fill(self, matrix: Matrix, tensors: Sequence[Tensor]) -> bool:
+    def _fill(self, matrix: Matrix, tensors: Sequence[Tensor]) -> Generator[None, None, bool]:
         """False if its format cannot hold the values."""
         stage = None if matrix.format is WeightFormat.PLAIN else self._stage_for(matrix)
         filled, all_scales = 0, []
@@ -174,6 +176,7 @@ class MatrixLoader:
                     if not self._encoder.encode_matrix(matrix.expert(expert), stage, joined):
                         return False
                     all_scales.clear()
+            yield
         return True
 
     def _own_rows(

@@ -13,7 +13,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -100,8 +100,9 @@ class WeightCache:
         self._data_start = self._records_end + -self._records_end % _DATA_ALIGNMENT_BYTES
         self.writer: threading.Thread | None = None
 
-    def load(self) -> bool:
-        """Give every matrix its bytes, or leave all as they were and return False."""
+    def loading(self) -> Generator[None, None, bool]:
+        """Give every matrix its bytes, or leave all as they were and return False. It pauses after
+        checking each."""
         try:
             with self._path.open("rb") as file:
                 mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
@@ -109,7 +110,7 @@ class WeightCache:
             return False
         with contextlib.suppress(AttributeError, OSError):  # Not every file system has them.
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        if not (found := self._contents(np.frombuffer(mapping, np.uint8))):
+        if not (found := (yield from self._contents(np.frombuffer(mapping, np.uint8)))):
             logger.info("the cached weights are stale or damaged, and will be made again")
             return False
         for matrix, (format, data) in zip(self._matrices, found, strict=True):
@@ -148,7 +149,9 @@ class WeightCache:
     def _key(self) -> bytes:
         return digest(self._layout, self._identity.weights)
 
-    def _contents(self, whole: HostArray) -> list[tuple[WeightFormat, HostArray]] | None:
+    def _contents(
+        self, whole: HostArray
+    ) -> Generator[None, None, list[tuple[WeightFormat, HostArray]] | None]:
         if len(whole) < self._data_start or whole[:_KEY_BYTES].tobytes() != self._key():
             return None
         records = whole[_KEY_BYTES + _NAME_BYTES : self._records_end].view(_RECORD).tolist()
@@ -160,6 +163,7 @@ class WeightCache:
             if end > len(whole) or self._backend.checksum_bytes(whole[start:end]) != checksum:
                 return None
             found.append((matrix.format, whole[start:end]))
+            yield
         return found
 
     def _write(self, header: bytes, parts: Sequence[HostArray], nbytes: int) -> None:

@@ -196,6 +196,7 @@ class DeviceWeights(Weights):
     ) -> None:
         """With `keeps_dtypes`, a tensor that has an exact dtype of its own is not given `dtype`."""
         self.nbytes = 0
+        self.is_loaded = False
         self.place = place
         self.identity: ModelIdentity | None = None
         self.width_multiple = backend.width_multiple
@@ -337,14 +338,19 @@ class DeviceWeights(Weights):
         )
 
     def load(self) -> None:
+        for _ in self.loading():
+            pass
+
+    def loading(self) -> Iterator[None]:
+        """Load with many pauses, in which the caller may do other work."""
         own = {key: one for key, one in self._matrices.items() if one not in self._elsewhere}
         cache, rank = None, self.place.group.rank
         if self.identity:
             cache = open_cache(self._backend, self.identity, own, self._cache_limit_bytes, rank)
-        if not (cache and cache.load()):
+        if not (cache and (yield from cache.loading())):
             loader = MatrixLoader(self._backend, self.source, self._rounds_again, rank)
             for tensors, matrix in own.items():
-                loader.load(matrix, tensors)
+                yield from loader.load(matrix, tensors)
             if cache:
                 cache.save()
         for spec, buffer in self._vectors.items():
@@ -354,6 +360,7 @@ class DeviceWeights(Weights):
             rows = np.zeros(spec.shape, np.float32)
             rows[:: spec.dilation] = values.reshape(buffer.columns, -1).T
             self._backend.write(buffer, rows)
+        self.is_loaded = True
 
     def _vector(self, spec: VectorSpec) -> Buffer:
         spec = replace(spec, tensors=self._as_saved(spec.tensors))

@@ -144,8 +144,9 @@ class EngineFlags:
     verify_graphs_every: Count | None = _flag(
         None, "Check every Nth replay, and retire a graph that fails."
     )
+    speculate: bool = _flag(True, "On a CPU, draft tokens ahead where that is faster.", None)
     speculative_config: JsonObject | None = _flag(
-        None, 'Draft tokens ahead, as in {"method": "ngram"}.', "JSON"
+        None, 'Choose the drafter, as in {"method": "ngram"}.', "JSON"
     )
     limit_mm_per_prompt: JsonObject | None = _flag(
         None, 'Most images in a prompt, as {"image": 32}. 0 leaves the encoder unloaded.', "JSON"
@@ -213,6 +214,7 @@ class EngineConfig(EngineFlags):
     graphs: GraphConfig = field(default_factory=GraphConfig)
     max_images: int = DEFAULT_MAX_IMAGES
     speculation: Speculation | None = None
+    """Unless the flags choose it, it is set once the model and the device are known."""
     adapters: dict[str, str] = field(default_factory=dict)
     """Their paths, by name."""
     stated_scheme: str | None = None
@@ -287,6 +289,8 @@ class EngineConfig(EngineFlags):
         max_images = _max_images(values.get("limit_mm_per_prompt", {}))
         values |= _grammar_settings(values)
         if "speculative_config" in values:
+            if values.get("speculate") is False:
+                raise ConfigError("--no-speculate contradicts --speculative-config")
             values["speculation"] = Speculation.parse(values["speculative_config"], str(model))
         values["adapters"] = _adapters(values.get("lora_modules", []))
         if not values.get("enable_lora"):

@@ -1,6 +1,6 @@
 """What `--speculative-config` asks for, and what a step costs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any
@@ -88,6 +88,14 @@ class Speculation:
     shortest_match: int = _DEFAULT_SHORTEST
     longest_match: int = _DEFAULT_LONGEST
     suffix: SuffixSettings = SuffixSettings()
+    is_default: bool = False
+    """If so, costs are measured, and a self-drafter is made only once the engine serves."""
+
+    @classmethod
+    def by_default(cls, method: Method) -> "Speculation":
+        """No earlier reply is matched, since that could show one client what another was told."""
+        own_text_only = SuffixSettings(max_cached_requests=0)
+        return cls(method, _DEFAULT_TOKENS[Method.SELF], suffix=own_text_only, is_default=True)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], target: str | None = None) -> "Speculation":
@@ -138,9 +146,13 @@ class Speculation:
         )
 
 
+Cost = Callable[[int], float]
+"""A step's time by its tokens, in a unit that a target and its drafter share."""
+
+
 @dataclass(frozen=True)
 class StepCost:
-    """A step's time by its tokens, in units of the time that reading a byte takes."""
+    """An estimate, in units of the time that reading a byte takes."""
 
     dense_bytes: float
     token_cost: float
@@ -161,6 +173,6 @@ class StepCost:
 class DrafterFacts:
     """What the scheduler must know of a drafter that is a network."""
 
-    cost: StepCost
+    cost: Cost
     max_positions: int
     is_recurrent: bool

@@ -3,7 +3,7 @@
 A step is plain data that never changes, so it could as well be sent to another process.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -102,3 +102,5 @@ class StepResult:
     """The rows whose drafts cannot be accepted, since their masks did not come in time."""
     vectors: Any = None
     """From a model that pools, an array with a row for each entry. It then has no tokens."""
+    timings: Sequence[tuple[int, float]] = ()
+    """The tokens and the host's seconds of each pass of a drafter, and last of the target."""

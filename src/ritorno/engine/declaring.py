@@ -10,6 +10,7 @@ from ritorno.core.errors import ConfigError
 from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend, Defaults
 from ritorno.engine.capacity import usual_limits
+from ritorno.engine.default_drafting import with_default_speculation
 from ritorno.engine.image_capacity import (
     defaults_for_images,
     image_limits,
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Declared:
     config: EngineConfig
+    checkpoint: Checkpoint
     backend: Backend
     target: BuiltModel
     drafter: BuiltModel | None
@@ -68,6 +70,7 @@ def declare(
     if config.kv_cache_dtype == "fp8" and not backend.has_fp8_cache:
         logger.info("--kv-cache-dtype fp8 gives int8, since FlashInfer cannot run here")
         config = replace(config, kv_cache_dtype="int8")
+    config = with_default_speculation(config, checkpoint, backend)
     target, drafter, weights = build_models(backend, config, checkpoint, place)
     defaults = backend.defaults
     if encoder := target.model.encoder:
@@ -84,7 +87,7 @@ def declare(
     if target.model.is_bidirectional:
         config = _for_encoder(config, target, defaults)
     costs = memory_costs(backend, target, drafter, config.block_size)
-    whole = Declared(config, backend, target, drafter, weights, costs, defaults, 0)
+    whole = Declared(config, checkpoint, backend, target, drafter, weights, costs, defaults, 0)
     if place.stages > 1:
         target, drafter = cut_into_stages(
             lambda one, other: replace(whole, target=one, drafter=other).probe(0),
@@ -94,7 +97,9 @@ def declare(
         )
         costs = memory_costs(backend, target, drafter, config.block_size)
     weight_bytes = sum(one.nbytes for one in weights)
-    return Declared(config, backend, target, drafter, weights, costs, defaults, weight_bytes)
+    return Declared(
+        config, checkpoint, backend, target, drafter, weights, costs, defaults, weight_bytes
+    )
 
 
 def max_positions(config: EngineConfig, target: BuiltModel) -> int:

@@ -75,7 +75,7 @@ class SelfDrafter(Drafter):
         if not own.is_worth_running:
             raise ConfigError(
                 "the method self drafts with a smaller copy of the weights, and these are about as "
-                "small already; use the method suffix"
+                "small already" + "; use the method suffix" * (not self._speculation.is_default)
             )
         return replace(built, is_drafter=True, borrows_caches=True), [own]
 

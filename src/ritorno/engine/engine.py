@@ -7,6 +7,7 @@ from functools import partial
 
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, EngineStatistics, TokenEvent
+from ritorno.engine.default_drafting import LateDrafter
 from ritorno.engine.masks import masks_of, wait_for_masks
 from ritorno.graphs.plan import Fallback
 from ritorno.graphs.statistics import GraphReport
@@ -26,10 +27,16 @@ class Engine:
     """For one thread at a time, which is also worker 0 of the CPU's pool."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, steps_in_flight: int, arithmetic: str
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        steps_in_flight: int,
+        arithmetic: str,
+        late_drafter: LateDrafter | None = None,
     ) -> None:
         self.arithmetic = arithmetic
         """Names all that a result's bits depend on, but for the model and the release."""
+        self.late_drafter = late_drafter
         self.runner = runner
         self.scheduler = scheduler
         self.limits = runner.limits
@@ -75,8 +82,9 @@ class Engine:
             result = collect()
             self.runner.team.require_whole()
             events += self.scheduler.commit(step, result)
-            share = _MASK_WAIT_SHARE * (time.monotonic() - started)
-            self._mask_wait_seconds = max(share, _LEAST_MASK_WAIT_SECONDS)
+            seconds = time.monotonic() - started
+            self._mask_wait_seconds = max(_MASK_WAIT_SHARE * seconds, _LEAST_MASK_WAIT_SECONDS)
+            self._work_on_drafter(step, seconds)
         elif self.scheduler.awaited_guides:
             next(iter(self.scheduler.awaited_guides)).wait(_LEAST_MASK_WAIT_SECONDS)
         if self.scheduler.drafts:
@@ -85,6 +93,16 @@ class Engine:
             if event.failure:
                 logger.error("request %d failed: %s", event.request_id, event.failure.message)
         return events
+
+    def _work_on_drafter(self, step: ScheduledStep, seconds: float) -> None:
+        """Never while a request waits for its first token, or under a load that leaves no room."""
+        late, scheduler = self.late_drafter, self.scheduler
+        if not (late and late.has_work and scheduler.drafts) or scheduler.waiting:
+            return
+        if not any(one.is_prefill for one in step.chunks) and scheduler.drafts.has_slack(
+            len(step.chunks)
+        ):
+            late.after_step(seconds)
 
     def _resume_guided(self) -> list[TokenEvent]:
         """Returns the events of the requests whose guides have failed."""

@@ -27,7 +27,7 @@ def follow(
     try:
         checkpoint = locate_checkpoint(config)
         team.start()
-        runner = load_part(declare_part(config, checkpoint), checkpoint, team)
+        runner = load_part(declare_part(config, checkpoint), team)
         logger.info("rank %d is ready", config.rank)
         _obey(team, runner)
     except BaseException as problem:

@@ -34,7 +34,7 @@ def leading(config: EngineConfig, checkpoint: Checkpoint) -> Iterator[tuple[Decl
             reservation.start(follow, port)
         elif config.nnodes > 1:
             logger.info("waiting for the other hosts at %s:%d", config.master_addr, port)
-        runner = load_part(declared, checkpoint, leader)
+        runner = load_part(declared, leader)
         logger.info(
             "%d ranks, in %d stages of %d; the figures above are the most for one rank",
             *(config.ranks, config.pipeline_parallel_size, config.tensor_parallel_size),

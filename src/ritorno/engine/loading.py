@@ -8,6 +8,7 @@ from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import gigabytes, readable_bytes
 from ritorno.engine.capacity import resolve_limits
 from ritorno.engine.declaring import Declared, for_pooling, max_positions
+from ritorno.engine.default_drafting import expects_self_drafter
 from ritorno.engine.image_capacity import (
     fitting_item_tokens,
     image_limits,
@@ -58,7 +59,15 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
         backend.description,
         costs.describe(limits),
     )
-    runner = Runner(backend, target, drafter, limits, config.graphs.passes, declared.team)
+    runner = Runner(
+        backend,
+        target,
+        drafter,
+        limits,
+        config.graphs.passes,
+        declared.team,
+        expects_self_drafter(config),
+    )
     step_bytes = runner.step_bytes()
     if step_bytes > spare_bytes:
         raise ConfigError(

@@ -30,9 +30,9 @@ def declare_part(config: EngineConfig, checkpoint: Checkpoint) -> Declared:
     return declare(config, checkpoint, backend, place_of(config, config.rank))
 
 
-def load_part(declared: Declared, checkpoint: Checkpoint, team: Member) -> Runner:
+def load_part(declared: Declared, team: Member) -> Runner:
     """All the ranks choose the same limits, since they start from the same figures."""
-    config, backend = declared.config, declared.backend
+    config, checkpoint, backend = declared.config, declared.checkpoint, declared.backend
     terms = {"the instruction set or GPU": backend.kernels}
     if config.nnodes > 1:  # Those of one host read the same files.
         identities = ModelIdentity(config, checkpoint), *(one.identity for one in declared.weights)

@@ -1,16 +1,18 @@
 """Builds engines from flags and checkpoints."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError, GraphError
-from ritorno.core.speculation import DrafterFacts
 from ritorno.core.units import readable_bytes
 from ritorno.devices.registry import create_backend
+from ritorno.engine import default_drafting
 from ritorno.engine.declaring import Declared, declare
+from ritorno.engine.default_drafting import LateDrafter, expects_self_drafter
 from ritorno.engine.engine import Engine
 from ritorno.engine.loading import load_runner
 from ritorno.models.registry import dtype_of
@@ -74,34 +76,30 @@ def naming_model(config: EngineConfig, models: int) -> Iterator[None]:
 
 
 def _load(declared: Declared, memory_bytes: int) -> Engine:
-    return _engine_of(declared, load_runner(declared, memory_bytes))
+    runner = load_runner(declared, memory_bytes)
+    used_bytes = declared.weight_bytes + declared.costs.total_bytes(runner.limits)
+    return _engine_of(declared, runner, memory_bytes - used_bytes - runner.step_bytes())
 
 
-def _engine_of(declared: Declared, runner: Runner) -> Engine:
-    config, backend, limits = declared.config, declared.backend, runner.limits
+def _engine_of(declared: Declared, runner: Runner, spare_bytes: int = 0) -> Engine:
+    config, backend, planner, late = declared.config, declared.backend, None, None
+    if config.speculation:
+        facts = runner.drafter.drafter_facts() if runner.drafter else None
+        planner = DraftPlanner(config.speculation, config.block_size, runner.target.cost(), facts)
+        if expects_self_drafter(config) and declared.weight_bytes >= default_drafting.LEAST_BYTES:
+            late = LateDrafter(config, declared.checkpoint, runner, planner, spare_bytes)
     if config.verify_graphs:
+        if late:
+            late.work(math.inf)  # Its graphs can be checked only while no request runs.
         _require_sound_graphs(runner)
     # Drafts follow from the last step's tokens, and a step that is already submitted could not be
     # spared the damage that a check finds.
     waits = config.speculation or config.verify_graphs_every
     scheduler = Scheduler(
-        limits,
-        config.enable_prefix_caching,
-        _draft_planner(config, runner),
-        runner.target.break_even_context(),
+        runner.limits, config.enable_prefix_caching, planner, runner.target.break_even_context()
     )
     arithmetic = f"{backend.kernels} {declared.weights[0].formats()} {config.kv_cache_dtype}"
-    return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic)
-
-
-def _draft_planner(config: EngineConfig, runner: Runner) -> DraftPlanner | None:
-    if not config.speculation:
-        return None
-    facts = None
-    if drafter := runner.drafter:
-        is_recurrent = bool(drafter.built.blueprint.states)
-        facts = DrafterFacts(drafter.cost(), drafter.model.max_positions, is_recurrent)
-    return DraftPlanner(config.speculation, config.block_size, runner.target.cost(), facts)
+    return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic, late)
 
 
 def _require_sound_graphs(runner: Runner) -> None:

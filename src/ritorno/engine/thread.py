@@ -1,5 +1,6 @@
 """Runs engines on one thread of their own, which sleeps while there is no work."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -16,6 +17,8 @@ from ritorno.engine.engine import Engine
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_IDLE_SECONDS = 1  # A client that has waited for the start sends its first request sooner.
 
 
 @dataclass
@@ -94,6 +97,16 @@ class EngineThread:
             busy = [member for member in self._members if member.engine.is_busy]
             if busy and self._inbox.empty():
                 return min(busy, key=lambda member: member.seconds)
-            if (command := self._inbox.get()) is None:
+            if (command := self._next_command()) is None:
                 return None
             command()
+
+    def _next_command(self) -> Callable[[], object] | None:
+        """Once it has been idle for a while, it works on the drafters that are not ready."""
+        for late in filter(None, (member.engine.late_drafter for member in self._members)):
+            if late.has_work:
+                with contextlib.suppress(queue.Empty):
+                    return self._inbox.get(timeout=_IDLE_SECONDS)
+            while late.has_work and self._inbox.empty():
+                late.work(0)
+        return self._inbox.get()

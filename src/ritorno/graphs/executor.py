@@ -86,6 +86,21 @@ class GraphExecutor:
         """Replace every graph. If that fails, the old ones stay."""
         self._capture(dataclasses.replace(self._config, capture_sizes=sizes))
 
+    def add_drafter(self, recorder: Recorder) -> None:
+        """Capture a drafter's graphs, and keep the others."""
+        if recorder.arena.nbytes <= self.memory.rows:
+            recorder.arena.occupy(self.memory)
+        else:
+            allocate_arenas(recorder.backend, [recorder.arena])
+        self.recorders = {**self.recorders, Kind.DRAFT: recorder}
+        limits = dataclasses.replace(self._limits, has_drafter=True)
+        plan = make_plan(self._config, limits, self._support)
+        with collector_paused():
+            added = self._capture_plan(
+                plan, [key for key in plan.graph_keys() if key not in self.graphs]
+            )
+        self.graphs, self._limits, self.plan = self.graphs | added, limits, plan
+
     def run(
         self, step: StepShape, footprint: Callable[[], Footprint], recorder: Recorder | None = None
     ) -> Mismatch | None:
@@ -176,10 +191,10 @@ class GraphExecutor:
                 Buckets(limits.max_context, limits.draft_tokens + 1, plan.prefill_limit)
             )
         with collector_paused():  # Capture makes many objects and no garbage.
-            graphs = self._capture_plan(plan)
+            graphs = self._capture_plan(plan, plan.graph_keys())
         if missing := [str(key) for key in plan.graph_keys() if key not in graphs]:
             raise GraphError(f"planned but not captured: {', '.join(missing)}")
-        self.plan, self.graphs = plan, graphs
+        self._config, self.plan, self.graphs = config, plan, graphs
         self._retired: set[GraphKey] = set()
         self._capture_seconds = time.perf_counter() - started
         logger.info(
@@ -192,9 +207,8 @@ class GraphExecutor:
         for kind, sizes in plan.sizes.items():
             logger.info("%s graph sizes: %s", kind, list(sizes))
 
-    def _capture_plan(self, plan: CapturePlan) -> dict[GraphKey, Recording]:
+    def _capture_plan(self, plan: CapturePlan, keys: list[GraphKey]) -> dict[GraphKey, Recording]:
         graphs = {}
-        keys = plan.graph_keys()
         full = functools.cache(Recorder.full)  # Decode and mixed steps of one size share a graph.
         for key in keys:
             recorder = self.recorders[key.kind]

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from ritorno.core.speculation import StepCost
+from ritorno.core.speculation import DrafterFacts, StepCost
 from ritorno.core.step import Chunk
 from ritorno.devices.base.buckets import StaticShapes
 from ritorno.graphs.recorder import Recorder
@@ -136,6 +136,11 @@ class Network:
                     share = launch.top_k / weight.data.rows
         return StepCost(
             dense, multiplies / self._shared.backend.multiplies_per_byte, experts, share
+        )
+
+    def drafter_facts(self) -> DrafterFacts:
+        return DrafterFacts(
+            self.cost(), self.model.max_positions, bool(self.built.blueprint.states)
         )
 
     def break_even_context(self) -> int:

@@ -3,6 +3,7 @@ token ids to sampled token ids."""
 
 import functools
 import itertools
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -74,6 +75,7 @@ class Runner:
         limits: Limits,
         passes: bool = True,
         team: Team = ALONE,
+        expects_self_drafter: bool = False,
     ) -> None:
         """Nothing can run until `capture`."""
         self.team = team
@@ -81,7 +83,9 @@ class Runner:
         self.limits = limits
         self._tables = RequestTables(backend, limits, target.model.vocab_size)
         self._drafted: _Drafted | None = None
-        shared = Shared(backend, limits, self._tables, drafter=drafter)
+        self._passes, self._timed = passes, list[tuple[int, float]]()
+        self._shared = shared = Shared(backend, limits, self._tables, drafter=drafter)
+        shared.lends_states = expects_self_drafter or bool(drafter and drafter.borrows_caches)
         self.images: ImageRunner | None = None
         if target.model.encoder and limits.media:
             self.images = ImageRunner(
@@ -95,8 +99,7 @@ class Runner:
         )
         self.drafter: Network | None = None
         if drafter:
-            head = SamplingHead(shared, drafter)
-            self.drafter = Network(shared, drafter, components_of(drafter), head, passes)
+            self.drafter = self._drafter_network(drafter)
             recorders[Kind.DRAFT] = self.drafter.recorder
         if self.images:
             recorders[Kind.ENCODER] = self.images.recorder
@@ -128,6 +131,12 @@ class Runner:
             self.team,
         )
 
+    def add_self_drafter(self, built: BuiltModel) -> Network:
+        """It must have been expected, and be loaded. Requests may be running."""
+        self.drafter = self._drafter_network(built)
+        self.executor.add_drafter(self.drafter.recorder)
+        return self.drafter
+
     def recapture(self, sizes: tuple[int, ...]) -> None:
         self.executor.require_graphs()
         with self.team.together(Recapture(sizes)):
@@ -154,6 +163,10 @@ class Runner:
         self._tables.update(chunks)
         network.load(chunks)
 
+    def _drafter_network(self, built: BuiltModel) -> Network:
+        head = SamplingHead(self._shared, built)
+        return Network(self._shared, built, components_of(built), head, self._passes)
+
     def _submit(self, drafted: _Drafted, masks: Masks) -> PendingResult:
         (chunks, _), mismatches, sampled_drafts = drafted
         if isinstance(self._head, PoolingHead):
@@ -162,7 +175,7 @@ class Runner:
         unmasked_drafts = self._load_masks(chunks, masks)
         mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
         listed, read = self._logprobs_wanted(chunks), self.target.read_results(chunks)
-        long_lists = self._read_long_lists(listed)
+        long_lists, timed = self._read_long_lists(listed), self._timed
 
         def collect() -> StepResult:
             entries, vocab_size = read(), self.target.model.vocab_size
@@ -182,11 +195,13 @@ class Runner:
                 sampled_drafts(),
                 not_finite,
                 unmasked_drafts,
+                timings=timed,
             )
 
         return collect
 
     def _draft(self, step: Step) -> _Drafted:
+        self._timed = []
         self._tables.update(step.chunks)
         mismatches = self.images.encode(step.encodings, self.executor) if self.images else []
         if not (drafter := self.drafter):
@@ -224,12 +239,14 @@ class Runner:
         return unmasked
 
     def _run(self, network: Network, chunks: Sequence[Chunk], shape: StepShape) -> Mismatch | None:
-        extent = network.load(chunks)
+        started, extent = time.perf_counter(), network.load(chunks)
         if extent and extent.query > self.limits.draft_tokens + 1:
             # Static shapes pad every sequence to the longest context, so that one is what counts.
             context = max(shape.prefill_context, extent.context - shape.tokens)
             shape = replace(shape, prefill_context=max(context, shape.kind is Kind.DRAFT))
-        return self.executor.run(shape, lambda: network.footprint(chunks))
+        mismatch = self.executor.run(shape, lambda: network.footprint(chunks))
+        self._timed.append((shape.tokens, time.perf_counter() - started))
+        return mismatch
 
     def _logprobs_wanted(self, chunks: Sequence[Chunk]) -> list[tuple[int, int, Sequence[int]]]:
         """The entries of the results that want log probabilities, each with how many best tokens

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ritorno.core.speculation import StepCost
+from ritorno.core.speculation import Cost
 
 _LEAST_GAIN = 1.03  # The costs are estimates, so a smaller gain may well be a loss.
 _LEAST_CHANCE = 0.2  # A token always costs a little, even where the model of cost says nothing.
@@ -20,14 +20,12 @@ class DraftProposal:
     """Whether its tokens are known without the drafter."""
 
 
-def has_slack(step_tokens: int, target: StepCost) -> bool:
+def has_slack(step_tokens: int, target: Cost) -> bool:
     """Whether even a very good draft could pay. Under load, every token costs its full price."""
     return target(step_tokens + 1) * step_tokens < target(step_tokens) * (step_tokens + _BEST_RATE)
 
 
-def speed_alone(
-    proposal: DraftProposal, step_tokens: int, target: StepCost, drafter: StepCost
-) -> float:
+def speed_alone(proposal: DraftProposal, step_tokens: int, target: Cost, drafter: Cost) -> float:
     """Return the most expected tokens for a step's cost, if only this request drafts."""
     tokens, pass_cost = float(step_tokens), 0 if proposal.is_free else drafter(1)
     best = tokens / target(step_tokens)
@@ -49,8 +47,8 @@ def choose_lengths(
     proposals: Sequence[DraftProposal],
     step_tokens: int,
     budget: int,
-    target: StepCost,
-    drafter: StepCost | None,
+    target: Cost,
+    drafter: Cost | None,
 ) -> list[int]:
     """Return the lengths with the most expected tokens a second. Draft tokens are added from the
     likeliest down, and the best point along the way is kept."""

@@ -5,8 +5,9 @@ only how many tokens a step yields, and never which.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 
-from ritorno.core.speculation import DrafterFacts, Method, Speculation, StepCost
+from ritorno.core.speculation import Cost, DrafterFacts, Method, Speculation
 from ritorno.core.step import Chunk, StepResult
 from ritorno.scheduler.acceptance import AcceptanceRate, DraftCounts
 from ritorno.scheduler.draft_lengths import (
@@ -17,6 +18,7 @@ from ritorno.scheduler.draft_lengths import (
     speed_alone,
 )
 from ritorno.scheduler.kv_blocks import KvBlocks
+from ritorno.scheduler.measured_costs import CostMeter, MeasuredCost
 from ritorno.scheduler.ngram import look_up
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.suffix import SuffixLookup
@@ -33,22 +35,46 @@ _USUAL_REPLY_TOKENS = 128
 
 class DraftPlanner:
     def __init__(
-        self, config: Speculation, block_size: int, target: StepCost, drafter: DrafterFacts | None
+        self, config: Speculation, block_size: int, target: Cost, drafter: DrafterFacts | None
     ) -> None:
         self.counts = DraftCounts()
         self._config, self._block_size = config, block_size
-        self._target, self._drafter = target, drafter
+        self._meter = CostMeter()
+        self._target = MeasuredCost(target) if config.is_default else target
+        self._drafter: DrafterFacts | None = None
+        if drafter:
+            self.add_drafter(drafter)
         self._shared_acceptance: defaultdict[int, AcceptanceRate] = defaultdict(AcceptanceRate)
         self._probing_credit = 0.0
         self._is_self, self._is_mtp = config.method is Method.SELF, config.method is Method.MTP
         has_suffixes = config.method in (Method.SELF, Method.SUFFIX)
         self._suffixes = SuffixLookup(config.suffix) if has_suffixes else None
 
+    def add_drafter(self, facts: DrafterFacts) -> None:
+        is_measured = self._config.is_default
+        self._drafter = replace(facts, cost=MeasuredCost(facts.cost)) if is_measured else facts
+
+    def has_slack(self, step_tokens: int) -> bool:
+        return has_slack(step_tokens, self._target)
+
+    def learn_costs(self, chunks: list[Chunk], result: StepResult) -> None:
+        """A prefill's time depends on much besides its tokens, so it ends a run of comparisons."""
+        if not isinstance(self._target, MeasuredCost):
+            return
+        if any(chunk.is_prefill for chunk in chunks):
+            self._meter.pause()
+            return
+        *drafters, targets = result.timings
+        for tokens, seconds in drafters:
+            assert self._drafter and isinstance(self._drafter.cost, MeasuredCost)
+            self._meter.add(self._drafter.cost, tokens, seconds)
+        self._meter.add(self._target, *targets)
+
     def plan(
         self, decoding: list[Sequence], step_tokens: int, budget: int, kv: KvBlocks
     ) -> dict[Sequence, int]:
         """How many tokens each should draft, of `budget` in all."""
-        if not decoding or (self._config.adaptive and not has_slack(step_tokens, self._target)):
+        if not decoding or (self._config.adaptive and not self.has_slack(step_tokens)):
             return {}
         proposals = {
             one: proposal

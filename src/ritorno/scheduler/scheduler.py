@@ -158,6 +158,8 @@ class Scheduler:
                 while accepted and not sequence.finished:
                     certain, accepted = certain + 1, accepted - 1
                     events.append(self._hand_out(sequence, result, certain))
+        if drafts:
+            drafts.learn_costs(step.chunks, result)
         if result.state_lost:
             self.start_over()
         return events

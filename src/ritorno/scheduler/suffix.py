@@ -27,6 +27,7 @@ class ReplyIndex:
     """The latest replies. A position counts all tokens ever added, and lies at its remainder."""
 
     def __init__(self, most_replies: int, capacity: int = _CAPACITY) -> None:
+        capacity = capacity if most_replies else 1
         self._capacity, self._end = capacity, 1  # Position 0 stands for none.
         self._starts: deque[int] = deque(maxlen=min(most_replies, capacity))
         self._tokens = array("i", [_END]) * capacity

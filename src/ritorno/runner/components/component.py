@@ -63,6 +63,8 @@ class Shared:
     media_cache: Buffer | None = None
     hidden_cache: Buffer | None = None
     drafter: BuiltModel | None = None
+    lends_states: bool = False
+    """Whether the target's states need spare slots, for a self-drafter."""
     caches: list[KVCache] = field(default_factory=list)
     pooled_keys: list[Buffer] = field(default_factory=list)
     states: list[Buffer] = field(default_factory=list)

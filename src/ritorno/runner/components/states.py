@@ -28,7 +28,7 @@ class RecurrentStates(Component):
     def __init__(self, shared: Shared, built: BuiltModel) -> None:
         super().__init__(shared, built)
         slots = state_slots(built, shared.limits)
-        if shared.drafter and shared.drafter.borrows_caches:
+        if shared.lends_states:
             slots += shared.limits.max_num_seqs
         self.states = own_or_targets(
             built,

@@ -52,6 +52,8 @@ class ChoicesAnswer(Answer):
         self.replies, self.streams = replies, body.stream
         self.tokenizer = tokenizer = model.text.tokenizer
         self._sent_tokens, self._shows_cached = 0, model.config.enable_prompt_tokens_details
+        # Default drafts depend on the load, and a response should not.
+        self._shows_drafts = model.config.speculation is not None
         self.token_name: Callable[[int], str] = tokenizer.token_text
         if body.return_tokens_as_token_ids:
             self.token_name = "token_id:{}".format
@@ -130,7 +132,7 @@ class ChoicesAnswer(Answer):
     def usage(self, completion_tokens: int) -> Json:
         usage = Usage.of(self.replies)
         details = {"reasoning_tokens": min(usage.reasoning_tokens, completion_tokens)}
-        if usage.draft_tokens:
+        if usage.draft_tokens and self._shows_drafts:
             details["accepted_prediction_tokens"] = usage.accepted_tokens
             details["rejected_prediction_tokens"] = usage.draft_tokens - usage.accepted_tokens
         return {

@@ -1,0 +1,102 @@
+"""What drafts when no flag says: matches in a request's own text, and a 4-bit copy of the weights
+that is made while the engine serves."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.weights import DeviceWeights
+from ritorno.core.config import EngineConfig
+from ritorno.core.errors import RitornoError
+from ritorno.core.speculation import Method, Speculation
+from ritorno.devices.base.interface import Backend
+from ritorno.engine.drafters import SelfDrafter
+from ritorno.models.registry import pooling_of
+from ritorno.runner.components.states import RecurrentStates
+from ritorno.runner.runner import Runner
+from ritorno.scheduler.drafts import DraftPlanner
+
+logger = logging.getLogger(__name__)
+
+LEAST_BYTES = 256 << 20  # A smaller model's step is too short for a copy to gain much.
+_MEMORY_SHARE = 0.5  # Of what the model and its caches leave.
+_BUSY_SHARE = 0.1  # Of the time of the steps that a drafter could have helped.
+
+
+def with_default_speculation(
+    config: EngineConfig, checkpoint: Checkpoint, backend: Backend
+) -> EngineConfig:
+    """Only where drafts cannot change a bit of any reply."""
+    is_open = config.speculate and not config.speculation
+    if not is_open or not backend.is_batch_invariant or pooling_of(config, checkpoint):
+        return config
+    method = Method.SELF if config.ranks == 1 else Method.SUFFIX
+    return replace(config, speculation=Speculation.by_default(method))
+
+
+def expects_self_drafter(config: EngineConfig) -> bool:
+    chosen = config.speculation
+    return bool(chosen and chosen.is_default and chosen.method is Method.SELF)
+
+
+class LateDrafter:
+    """Makes the self-drafter a little at a time, on the engine's own thread."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        runner: Runner,
+        planner: DraftPlanner,
+        spare_bytes: int,
+    ) -> None:
+        self._work: Iterator[None] | None = _making(
+            config, checkpoint, runner, planner, spare_bytes
+        )
+        self._earned_seconds = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return self._work is not None
+
+    def after_step(self, seconds: float) -> None:
+        """A reply that ends before the drafter is ready is slowed by only a small share."""
+        self._earned_seconds += _BUSY_SHARE * seconds
+        if self._earned_seconds > 0:
+            self._earned_seconds -= self.work(self._earned_seconds)
+
+    def work(self, seconds: float) -> float:
+        """Go on for about so long, and return how long it took."""
+        started, work, self._work = time.monotonic(), self._work, None  # An interrupt ends it.
+        try:
+            for _ in work or ():
+                if time.monotonic() - started >= seconds:
+                    self._work = work
+                    break
+        except (MemoryError, OSError, RitornoError) as problem:
+            logger.info("only matches will draft, since %s", problem)
+        return time.monotonic() - started
+
+
+def _making(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    runner: Runner,
+    planner: DraftPlanner,
+    spare_bytes: int,
+) -> Iterator[None]:
+    backend, target, limits = runner.backend, runner.target.built, runner.limits
+    weights = target.blueprint.weights
+    assert config.speculation and isinstance(weights, DeviceWeights)
+    built, (own,) = SelfDrafter(config, config.speculation, checkpoint).declare(
+        backend, target, weights
+    )
+    states = RecurrentStates.costs(backend, built, limits.block_size).drafter_state_bytes
+    room = min(spare_bytes * config.memory_share, backend.available_bytes())
+    if own.nbytes + states * limits.max_num_seqs > _MEMORY_SHARE * room:
+        raise MemoryError("there is too little memory for a copy of the weights in 4 bits")
+    yield from own.loading()
+    planner.add_drafter(runner.add_self_drafter(built).drafter_facts())
+    logger.info("%s: %.0f MB of weights in 4 bits now draft", config.model, own.nbytes / 1e6)
