@@ -11,6 +11,7 @@ from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import Coding
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import Limits, MediaLimits
+from ritorno.core.speculation import DraftStyle
 from ritorno.devices.cuda.backend import CudaBackend
 from ritorno.devices.cuda.calls import Gpu
 from ritorno.graphs.arena import allocate_arenas
@@ -175,14 +176,14 @@ def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=
     weights.make_room_for_adapters(adapters, 16)
     drafts, scored_tokens = 3 * bool(family.mtp_head), backend.defaults.scored_tokens
 
-    def built(model, is_drafter=False):
+    def built(model, style=None):
         blueprint = Blueprint(weights, ModelConfig({}), draft_tokens=drafts)
-        return BuiltModel(model(config, blueprint), blueprint, cache_dtype, is_drafter=is_drafter)
+        return BuiltModel(model(config, blueprint), blueprint, cache_dtype, style=style)
 
     target = built(family.model)
     if target.model.is_bidirectional:
         target = replace(target, pooler=Pooler(Pooling("embed", ("mean",)), target.model, weights))
-    head = family.mtp_head and built(family.mtp_head, is_drafter=True)
+    head = family.mtp_head and built(family.mtp_head, DraftStyle.CATCHING_UP)
     for matrix in weights._matrices.values():
         backend.place_matrix(matrix)
     images = MediaLimits(2048, 2048, 8192, (64, 2048), 32)

@@ -74,4 +74,4 @@ def test_each_launch_agrees_with_its_reference(on_both, load):
 def test_no_kernel_is_left_out(on_both):
     left_out = LOWERINGS.keys() - {op for load in LOADS for op, _ in on_both(load)[0]}
     among_ranks = {"AllGather", "GatherOwned", "OwnIndices", "Transfer"}  # See ranks/on_hosts.py.
-    assert {op.__name__ for op in left_out} == among_ranks
+    assert {op.__name__ for op in left_out} == among_ranks | {"Spread"}  # Only drafters have it.

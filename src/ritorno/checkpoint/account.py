@@ -50,6 +50,8 @@ _HARMLESS_TENSORS = re.compile(
             r"\.weight_shape$|[._]g_idx$",
             # Heads for other tasks, and for drafting.
             r"(^|\.)(mtp\w*|nextn|medusa_head|pooler|v_head|value_head)\.|^(cls|score)\.",
+            # What a drafter is trained with, or judges its own drafts by.
+            r"^t2d$|^verifier_|^confidence_head\.",
             # Encoders of what Ritorno does not take.
             r"audio|^a\.|^mm\.a\.",
         )

@@ -55,6 +55,7 @@ def locate(
     overrides: Mapping[str, Any] | None = None,
     check: Callable[[Checkpoint], object] = lambda checkpoint: None,
     gguf_catalog: Catalog | None = None,
+    need_tokenizer: bool = True,
 ) -> Checkpoint:
     """A copy in the hub's cache that is known to be complete is used with no request to the
     network. `check` sees the checkpoint before any weights are downloaded, and may refuse it.
@@ -75,7 +76,7 @@ def locate(
             raise CheckpointError(f"{model} is a folder of GGUF files; give one of them")
     elif not model or model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise CheckpointError(f"the folder {model!r} does not exist")
-    elif not _is_complete(folder := cached_snapshot(model, hub), need_weights):
+    elif not _is_complete(folder := cached_snapshot(model, hub), need_weights, need_tokenizer):
         logger.info("downloading %s", model)
         # The weights come last, so that their presence shows a finished download.
         folder, is_downloading = _download(model, hub, _SMALL_FILES), True
@@ -205,8 +206,8 @@ def cached_snapshot(model: str, hub: Hub) -> Path:
     return repository / "snapshots" / commit
 
 
-def _is_complete(folder: Path, need_weights: bool) -> bool:
-    files = [folder / name for name in NEEDED_FILES]
+def _is_complete(folder: Path, need_weights: bool, need_tokenizer: bool) -> bool:
+    files = [folder / name for name in (NEEDED_FILES if need_tokenizer else ["config.json"])]
     if need_weights:
         files += weight_files(folder)
     return all(file.is_file() for file in files)

@@ -13,6 +13,7 @@ import numpy as np
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.lora import AdapterSite, module_key
 from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded, read_runs
+from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.recipes import format_in
 from ritorno.checkpoint.tensors import Coding, Shape, Tensor, TensorSource
 from ritorno.checkpoint.weight_cache import open_cache
@@ -139,6 +140,9 @@ class Weights:
     def integers(self, name: str, count: int) -> list[int]:
         return [1] * count
 
+    def permutation(self, name: str, count: int) -> list[int]:
+        return [*range(count)]
+
     @contextmanager
     def at_least_8_bits(self) -> Iterator[None]:
         """Declare under this the matrices that 4 bits would harm most."""
@@ -167,6 +171,9 @@ class Weights:
     def long_integers(self, values: Sequence[int]) -> Buffer:
         """Each takes two columns."""
         return unplaced(1, 2 * len(values), DType.INT32)
+
+    def indices(self, values: Sequence[int], rows: int = 1) -> Buffer:
+        return unplaced(rows, len(values) // rows, DType.INT32)
 
     def constant(self, *rows: Sequence[float]) -> Buffer:
         return unplaced(len(rows), len(rows[0]), DType.FLOAT32)
@@ -266,6 +273,13 @@ class DeviceWeights(Weights):
     def integers(self, name: str, count: int) -> list[int]:
         return self.source.integers(self._saved_name(name), count)
 
+    def permutation(self, name: str, count: int) -> list[int]:
+        if isinstance(self.source, RandomSource):
+            return super().permutation(name, count)
+        if sorted(values := self.integers(name, count)) != [*range(count)]:
+            raise CheckpointError(f"the tensor {name} must hold each of 0 to {count - 1:,} once")
+        return values
+
     @contextmanager
     def at_least_8_bits(self) -> Iterator[None]:
         usual, self._is_delicate = self._is_delicate, True
@@ -324,6 +338,11 @@ class DeviceWeights(Weights):
     def long_integers(self, values: Sequence[int]) -> Buffer:
         buffer = self._backend.allocate(1, 2 * len(values), DType.INT32)
         self._backend.write(buffer, np.array(values, np.int64).view(np.int32))
+        return buffer
+
+    def indices(self, values: Sequence[int], rows: int = 1) -> Buffer:
+        buffer = self._backend.allocate(rows, len(values) // rows, DType.INT32)
+        self._backend.write(buffer, np.array(values, np.int32))
         return buffer
 
     def cache_on_disk(self, identity: ModelIdentity, limit_bytes: int) -> None:

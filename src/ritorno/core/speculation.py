@@ -1,19 +1,30 @@
 """What `--speculative-config` asks for, and what a step costs."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Annotated, Any
+from enum import Enum, StrEnum, auto
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.fields import convert, refuse_unknown
 
+logger = logging.getLogger(__name__)
+
 MAX_DRAFT_TOKENS = 64
 
 _Length = Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
+# vLLM's keys for what is fixed here: a drafter has the target's ranks, kernels and noise.
+_IDLE_KEYS: Mapping[str, Any] = {
+    "attention_backend": str,
+    "draft_sample_method": str,
+    "draft_tensor_parallel_size": int,
+    "rejection_sample_method": Literal["standard", "strict", "probabilistic", "block"],
+}
 _KEY_TYPES: Mapping[str, Any] = {
+    **_IDLE_KEYS,
     "adaptive": bool,
     "method": str,
     "model": str,
@@ -34,6 +45,22 @@ class Method(StrEnum):
     MTP = "mtp"
     SELF = "self"
     SUFFIX = "suffix"
+    EAGLE3 = "eagle3"
+    DFLASH = "dflash"
+    DSPARK = "dspark"
+
+
+class DraftStyle(Enum):
+    """How a drafter that is a network takes its passes."""
+
+    CATCHING_UP = auto()
+    """It has caches of its own, which may lag behind the target's, and drafts a token a pass."""
+    SELF = auto()
+    """It goes on from the target's caches and states. The target then overwrites what it cached."""
+    ANCHORED = auto()
+    """It caches nothing. Every pass sees the keys that the target has, from one position."""
+    BLOCK = auto()
+    """One pass drafts all the tokens. The target's steps fill its caches."""
 
 
 _MTP_SPELLINGS = [
@@ -41,6 +68,7 @@ _MTP_SPELLINGS = [
     for family in (
         "deepseek",
         "ernie",
+        "gemma4",
         "glm4_moe",
         "glm4_moe_lite",
         "nemotron_h",
@@ -54,11 +82,15 @@ _DEFAULT_TOKENS = {
     Method.MTP: 1,
     Method.SELF: 8,
     Method.SUFFIX: 16,
+    Method.EAGLE3: 3,
+    Method.DFLASH: 7,
+    Method.DSPARK: 7,
 }
+_NEED_A_MODEL = Method.DRAFT_MODEL, Method.EAGLE3, Method.DFLASH, Method.DSPARK
 _SUFFIX_PREFIX = "suffix_decoding_"
 _OWN_KEYS = {
     (Method.NGRAM,): ["prompt_lookup_min", "prompt_lookup_max"],
-    (Method.DRAFT_MODEL,): ["model", "revision"],
+    (*_NEED_A_MODEL, Method.MTP): ["model", "revision"],
     (Method.SUFFIX, Method.SELF): [key for key in _KEY_TYPES if key.startswith(_SUFFIX_PREFIX)],
 }
 _DEFAULT_SHORTEST, _DEFAULT_LONGEST = 2, 4
@@ -112,15 +144,17 @@ class Speculation:
         if name not in list(Method):
             raise ConfigError(f"the method {name!r} is not supported, only {', '.join(Method)}")
         method = Method(name)
-        if method is Method.MTP and (model := keys.pop("model", target)) != target:
-            raise ConfigError(
-                f"the method mtp takes its head from the target, so model cannot be {model!r}"
-            )
+        if method is Method.MTP and keys.get("model", target) == target:
+            if "revision" in keys:
+                raise ConfigError("an MTP head is the target's own, so it can have no revision")
+            keys.pop("model", None)
+        for key in sorted(keys.keys() & _IDLE_KEYS):
+            logger.warning("%s in --speculative-config has no effect", key)
         for owners, own_keys in _OWN_KEYS.items():
             for key in keys.keys() & own_keys if method not in owners else ():
                 raise ConfigError(f"{key} belongs to the method {owners[0]}, not to {method}")
-        if method is Method.DRAFT_MODEL and "model" not in keys:
-            raise ConfigError("the method draft_model needs a model")
+        if method in _NEED_A_MODEL and "model" not in keys:
+            raise ConfigError(f"the method {method} needs a model")
         longest = keys.get(
             "prompt_lookup_max", max(_DEFAULT_LONGEST, keys.get("prompt_lookup_min", 1))
         )
@@ -176,3 +210,7 @@ class DrafterFacts:
     cost: Cost
     max_positions: int
     is_recurrent: bool
+    style: DraftStyle = DraftStyle.CATCHING_UP
+    reads_hidden_states: bool = False
+    """If so it starts at position 1, and what it cached while drafting rests on guessed states."""
+    most_drafts: int = MAX_DRAFT_TOKENS

@@ -72,7 +72,8 @@ class Chunk(NamedTuple):
     draft_tokens: tuple[int, ...] = ()
     """Empty if a drafter is to sample them."""
     drafter_start: int = 0
-    """The first position that the drafter has yet to compute."""
+    """The first position that the drafter has yet to compute. In a drafter's own pass, the
+    position of the last certain token."""
 
     @property
     def span(self) -> range:

@@ -12,7 +12,7 @@ from ritorno.checkpoint.model_config import recording_reads
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import TensorSource
 from ritorno.checkpoint.weight_cache import DEFAULT_LIMIT_BYTES, HostMatrices
-from ritorno.checkpoint.weights import DeviceWeights, Weights
+from ritorno.checkpoint.weights import DeviceWeights, Renames, Weights
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.devices.base.interface import Backend
@@ -87,7 +87,22 @@ def require_place_for_tensors(
 def device_weights(
     backend: Backend, config: EngineConfig, checkpoint: Checkpoint, place: Place
 ) -> DeviceWeights:
-    dtype, is_dummy = dtype_of(checkpoint.config, config.dtype), config.load_format == "dummy"
+    renames = family_of(checkpoint.config).renames
+    if pooling_of(config, checkpoint):  # With no head, a model is saved without its prefix.
+        renames = [*renames, ("model.", "")]
+    dtype = dtype_of(checkpoint.config, config.dtype)
+    return weights_in(dtype, renames, backend, config, checkpoint, place)
+
+
+def weights_in(
+    dtype: DType,
+    renames: Renames,
+    backend: Backend,
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    place: Place,
+) -> DeviceWeights:
+    is_dummy = config.load_format == "dummy"
     quantization: str | None = config.quantization
     if quantization and quantization not in backend.quantizations:
         known = ", ".join(backend.quantizations) or "left out"
@@ -102,9 +117,6 @@ def device_weights(
     if config.pack_weights and (quantization or dtype is not DType.BFLOAT16 or not can_pack):
         logger.warning("--pack-weights has no effect: it is for bfloat16 weights on a CPU")
     packs = backend.packs_by_default if config.pack_weights is None else config.pack_weights
-    renames = family_of(checkpoint.config).renames
-    if pooling_of(config, checkpoint):  # With no head, a model is saved without its prefix.
-        renames = [*renames, ("model.", "")]
     keeps_dtypes = config.dtype == "auto" and backend.activation_dtype is DType.FLOAT32
     weights = DeviceWeights(
         backend, source, dtype, quantization, packs, renames, keeps_dtypes, place

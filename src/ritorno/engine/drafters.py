@@ -1,10 +1,11 @@
 """The models that can draft for a target. Methods that only match text need none of these."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.draft_weights import DraftWeights
@@ -12,7 +13,7 @@ from ritorno.checkpoint.locate import Hub, locate
 from ritorno.checkpoint.weights import DeviceWeights, Weights
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
-from ritorno.core.speculation import Method, Speculation
+from ritorno.core.speculation import DraftStyle, Method, Speculation
 from ritorno.devices.base.interface import Backend
 from ritorno.engine.building import (
     blueprint_for,
@@ -21,9 +22,13 @@ from ritorno.engine.building import (
     device_weights,
     require_place_for_tensors,
     require_supported,
+    weights_in,
 )
 from ritorno.ir.buffers import WeightFormat
 from ritorno.layers.blueprint import Blueprint
+from ritorno.layers.language_model import LanguageModel
+from ritorno.models.drafters.registry import drafter_family_of
+from ritorno.models.drafters.target import DrafterFamily, Target
 from ritorno.models.registry import family_of, gguf_catalog
 from ritorno.runner.components.component import BuiltModel
 
@@ -61,7 +66,7 @@ class MtpDrafter(Drafter):
                 f"the method mtp needs an MTP head, and {model_type} checkpoints have none"
             )
         built = build_model(config, checkpoint, blueprint_for(config, checkpoint, weights), head)
-        return replace(built, is_drafter=True)
+        return replace(built, style=DraftStyle.CATCHING_UP)
 
 
 class SelfDrafter(Drafter):
@@ -77,11 +82,12 @@ class SelfDrafter(Drafter):
                 "the method self drafts with a smaller copy of the weights, and these are about as "
                 "small already" + "; use the method suffix" * (not self._speculation.is_default)
             )
-        return replace(built, is_drafter=True, borrows_caches=True), [own]
+        return replace(built, style=DraftStyle.SELF), [own]
 
 
 class ModelDrafter(Drafter):
-    """Another checkpoint with the same tokens. It sees no images."""
+    """Another checkpoint: a language model with the same tokens, or a head that was trained for the
+    target. It sees no images."""
 
     def check(self) -> None:
         with self._naming_it():
@@ -90,22 +96,35 @@ class ModelDrafter(Drafter):
     def declare(
         self, backend: Backend, target: BuiltModel, weights: DeviceWeights
     ) -> tuple[BuiltModel, list[DeviceWeights]]:
+        config = self._config
         with self._naming_it():
-            checkpoint = self._locate(need_weights=self._config.load_format != "dummy")
-            own = device_weights(backend, self._config, checkpoint, weights.place)
-            built = self._build(checkpoint, own, target.model.vocab_size)
+            checkpoint = self._locate(need_weights=config.load_format != "dummy")
+            if family := self._family_of(checkpoint):
+                dtype = checkpoint.config.dtype(config.dtype, unstated="bfloat16")
+                own = weights_in(dtype, family.renames, backend, config, checkpoint, weights.place)
+                built = self._build_head(checkpoint, target, own)
+            else:
+                own = device_weights(backend, config, checkpoint, weights.place)
+                built = self._build(checkpoint, own, target.model.vocab_size)
+                _require_same_tokens(built, checkpoint, target, self._checkpoint)
             require_place_for_tensors(checkpoint, own, built)
-            _require_same_tokens(built, checkpoint, target, self._checkpoint)
         return built, [own]
+
+    def _family_of(self, checkpoint: Checkpoint) -> DrafterFamily[Any] | None:
+        return drafter_family_of(checkpoint.config, self._speculation.method)
 
     def _locate(self, need_weights: bool) -> Checkpoint:
         def check(checkpoint: Checkpoint) -> None:
-            require_supported(checkpoint, partial(self._build, checkpoint))
+            if self._family_of(checkpoint):
+                target = build_target(self._config, self._checkpoint, Weights())
+                require_supported(checkpoint, partial(self._build_head, checkpoint, target))
+            else:
+                require_supported(checkpoint, partial(self._build, checkpoint))
 
         assert self._speculation.model is not None
-        hub = Hub.of(self._config, self._speculation.revision)
+        hub, catalog = Hub.of(self._config, self._speculation.revision), gguf_catalog()
         return locate(
-            self._speculation.model, hub, need_weights, check=check, gguf_catalog=gguf_catalog()
+            self._speculation.model, hub, need_weights, None, check, catalog, need_tokenizer=False
         )
 
     def _build(
@@ -116,7 +135,26 @@ class ModelDrafter(Drafter):
         built = build_model(self._config, checkpoint, blueprint)
         if built.model.is_bidirectional:
             raise CheckpointError("an encoder cannot draft")
-        return replace(built, is_drafter=True)
+        return replace(built, style=DraftStyle.CATCHING_UP)
+
+    def _build_head(
+        self, checkpoint: Checkpoint, target: BuiltModel, weights: Weights
+    ) -> BuiltModel:
+        """A block drafter's caches are added to the target's, whose steps fill them."""
+        family, text = self._family_of(checkpoint), self._checkpoint.config.text()
+        assert family and isinstance(target.model, LanguageModel)
+        layers = text.get("num_hidden_layers", int, 0) or text.get("n_layer", int)
+        blueprint = Blueprint(weights, max_model_len=self._config.max_model_len)
+        seen = Target(target.model, layers, [*target.blueprint.caches])
+        head = family.model(family.config.parse(checkpoint.config), blueprint, seen)
+        if head.style is DraftStyle.ANCHORED and self._config.pipeline_parallel_size > 1:
+            raise CheckpointError(
+                "it reads the model's last caches, which another stage would keep"
+            )
+        if head.style is not DraftStyle.CATCHING_UP:
+            target.blueprint.caches += blueprint.caches
+            blueprint.caches = target.blueprint.caches
+        return BuiltModel(head, blueprint, target.cache_dtype, style=head.style)
 
     @contextmanager
     def _naming_it(self) -> Iterator[None]:
@@ -126,17 +164,14 @@ class ModelDrafter(Drafter):
             raise CheckpointError(f"the drafter {self._speculation.model}: {problem}") from None
 
 
-_DRAFTERS: dict[Method, Callable[[EngineConfig, Speculation, Checkpoint], Drafter]] = {
-    Method.MTP: MtpDrafter,
-    Method.SELF: SelfDrafter,
-    Method.DRAFT_MODEL: ModelDrafter,
-}
-
-
 def drafter_of(config: EngineConfig, target: Checkpoint) -> Drafter | None:
-    speculation = config.speculation
-    kind = speculation and _DRAFTERS.get(speculation.method)
-    return kind(config, speculation, target) if speculation and kind else None
+    if not (speculation := config.speculation):
+        return None
+    if speculation.model is not None:
+        return ModelDrafter(config, speculation, target)
+    if speculation.method is Method.MTP:
+        return MtpDrafter(config, speculation, target)
+    return SelfDrafter(config, speculation, target) if speculation.method is Method.SELF else None
 
 
 def _draft_format(backend: Backend) -> WeightFormat:

@@ -24,10 +24,10 @@ def cut_into_stages(
             "stage has whole layers, and those that share a cache or read images stay together"
         )
     others = [*whole.images.launches] if whole.images else []
-    if whole.drafter and not whole.drafter.built.borrows_caches:
+    if whole.drafter and not whole.drafter.built.is_self_drafter:
         others += whole.drafter.all_stages.launches
     cuts = whole.target.all_stages.even_cuts(possible, stages, others)
-    if drafter and drafter.borrows_caches:
+    if drafter and drafter.is_self_drafter:
         drafter = replace(drafter, cuts=cuts)
     own = probe(replace(target, cuts=cuts), drafter)
     launches = (launch for recorder in own.recorders.values() for launch in recorder.largest)

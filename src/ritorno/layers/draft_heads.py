@@ -1,8 +1,10 @@
 """Small models that draft from a target's hidden states."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ritorno.core.speculation import DraftStyle
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
@@ -17,10 +19,34 @@ from ritorno.layers.step_inputs import StepInputs
 class DraftHead(LanguageModel):
     """At each position it reads that token and the target's state before it, so it starts at 1."""
 
+    state_size: int
+    style = DraftStyle.CATCHING_UP
+
     def read_target(self, ops: Ops, taps: Sequence[Buffer], final: Buffer) -> Buffer:
         """Make what the head will find in `previous_hidden`, from the outputs of the target's
         layers and its final hidden state. This runs in the target's step."""
         return final
+
+    def guess_state(self, ops: Ops, hidden: Buffer) -> Buffer:
+        """Make what stands in for `read_target` at a drafted token, from the head's own output."""
+        return hidden
+
+
+class BlockDrafter(LanguageModel):
+    """It drafts in one pass over the last token and mask tokens. They attend to each other, and to
+    keys and values that it makes from the target's hidden states."""
+
+    style = DraftStyle.BLOCK
+    mask_token: int
+    most_drafts: int
+    predicts_next: bool
+    """Whether a position gives the token after it, and not the one that its mask stands for."""
+    chain: Callable[[Ops, Buffer, Buffer], Buffer] | None = None
+    """If each draft depends on the last: the logits, from `logits` and the tokens before them."""
+
+    @abstractmethod
+    def store_context(self, ops: Ops, step: StepInputs) -> None:
+        """Fill its caches for a step of the target, whose layers have all been tapped."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +77,7 @@ class MtpHead(DraftHead):
             norm(names.embedding_norm),
             norm(names.hidden_norm),
         )
-        hidden = self.hidden_size
+        hidden = self.state_size = self.hidden_size
         self._projection = linear(blueprint.weights, {names.projection: hidden}, 2 * hidden)
         self._layers, self._norm = layers, norm(names.final_norm)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import MatrixSpec, Weights
-from ritorno.ir.buffers import Buffer
+from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
@@ -58,18 +58,24 @@ class LanguageModel(Model):
         self.head_tensor = head
         head = head if blueprint.needs_logits else table
         with weights.at_least_8_bits():
-            self._embedding = weights.matrix(MatrixSpec((table,), is_table=True, is_embedding=True))
-            self._lm_head = weights.matrix(MatrixSpec((head,), is_table=True))
+            self.embedding = weights.matrix(MatrixSpec((table,), is_table=True, is_embedding=True))
+            self.lm_head = weights.matrix(MatrixSpec((head,), is_table=True))
+
+    def serve(self, target: Model, embedding: Matrix, rope: Rope | None) -> None:
+        """Take the place of `__init__`, in a drafter that has its target's tokens."""
+        self.vocab_size = self.saved_vocab_size = target.vocab_size
+        self.hidden_size, self.embedding, self._rope = embedding.inputs, embedding, rope
+        self.max_positions = target.max_positions
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
-        return ops.linear(hidden, self._lm_head)
+        return ops.linear(hidden, self.lm_head)
 
     def angles(self, ops: Ops, step: StepInputs) -> Buffer | None:
         return self._rope.angles(ops, step) if self._rope else None
 
     def embed(self, ops: Ops, step: StepInputs, scale: float = 1) -> Buffer:
         """An image's tokens take the encoder's outputs, which are not scaled."""
-        hidden = ops.scale(ops.embed(step.tokens, self._embedding), scale)
+        hidden = ops.scale(ops.embed(step.tokens, self.embedding), scale)
         if not step.media:
             return hidden
         cache, rows = step.media

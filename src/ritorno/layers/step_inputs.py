@@ -45,6 +45,8 @@ class StepInputs:
     """For each token of an image, how many of that image follow it, if they may see each other."""
     previous_hidden: Buffer | None = None
     """For a draft head: what it has read of the target at the token before each."""
+    later_block_tokens: Buffer | None = None
+    """For a block drafter: how many tokens of its block follow each."""
     long_rope_positions: Buffer | None = None
     """A token's position is in the first of two columns if its sequence is short, and otherwise in
     the second. The other has 0."""

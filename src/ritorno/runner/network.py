@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from ritorno.core.speculation import DrafterFacts, StepCost
+from ritorno.core.speculation import MAX_DRAFT_TOKENS, DrafterFacts, DraftStyle, StepCost
 from ritorno.core.step import Chunk
 from ritorno.devices.base.buckets import StaticShapes
 from ritorno.graphs.recorder import Recorder
@@ -17,12 +17,17 @@ from ritorno.ir.ops.linear import Linear
 from ritorno.ir.ops.paged_attention import PagedAttention
 from ritorno.ir.reference import Extent
 from ritorno.ir.stages import LayeredStep
-from ritorno.layers.draft_heads import DraftHead
+from ritorno.layers.draft_heads import BlockDrafter, DraftHead
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
+from ritorno.runner.components.blocks import BlockContext, MaskedBlock
 from ritorno.runner.components.component import BuiltModel, Component, Rows, Shared
 from ritorno.runner.components.heads import Head
-from ritorno.runner.components.hidden_states import HiddenStateReader, HiddenStateWriter
+from ritorno.runner.components.hidden_states import (
+    AnchoredPositions,
+    HiddenStateReader,
+    HiddenStateWriter,
+)
 from ritorno.runner.components.kv_caches import KvCaches
 from ritorno.runner.components.long_rope import LongRopePositions
 from ritorno.runner.components.media import GridPositions, LaterImageTokens, MediaEmbeddings
@@ -47,6 +52,9 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         LongRopePositions: built.blueprint.short_rope_length,
         HiddenStateWriter: drafter and isinstance(drafter.model, DraftHead),
         HiddenStateReader: isinstance(built.model, DraftHead),
+        AnchoredPositions: built.style is DraftStyle.ANCHORED,
+        BlockContext: drafter and drafter.style is DraftStyle.BLOCK,
+        MaskedBlock: built.style is DraftStyle.BLOCK,
     }
     return [component for component, is_needed in needed.items() if is_needed]
 
@@ -139,8 +147,15 @@ class Network:
         )
 
     def drafter_facts(self) -> DrafterFacts:
+        model, built = self.model, self.built
+        assert built.style
         return DrafterFacts(
-            self.cost(), self.model.max_positions, bool(self.built.blueprint.states)
+            self.cost(),
+            model.max_positions,
+            bool(built.blueprint.states),
+            built.style,
+            isinstance(model, DraftHead),
+            model.most_drafts if isinstance(model, BlockDrafter) else MAX_DRAFT_TOKENS,
         )
 
     def break_even_context(self) -> int:

@@ -22,6 +22,8 @@ from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
 from ritorno.ir.host_arrays import HostArray, as_float32
 from ritorno.ir.sampling import decode_logprobs, decode_tokens, not_finite_rows
+from ritorno.layers.draft_heads import BlockDrafter
+from ritorno.runner.components.blocks import ChainHead
 from ritorno.runner.components.component import BuiltModel, Shared
 from ritorno.runner.components.heads import SamplingHead
 from ritorno.runner.components.pooling import PoolingHead
@@ -85,7 +87,7 @@ class Runner:
         self._drafted: _Drafted | None = None
         self._passes, self._timed = passes, list[tuple[int, float]]()
         self._shared = shared = Shared(backend, limits, self._tables, drafter=drafter)
-        shared.lends_states = expects_self_drafter or bool(drafter and drafter.borrows_caches)
+        shared.lends_states = expects_self_drafter or bool(drafter and drafter.is_self_drafter)
         self.images: ImageRunner | None = None
         if target.model.encoder and limits.media:
             self.images = ImageRunner(
@@ -164,7 +166,8 @@ class Runner:
         network.load(chunks)
 
     def _drafter_network(self, built: BuiltModel) -> Network:
-        head = SamplingHead(self._shared, built)
+        is_chained = isinstance(built.model, BlockDrafter) and built.model.chain
+        head = (ChainHead if is_chained else SamplingHead)(self._shared, built)
         return Network(self._shared, built, components_of(built), head, self._passes)
 
     def _submit(self, drafted: _Drafted, masks: Masks) -> PendingResult:
@@ -208,10 +211,10 @@ class Runner:
             return _Drafted(step, mismatches, dict)
         passes = []
         # Its samples land in the token history, where the next pass and the target find them.
-        for pieces in draft_passes(step.chunks, self.limits, drafter.built.borrows_caches):
+        for pieces in draft_passes(step.chunks, self.limits, drafter.built):
             shape = StepShape(Kind.DRAFT, sum(piece.end - piece.start for piece in pieces))
             mismatches.append(self._run(drafter, pieces, shape))
-            rows = [piece.row for piece in pieces if piece.logit_positions]
+            rows = [piece.row for piece in pieces for _ in piece.logit_positions]
             passes.append((rows, drafter.read_results(pieces)))
         return _Drafted(step, mismatches, functools.cache(lambda: _drafts_by_row(passes)))
 

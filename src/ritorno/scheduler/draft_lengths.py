@@ -18,6 +18,7 @@ class DraftProposal:
     """This step's share of a drafter's catching up."""
     is_free: bool = False
     """Whether its tokens are known without the drafter."""
+    in_one_pass: bool = False
 
 
 def has_slack(step_tokens: int, target: Cost) -> bool:
@@ -67,7 +68,8 @@ def choose_lengths(
     for count, (chance, index, depth) in enumerate(chances[:budget], 1):
         tokens += chance
         if drafter and not proposals[index].is_free:
-            pass_rows[depth] = rows = pass_rows.get(depth, 0) + 1
+            own_pass = 1 if proposals[index].in_one_pass else depth
+            pass_rows[own_pass] = rows = pass_rows.get(own_pass, 0) + 1
             drafting_cost += (
                 drafter(rows) - drafter(rows - 1) + proposals[index].entry_cost * (depth == 1)
             )

@@ -7,7 +7,7 @@ only how many tokens a step yields, and never which.
 from collections import defaultdict
 from dataclasses import replace
 
-from ritorno.core.speculation import Cost, DrafterFacts, Method, Speculation
+from ritorno.core.speculation import Cost, DrafterFacts, DraftStyle, Method, Speculation
 from ritorno.core.step import Chunk, StepResult
 from ritorno.scheduler.acceptance import AcceptanceRate, DraftCounts
 from ritorno.scheduler.draft_lengths import (
@@ -46,7 +46,7 @@ class DraftPlanner:
             self.add_drafter(drafter)
         self._shared_acceptance: defaultdict[int, AcceptanceRate] = defaultdict(AcceptanceRate)
         self._probing_credit = 0.0
-        self._is_self, self._is_mtp = config.method is Method.SELF, config.method is Method.MTP
+        self._is_self = config.method is Method.SELF
         has_suffixes = config.method in (Method.SELF, Method.SUFFIX)
         self._suffixes = SuffixLookup(config.suffix) if has_suffixes else None
 
@@ -94,7 +94,7 @@ class DraftPlanner:
     def with_drafts(self, sequence: Sequence, chunk: Chunk, count: int, kv: KvBlocks) -> Chunk:
         """Return a decoding chunk with so many more positions, which hold drafts."""
         end, drafter_start, drafting = chunk.end + count, 0, sequence.drafting
-        if self._drafter and not self._is_self:
+        if self._drafter and self._drafter.style is DraftStyle.CATCHING_UP:
             drafter_start = self._drafter_start(sequence, kv)
             if not self._drafter.is_recurrent:
                 kv.note_drafter_fills(sequence, drafter_start, chunk.end)
@@ -124,8 +124,9 @@ class DraftPlanner:
             self.counts.add(chunk.drafts, accepted)
             drafting.draft_tokens += chunk.drafts
             drafting.accepted_tokens += accepted
-            # A recurrent drafter has committed no draft, and an MTP head saw only guessed states.
-            keeps_drafts = self._drafter and not (self._drafter.is_recurrent or self._is_mtp)
+            # A recurrent drafter has committed no draft, and a head saw only guessed states.
+            drafter = self._drafter
+            keeps_drafts = drafter and not (drafter.is_recurrent or drafter.reads_hidden_states)
             kept = min(accepted, chunk.drafts - 1) if keeps_drafts else 0
             drafting.drafter_computed = sequence.computed + kept
             sequence.computed += accepted
@@ -178,8 +179,9 @@ class DraftPlanner:
         horizon = min(left, max(_USUAL_REPLY_TOKENS, length - len(sequence.request.prompt)))
         drafted = DraftProposal(
             self._rate(sequence, _DRAFTER),
-            min(most, self._drafter.max_positions - length),
+            min(most, self._drafter.max_positions - length, self._drafter.most_drafts),
             self._catching_up_cost(sequence, kv) / max(horizon / 2, 1),
+            in_one_pass=self._drafter.style is DraftStyle.BLOCK,
         )
         if not self._suffixes or not (guessed := self._guess(sequence, most)).most:
             return drafted
@@ -216,7 +218,7 @@ class DraftPlanner:
 
     def _catching_up_cost(self, sequence: Sequence, kv: KvBlocks) -> float:
         assert self._drafter
-        if self._is_self:
+        if self._drafter.style is not DraftStyle.CATCHING_UP:
             return 0
         behind = len(sequence.tokens) - self._drafter_start(sequence, kv)
         return self._drafter.cost(behind) - self._drafter.cost(1)
@@ -229,4 +231,4 @@ class DraftPlanner:
             if not kv.drafter_has_filled(sequence, start):
                 break
             start += self._block_size - start % self._block_size
-        return max(min(start, last), int(self._is_mtp))
+        return max(min(start, last), int(self._drafter.reads_hidden_states))

@@ -38,6 +38,7 @@ from ritorno.ir.ops import (
     segment_attention,
     select_keys,
     selective_scan,
+    spread,
     store_kv,
     table_rows,
 )
@@ -83,5 +84,6 @@ class Ops(Trace):
     segment_attention = segment_attention.segment_attention
     select_keys = select_keys.select_keys
     selective_scan = selective_scan.selective_scan
+    spread = spread.spread
     store_kv = store_kv.store_kv
     table_rows = table_rows.table_rows

@@ -61,12 +61,12 @@ class LlamaLayer:
     ) -> None:
         weights, hidden, epsilon = blueprint.weights, config.hidden_size, config.rms_norm_eps
         self._attention_norm = RmsNorm(weights, f"{name}.input_layernorm", hidden, epsilon)
-        self._attention = config.mixer(blueprint, f"{name}.self_attn", layer)
+        self.attention = config.mixer(blueprint, f"{name}.self_attn", layer)
         self._mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", hidden, epsilon)
         self._mlp = config.feed_forward(weights, f"{name}.mlp", layer)
 
     def __call__(self, ops: Ops, hidden: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
-        attended = self._attention(ops, self._attention_norm(ops, hidden), step, angles)
+        attended = self.attention(ops, self._attention_norm(ops, hidden), step, angles)
         hidden = ops.add(hidden, attended)
         return ops.add(hidden, self._mlp(ops, self._mlp_norm(ops, hidden)))
 

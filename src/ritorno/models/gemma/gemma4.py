@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -42,7 +43,7 @@ _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_
 _HeadSettings = dict[Literal["head_dim", "num_key_value_heads"], Size]
 
 
-class _TextConfig(GemmaConfig):
+class Gemma4TextConfig(GemmaConfig):
     vocab_size: Size = 262_144
     num_hidden_layers: Layers = 30
     sliding_window: Size = 512
@@ -75,7 +76,7 @@ class _TextConfig(GemmaConfig):
     def storing_layers(self) -> int:
         return max(self.num_hidden_layers - self.num_kv_shared_layers, 0)
 
-    def of_layer(self, layer: int) -> "_TextConfig":
+    def of_layer(self, layer: int) -> "Gemma4TextConfig":
         """Return the config with this layer's own heads."""
         own: dict[Any, Any] = {}
         if self.per_layer_config is not None:
@@ -100,7 +101,7 @@ class _TextConfig(GemmaConfig):
         return RmsNorm(weights, name, size or self.hidden_size, self.rms_norm_eps)
 
 
-class _UnifiedTextConfig(_TextConfig):
+class _UnifiedTextConfig(Gemma4TextConfig):
     max_position_embeddings: Size = 262_144
     sliding_window: Size = 1024
     use_bidirectional_attention: Literal["vision"] | None = "vision"
@@ -108,7 +109,7 @@ class _UnifiedTextConfig(_TextConfig):
 
 
 class Gemma4Config(Config):
-    text_config: _TextConfig
+    text_config: Gemma4TextConfig
     vision_config: TransformerConfig
     has_encoder: bool
     boi_token_id: Count = 255_999
@@ -128,7 +129,12 @@ class Gemma4UnifiedConfig(Gemma4Config):
 
 class _Attention:
     def __init__(
-        self, config: _TextConfig, blueprint: Blueprint, name: str, kind: str, owner: KvSpec | None
+        self,
+        config: Gemma4TextConfig,
+        blueprint: Blueprint,
+        name: str,
+        kind: str,
+        owner: KvSpec | None,
     ) -> None:
         weights, hidden, bias = blueprint.weights, config.hidden_size, config.attention_bias
         spec = AttentionSpec(
@@ -162,7 +168,7 @@ class _Attention:
 class _Experts:
     """They stand beside a layer's dense MLP, and each side has an output norm of its own."""
 
-    def __init__(self, config: _TextConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: Gemma4TextConfig, weights: Weights, name: str) -> None:
         count, hidden = config.num_experts, config.hidden_size
         self._router_norm = config.norm(weights, None)
         self._router_scale = weights.vector(Tensor(f"{name}.router.scale", (hidden,)))
@@ -186,7 +192,12 @@ class _Experts:
 
 class _Layer:
     def __init__(
-        self, config: _TextConfig, blueprint: Blueprint, name: str, kind: str, owner: KvSpec | None
+        self,
+        config: Gemma4TextConfig,
+        blueprint: Blueprint,
+        name: str,
+        kind: str,
+        owner: KvSpec | None,
     ) -> None:
         weights, hidden = blueprint.weights, config.hidden_size
         self.attention = _Attention(config, blueprint, f"{name}.self_attn", kind, owner)
@@ -222,7 +233,7 @@ class _Layer:
 class _PerLayerInputs:
     """Their table is mapped: it is half of a small model, and a token reads one row of it."""
 
-    def __init__(self, config: _TextConfig, weights: Weights) -> None:
+    def __init__(self, config: Gemma4TextConfig, weights: Weights) -> None:
         self._layers, self._width = config.num_hidden_layers, config.hidden_size_per_layer_input
         shape = config.vocab_size_per_layer_input, self._layers * self._width
         self._table = weights.table(Tensor("model.embed_tokens_per_layer.weight", shape))
@@ -237,22 +248,38 @@ class _PerLayerInputs:
         return ops.scale(both, math.sqrt(0.5)).split_columns(*[self._width] * self._layers)
 
 
+class Gemma4Layers:
+    def __init__(
+        self, config: Gemma4TextConfig, blueprint: Blueprint, given_caches: Mapping[str, KvSpec]
+    ) -> None:
+        """A layer that stores nothing reads the last cache of its kind, which may be given."""
+        self._ropes: dict[tuple[str, int], Rope] = {}
+        self._layers: list[tuple[_Layer, tuple[str, int]]] = []
+        last_caches = dict(given_caches)
+        for number, kind in enumerate(config.kinds):
+            own, owner = config.of_layer(number), None
+            if number >= config.storing_layers:
+                owner = last_caches[kind]
+            if (turning := (kind, own.head_dim)) not in self._ropes:
+                self._ropes[turning] = rope_of_kind(blueprint, own, config.ropes, kind)
+            layer = _Layer(own, blueprint, f"model.layers.{number}", kind, owner)
+            last_caches[kind] = layer.attention.heads.cache
+            self._layers.append((layer, turning))
+
+    def __call__(
+        self, ops: Ops, hidden: Buffer, step: StepInputs, inputs: Sequence[Buffer] = ()
+    ) -> Buffer:
+        angles = {key: rope.angles(ops, step) for key, rope in self._ropes.items()}
+        for (layer, turning), own_input in itertools.zip_longest(self._layers, inputs):
+            hidden = step.tap(layer(ops, hidden, step, angles[turning], own_input))
+        return hidden
+
+
 class Gemma4(LanguageModel):
     def __init__(self, config: Gemma4Config, blueprint: Blueprint) -> None:
         text, weights = config.text_config, blueprint.weights
         super().__init__(text, blueprint, "model.embed_tokens", rope=None)
-        self._ropes: dict[tuple[str, int], Rope] = {}
-        self._layers: list[tuple[_Layer, tuple[str, int]]] = []
-        last_caches: dict[str, KvSpec] = {}
-        for number, kind in enumerate(text.kinds):
-            own, owner = text.of_layer(number), None
-            if number >= text.storing_layers:
-                owner = last_caches[kind]
-            if (turning := (kind, own.head_dim)) not in self._ropes:
-                self._ropes[turning] = rope_of_kind(blueprint, own, text.ropes, kind)
-            layer = _Layer(own, blueprint, f"model.layers.{number}", kind, owner)
-            last_caches[kind] = layer.attention.heads.cache
-            self._layers.append((layer, turning))
+        self._layers = Gemma4Layers(text, blueprint, {})
         self._inputs = _PerLayerInputs(text, weights) if text.hidden_size_per_layer_input else None
         self._norm = text.norm(weights, "model.norm")
         self._logit_cap, self.image_stand_in = text.final_logit_softcapping, text.pad_token_id
@@ -263,12 +290,9 @@ class Gemma4(LanguageModel):
                 self.encoder = vision.encoder(weights, settings, shape, self.hidden_size)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        angles = {key: rope.angles(ops, step) for key, rope in self._ropes.items()}
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
         inputs = self._inputs(ops, step.tokens, hidden) if self._inputs else []
-        for (layer, turning), own_input in itertools.zip_longest(self._layers, inputs):
-            hidden = step.tap(layer(ops, hidden, step, angles[turning], own_input))
-        return self._norm(ops, hidden)
+        return self._norm(ops, self._layers(ops, hidden, step, inputs))
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
         logits = super().logits(ops, hidden)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ritorno.core.config import Limits
+from ritorno.core.speculation import DraftStyle
 from ritorno.core.step import Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
@@ -34,10 +35,8 @@ class BuiltModel:
     blueprint: Blueprint
     cache_dtype: DType
     pooler: Pooler | None = None
-    is_drafter: bool = False
-    borrows_caches: bool = False
-    """Whether it drafts on the target's caches and states, and so never has to catch up. The
-    target's own pass then overwrites all that it cached."""
+    style: DraftStyle | None = None
+    """None for a target."""
     cuts: Sequence[int] = ()
     """For each stage after the first, the layers before it. With none, the first runs them all."""
     elsewhere: Collection[object] = ()
@@ -48,9 +47,20 @@ class BuiltModel:
         return self.blueprint.weights.place
 
     @property
+    def is_drafter(self) -> bool:
+        return self.style is not None
+
+    @property
+    def is_self_drafter(self) -> bool:
+        return self.style is DraftStyle.SELF
+
+    @property
     def catches_up(self) -> bool:
-        """Whether it is a drafter with caches of its own, which may lag behind the target's."""
-        return self.is_drafter and not self.borrows_caches
+        return self.style is DraftStyle.CATCHING_UP
+
+    @property
+    def borrows_caches(self) -> bool:
+        return self.is_drafter and not self.catches_up
 
 
 @dataclass
@@ -81,7 +91,7 @@ def own_or_targets(
     targets: list[Memory],
     allocate: Callable[[Spec], Memory],
 ) -> dict[Spec, Memory]:
-    """Give each spec its memory. A target's is listed in `targets`, for a self-drafter to take."""
+    """Give each spec its memory. A target's is listed in `targets`, for a drafter to borrow."""
     if built.borrows_caches:
         return dict(zip(specs, targets, strict=True))
     memory = {spec: allocate(spec) for spec in specs}

@@ -7,9 +7,11 @@ import numpy as np
 from ritorno.core.step import NO_SLOT, Chunk
 from ritorno.graphs.self_check import State
 from ritorno.ir.buffers import Buffer, DType
+from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops import Ops
 from ritorno.ir.sampling import RESULT_WORDS
-from ritorno.layers.language_model import LanguageModel
+from ritorno.layers.draft_heads import BlockDrafter
+from ritorno.layers.language_model import LanguageModel, Model
 from ritorno.runner.components.component import BuiltModel, Component, Contents, Shared, Views
 from ritorno.runner.step_buffer import Padding, Section
 from ritorno.runner.step_layout import StepLayout
@@ -22,6 +24,11 @@ class Head(Component):
 
     def live_results(self, chunks: Sequence[Chunk]) -> Buffer:
         return self.results.slice(0, sum([len(chunk.logit_positions) for chunk in chunks]))
+
+
+def sampled_indices(model: Model, layout: StepLayout) -> HostArray:
+    """Return the place in its sequence of the token that each output row gives."""
+    return layout.output_positions + (not isinstance(model, BlockDrafter) or model.predicts_next)
 
 
 class SamplingHead(Head):
@@ -73,7 +80,7 @@ class SamplingHead(Head):
             kept["kept_rows"] = np.where(is_kept, np.arange(len(is_kept)), NO_SLOT)
         return kept | {
             "logit_rows": layout.output_rows,
-            "logit_indices": layout.output_positions + 1,
+            "logit_indices": sampled_indices(self._built.model, layout),
             "mask_rows": mask_rows,
         }
 

@@ -5,6 +5,8 @@ It has a row for each slot of the full cache group, so the head can catch up at 
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ritorno.core.step import Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
@@ -44,15 +46,10 @@ class HiddenStateWriter(_HiddenStates):
     def __init__(self, shared: Shared, built: BuiltModel) -> None:
         super().__init__(shared, built)
         backend, slots = shared.backend, shared.limits.num_blocks * shared.limits.block_size
-        shared.hidden_cache = backend.allocate(
-            slots, built.model.hidden_size, backend.activation_dtype
-        )
-
-    @staticmethod
-    def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
-        return Costs(
-            {None: block_size * built.model.hidden_size * backend.activation_dtype.itemsize}
-        )
+        head = shared.drafter and shared.drafter.model
+        assert isinstance(head, DraftHead)
+        self._head = head
+        shared.hidden_cache = backend.allocate(slots, head.state_size, backend.activation_dtype)
 
     def sections(self) -> Mapping[str, Section]:
         return {"hidden_slots": Section(Padding.NO_SLOT)}
@@ -64,12 +61,17 @@ class HiddenStateWriter(_HiddenStates):
         self._taps = step.taps
 
     def after_model(self, ops: Ops, views: Views, hidden: Buffer, outputs: Buffer) -> None:
-        head = self._shared.drafter and self._shared.drafter.model
-        assert isinstance(head, DraftHead)
-        ops.scatter(head.read_target(ops, self._taps, hidden), views["hidden_slots"], self._cache)
+        states = self._head.read_target(ops, self._taps, hidden)
+        ops.scatter(states, views["hidden_slots"], self._cache)
 
 
 class HiddenStateReader(_HiddenStates):
+    @staticmethod
+    def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
+        assert isinstance(built.model, DraftHead)
+        state_bytes = built.model.state_size * backend.activation_dtype.itemsize
+        return Costs({None: block_size * state_bytes})
+
     def sections(self) -> Mapping[str, Section]:
         outputs = Section(Padding.NO_SLOT, capacity=self._shared.limits.logit_rows)
         return {"hidden_slots": outputs, "previous_slots": Section()}
@@ -86,4 +88,22 @@ class HiddenStateReader(_HiddenStates):
 
     def after_model(self, ops: Ops, views: Views, hidden: Buffer, outputs: Buffer) -> None:
         # It stands in for the target's in the next draft, until the target writes over it.
-        ops.scatter(outputs, views["hidden_slots"], self._cache)
+        assert isinstance(self._built.model, DraftHead)
+        guessed = self._built.model.guess_state(ops, outputs)
+        ops.scatter(guessed, views["hidden_slots"], self._cache)
+
+
+class AnchoredPositions(Component):
+    """Every pass of the drafter stands at the last certain token, and sees the keys before it."""
+
+    def sections(self) -> Mapping[str, Section]:
+        return {"anchors": Section()}
+
+    def contents(self, layout: StepLayout) -> Contents:
+        # A made-up step has no anchors.
+        anchors = np.array([one.drafter_start or one.end for one in layout.chunks], np.int32)
+        each_token = anchors.repeat(np.diff(layout.query_offsets))
+        return {"anchors": each_token, "context_lengths": anchors, "output_ends": anchors}
+
+    def before_model(self, ops: Ops, views: Views, step: StepInputs) -> None:
+        step.positions = views["anchors"]

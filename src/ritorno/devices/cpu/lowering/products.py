@@ -9,6 +9,7 @@ from ritorno.ir.ops.grouped_linear import GroupedLinear
 from ritorno.ir.ops.linear import Linear
 from ritorno.ir.ops.low_rank import LowRank
 from ritorno.ir.ops.route import Route
+from ritorno.ir.ops.spread import Spread
 
 
 @LOWERINGS.register
@@ -93,3 +94,10 @@ def _low_rank(op: LowRank, scratch: int) -> Call:
         output=op.out,
         scratch=scratch,
     )
+
+
+@LOWERINGS.register
+def _spread(op: Spread, scratch: int) -> Call:
+    width = op.places.columns
+    routing = {"words": op.routing, "top_k": op.source.columns // width}
+    return row_call("spread", op, routing=routing, places=op.places, group_width=width)

@@ -1,0 +1,1 @@
+"""Drafters that are trained for one target, and published apart from it."""
