@@ -9,8 +9,12 @@ import pytest
 
 from ritorno.core.errors import ConfigError
 from ritorno.core.speculation import StepCost
+from ritorno.core.step import EarlyStop
 from ritorno.engine.thread import EngineThread
 from ritorno.runner.inspection import verify_graphs
+from ritorno.scheduler.acceptance import AcceptanceByMargin
+from ritorno.scheduler.draft_lengths import DraftProposal, least_chances
+from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.measured_costs import CostMeter, MeasuredCost
 from tests.support.checkpoints import random_prompt
 from tests.support.command import wait_for
@@ -18,6 +22,7 @@ from tests.support.encoders import save_tiny_embedder
 from tests.support.models import exact, fingerprints, small_llm
 
 PROMPTS = [random_prompt(40), random_prompt(3)]
+ERNIE = "ernie4_5_moe"
 REPEATING = exact(60, logit_bias={40: 100})
 
 
@@ -29,11 +34,12 @@ def as_if_large(monkeypatch):
 
 
 def draft_steps(llm):
-    return (llm.graph_report()["draft_steps"] or {"replayed": 0})["replayed"]
+    steps = llm._engine.graph_report().draft_steps
+    return steps.replayed if steps else 0
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "qwen3_5_moe", "gemma4"])
-def test_the_copy_joins_in_the_middle_of_a_reply_and_changes_no_bit(
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "qwen3_5_moe", "gemma4", ERNIE])
+def test_the_drafter_joins_in_the_middle_of_a_reply_and_changes_no_bit(
     tiny_family, monkeypatch, family
 ):
     monkeypatch.setattr("ritorno.engine.default_drafting._BUSY_SHARE", 0)
@@ -48,13 +54,60 @@ def test_the_copy_joins_in_the_middle_of_a_reply_and_changes_no_bit(
         return step()
 
     monkeypatch.setattr(engine, "step", step_and_then_finish_the_copy)
-    results = llm.generate(PROMPTS[:1], exact(100))
-    assert fingerprints(results) == fingerprints(
-        small_llm(folder).generate(PROMPTS[:1], exact(100))
-    )
+    has_head = family in ("qwen3_5_moe", ERNIE)
+    monkeypatch.setattr("ritorno.scheduler.drafts._FIRST_RATE", 0.99)  # A tiny model's head is dear.
+    params = exact(100, temperature=1e3 if has_head else 0.9)  # So that a random head is right.
+    results = llm.generate(PROMPTS[:1], params)
+    assert fingerprints(results) == fingerprints(small_llm(folder).generate(PROMPTS[:1], params))
+    assert engine.runner.drafter.built.is_self_drafter != has_head
     assert draft_steps(llm) and results[0].outputs[0].num_accepted_tokens
     if family == "granitemoehybrid":
         assert not any(mismatch for _, mismatch in verify_graphs(engine.runner))
+
+
+def test_a_head_takes_no_memory_from_the_caches(tiny_family, monkeypatch):
+    flags = {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 1 << 20}
+    with_head, plain = (
+        small_llm(tiny_family(ERNIE), speculate=on, **flags) for on in (True, False)
+    )
+    assert with_head._engine.runner.late_head
+    assert with_head._engine.limits.num_blocks == plain._engine.limits.num_blocks
+    monkeypatch.setattr("ritorno.engine.default_drafting._MEMORY_SHARE", 0)
+    assert not small_llm(tiny_family(ERNIE), speculate=True)._engine.runner.late_head
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
+@pytest.mark.parametrize("guided", [False, True])
+def test_drafting_stops_after_a_close_call(tiny_family, monkeypatch, family, guided):
+    steps, settle = [], DraftPlanner.settle
+
+    def watched(planner, sequence, chunk, result, certain):
+        steps.append((chunk.drafts, result.margins))
+        return settle(planner, sequence, chunk, result, certain)
+
+    monkeypatch.setattr(DraftPlanner, "settle", watched)
+    monkeypatch.setattr(EarlyStop, "goes_on", lambda stop, margins: margins[-1] > 0.5)
+    llm = small_llm(tiny_family(family), speculate=True)
+    llm._engine.late_drafter.work(math.inf)
+    params = exact(150, **{"structured_outputs": {"regex": "[a-z ]{999}"}} if guided else {})
+    results = llm.generate(PROMPTS[:1], params)
+    watched_steps = [step for step in steps if step[1]]
+    assert len({drafts for drafts, _ in watched_steps}) > 2
+    for drafts, margins in watched_steps:
+        assert drafts == len(margins) and all(margin > 0.5 for margin in margins[:-1])
+    plain = small_llm(tiny_family(family)).generate(PROMPTS[:1], params)
+    assert fingerprints(results) == fingerprints(plain)
+
+
+def test_a_stop_follows_from_the_chances_of_the_margins_and_the_cost_of_a_draft():
+    learnt = AcceptanceByMargin()
+    for _ in range(200):
+        learnt.add([3, 0.7, 0.05, 9], accepted=2)  # The last was never put to the test.
+    chances = learnt.chances(overall=0.85)
+    assert (chances[0] < 0.1, chances[3] > 0.95, chances[5] > 0.95) == (True,) * 3
+    target, drafter = StepCost(100, 10), StepCost(30, 3)
+    stop = EarlyStop(chances, least_chances(DraftProposal(0.85, 8), 3, 1, target, drafter))
+    assert stop.goes_on([3, 0.7, 3]) and not stop.goes_on([3, 0.05])
 
 
 def test_decoding_makes_the_copy_and_prefill_does_not(tiny, monkeypatch):

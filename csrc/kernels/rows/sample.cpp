@@ -47,6 +47,7 @@ struct Result {
   float top_logprobs[kMaxTopLogprobs];
   int32_t is_finite;  // Whether every logit was. If not, the other fields mean nothing.
   float named_logprobs[kMaxLogprobTokens];
+  float margin;  // In logits: how far the token was ahead of the next best, noise and all.
 };
 
 struct Arguments {
@@ -60,9 +61,10 @@ struct Arguments {
   Rows<int32_t> results;
   const int32_t* mask_rows;    // Where one is not negative, the row takes that row of `masks`.
   Rows<const uint32_t> masks;  // A bit for each token that a grammar allows.
+  int64_t reports_margin;
   float* scratch;
   RITORNO_FIELDS(rows, logits, vocabulary, table_rows, indices, settings, history, results,
-                 mask_rows, masks, scratch)
+                 mask_rows, masks, reports_margin, scratch)
 };
 
 int64_t scratch_row_floats(const Arguments& arguments) {
@@ -172,6 +174,14 @@ int32_t draw(const Settings& settings, Scores scores, int32_t index, float* scal
   }
 }
 
+float margin_of(Scores scores, int32_t winner) {
+  Floats others = broadcast(-kInfinity);
+  scores.each([&](int64_t token, Floats values) {
+    others = lane_numbers() + int32_t(token) == winner ? others : maximum(values, others);
+  });
+  return scores.data[winner] - max_lanes(others);
+}
+
 void report_logprobs(const Settings& settings, Scores logits, int32_t listed, Result& result) {
   const float peak = logits.peak(), log_mass = std::log(logits.mass_above(-kInfinity, peak));
   result.logprob = logits.data[result.token] - peak - log_mass;
@@ -194,6 +204,7 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
 
   const bool in_prompt = index < settings.prompt_tokens;
   int32_t token = history[index];
+  float margin = 0;
   if (!in_prompt) {
     float* first = arguments.scratch + 2 * worker.index * scratch_row_floats(arguments);
     float* second = first + scratch_row_floats(arguments);
@@ -203,8 +214,14 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     }
     token = settings.temperature == 0 ? scores.best([](int64_t, Floats values) { return values; })
                                       : draw(settings, scores, index, first, second);
+    if (arguments.reports_margin) {
+      margin = settings.temperature == 0
+                   ? margin_of(scores, token)
+                   : margin_of({second, scores.size}, token) * settings.temperature;
+    }
   }
   result = {};
+  result.margin = margin;
   result.token = token;
   result.is_finite = logits.is_finite();
   const int32_t listed = in_prompt ? settings.prompt_logprobs : settings.logprobs;

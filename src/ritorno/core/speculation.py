@@ -214,3 +214,4 @@ class DrafterFacts:
     reads_hidden_states: bool = False
     """If so it starts at position 1, and what it cached while drafting rests on guessed states."""
     most_drafts: int = MAX_DRAFT_TOKENS
+    can_stop_early: bool = False

@@ -3,6 +3,8 @@
 A step is plain data that never changes, so it could as well be sent to another process.
 """
 
+import math
+from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -79,11 +81,34 @@ class Chunk(NamedTuple):
     def span(self) -> range:
         return range(self.start, self.end)
 
+    def with_drafts(self, count: int) -> "Chunk":
+        """For a decoding chunk."""
+        end, state = self.start + 1 + count, self.state._replace(drafts=count)
+        logit_positions = range(self.start, end)
+        return self._replace(end=end, logit_positions=logit_positions, state=state, drafts=count)
+
+
+MARGIN_EDGES = 0.125, 0.25, 0.5, 1, 2
+
+
+class EarlyStop(NamedTuple):
+    """When a step's one drafting request stops, since drafts after a close call seldom count."""
+
+    chances: tuple[float, ...]
+    """That a draft is accepted, for each range of margins that MARGIN_EDGES marks off."""
+    least_chances: tuple[float, ...]
+    """After each draft: the chance that all so far are accepted, at which another just pays."""
+
+    def goes_on(self, margins: Sequence[float]) -> bool:
+        chance = math.prod(self.chances[bisect(MARGIN_EDGES, margin)] for margin in margins)
+        return chance >= self.least_chances[len(margins) - 1]
+
 
 class Step(NamedTuple):
     chunks: tuple[Chunk, ...]
     encodings: tuple[Encoding, ...] = ()
     """These run first."""
+    early_stop: EarlyStop | None = None
 
 
 @dataclass(slots=True)
@@ -96,7 +121,9 @@ class StepResult:
     state_lost: bool = False
     """A faulty graph wrote outside the step, so no cached state can be trusted."""
     drafts: dict[int, list[int]] = field(default_factory=dict)
-    """By row, what a drafter sampled."""
+    """By row, what a drafter sampled. After an early stop, its chunk ran with only these."""
+    margins: Sequence[float] = ()
+    """Of the drafts that an early stop watched."""
     not_finite: Collection[int] = ()
     """The entries that had a NaN or an infinity among their logits."""
     unmasked_drafts: Collection[int] = ()

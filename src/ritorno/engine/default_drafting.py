@@ -1,5 +1,5 @@
-"""What drafts when no flag says: matches in a request's own text, and a 4-bit copy of the weights
-that is made while the engine serves."""
+"""What drafts when no flag says: matches in a request's own text, and the checkpoint's MTP head or
+else a 4-bit copy of the weights. Those are loaded while the engine serves."""
 
 import logging
 import time
@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ritorno.checkpoint.checkpoint import Checkpoint
+from ritorno.checkpoint.draft_weights import HeadWeights
 from ritorno.checkpoint.weights import DeviceWeights
-from ritorno.core.config import EngineConfig
-from ritorno.core.errors import RitornoError
+from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.errors import CheckpointError, RitornoError
 from ritorno.core.speculation import Method, Speculation
 from ritorno.devices.base.interface import Backend
-from ritorno.engine.drafters import SelfDrafter
+from ritorno.engine.drafters import MtpDrafter, SelfDrafter
 from ritorno.models.registry import pooling_of
+from ritorno.runner.components.component import BuiltModel
 from ritorno.runner.components.states import RecurrentStates
-from ritorno.runner.runner import Runner
+from ritorno.runner.runner import Runner, memory_costs
 from ritorno.scheduler.drafts import DraftPlanner
 
 logger = logging.getLogger(__name__)
@@ -36,13 +38,41 @@ def with_default_speculation(
     return replace(config, speculation=Speculation.by_default(method))
 
 
-def expects_self_drafter(config: EngineConfig) -> bool:
+def expects_late_drafter(config: EngineConfig) -> bool:
     chosen = config.speculation
     return bool(chosen and chosen.is_default and chosen.method is Method.SELF)
 
 
+def default_head(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    backend: Backend,
+    target: BuiltModel,
+    limits: Limits,
+    spare_bytes: int,
+) -> BuiltModel | None:
+    """Declare the MTP head, if there is one that fits beside the caches that the model would have
+    without it."""
+    weights = target.blueprint.weights
+    assert config.speculation and isinstance(weights, DeviceWeights)
+    if weights.nbytes < LEAST_BYTES or config.load_format == "dummy":
+        return None
+    try:
+        own = HeadWeights(weights)
+        head, _ = MtpDrafter(config, config.speculation, checkpoint).declare(backend, target, own)
+    except CheckpointError as problem:
+        logger.debug("no MTP head will draft: %s", problem)
+        return None
+    with_head, without = (
+        memory_costs(backend, target, one, limits.block_size).total_bytes(limits)
+        for one in (head, None)
+    )
+    fits = own.nbytes + with_head - without <= _MEMORY_SHARE * spare_bytes * config.memory_share
+    return head if fits and None in limits.windows else None
+
+
 class LateDrafter:
-    """Makes the self-drafter a little at a time, on the engine's own thread."""
+    """Loads the drafter a little at a time, on the engine's own thread."""
 
     def __init__(
         self,
@@ -87,6 +117,18 @@ def _making(
     planner: DraftPlanner,
     spare_bytes: int,
 ) -> Iterator[None]:
+    built = runner.late_head or _declare_copy(config, checkpoint, runner, spare_bytes)
+    own = built.blueprint.weights
+    assert isinstance(own, DeviceWeights)
+    yield from own.loading()
+    planner.add_drafter(runner.add_late_drafter(built).drafter_facts())
+    what = "an MTP head" if runner.late_head else "weights in 4 bits"
+    logger.info("%s: %.0f MB of %s now draft", config.model, own.nbytes / 1e6, what)
+
+
+def _declare_copy(
+    config: EngineConfig, checkpoint: Checkpoint, runner: Runner, spare_bytes: int
+) -> BuiltModel:
     backend, target, limits = runner.backend, runner.target.built, runner.limits
     weights = target.blueprint.weights
     assert config.speculation and isinstance(weights, DeviceWeights)
@@ -97,6 +139,4 @@ def _making(
     room = min(spare_bytes * config.memory_share, backend.available_bytes())
     if own.nbytes + states * limits.max_num_seqs > _MEMORY_SHARE * room:
         raise MemoryError("there is too little memory for a copy of the weights in 4 bits")
-    yield from own.loading()
-    planner.add_drafter(runner.add_self_drafter(built).drafter_facts())
-    logger.info("%s: %.0f MB of weights in 4 bits now draft", config.model, own.nbytes / 1e6)
+    return built

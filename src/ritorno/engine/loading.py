@@ -8,7 +8,7 @@ from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import gigabytes, readable_bytes
 from ritorno.engine.capacity import resolve_limits
 from ritorno.engine.declaring import Declared, for_pooling, max_positions
-from ritorno.engine.default_drafting import expects_self_drafter
+from ritorno.engine.default_drafting import default_head, expects_late_drafter
 from ritorno.engine.image_capacity import (
     fitting_item_tokens,
     image_limits,
@@ -49,6 +49,9 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
             logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
         limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
 
+    head, is_late = None, expects_late_drafter(config)
+    if is_late:
+        head = default_head(config, declared.checkpoint, backend, target, limits, spare_bytes)
     for weights in all_weights:
         weights.load()
     logger.info(
@@ -66,7 +69,8 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
         limits,
         config.graphs.passes,
         declared.team,
-        expects_self_drafter(config),
+        is_late,
+        head,
     )
     step_bytes = runner.step_bytes()
     if step_bytes > spare_bytes:

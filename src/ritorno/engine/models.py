@@ -16,7 +16,7 @@ from ritorno.engine.building import (
     require_place_for_tensors,
     require_supported,
 )
-from ritorno.engine.default_drafting import expects_self_drafter
+from ritorno.engine.default_drafting import expects_late_drafter
 from ritorno.engine.drafters import drafter_of
 from ritorno.ir.splits import WHOLE, Place
 from ritorno.models.registry import gguf_catalog
@@ -51,7 +51,7 @@ def build_models(
         weights.make_room_for_adapters(config.max_loras, config.max_lora_rank)
     target = build_target(config, checkpoint, weights)
     require_place_for_tensors(checkpoint, weights, target)
-    if expects_self_drafter(config) or not (drafter := drafter_of(config, checkpoint)):
+    if expects_late_drafter(config) or not (drafter := drafter_of(config, checkpoint)):
         return target, None, [weights]
     built, own_weights = drafter.declare(backend, target, weights)
     return target, built, [weights, *own_weights]

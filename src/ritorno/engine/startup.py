@@ -12,7 +12,7 @@ from ritorno.core.units import readable_bytes
 from ritorno.devices.registry import create_backend
 from ritorno.engine import default_drafting
 from ritorno.engine.declaring import Declared, declare
-from ritorno.engine.default_drafting import LateDrafter, expects_self_drafter
+from ritorno.engine.default_drafting import LateDrafter, expects_late_drafter
 from ritorno.engine.engine import Engine
 from ritorno.engine.loading import load_runner
 from ritorno.models.registry import dtype_of
@@ -86,7 +86,7 @@ def _engine_of(declared: Declared, runner: Runner, spare_bytes: int = 0) -> Engi
     if config.speculation:
         facts = runner.drafter.drafter_facts() if runner.drafter else None
         planner = DraftPlanner(config.speculation, config.block_size, runner.target.cost(), facts)
-        if expects_self_drafter(config) and declared.weight_bytes >= default_drafting.LEAST_BYTES:
+        if expects_late_drafter(config) and declared.weight_bytes >= default_drafting.LEAST_BYTES:
             late = LateDrafter(config, declared.checkpoint, runner, planner, spare_bytes)
     if config.verify_graphs:
         if late:

@@ -44,6 +44,7 @@ _RESULT = np.dtype(
         ("top_logprobs", "<f4", MAX_TOP_LOGPROBS),
         ("is_finite", "<i4"),
         ("named_logprobs", "<f4", MAX_LOGPROB_TOKENS),
+        ("margin", "<f4"),
     ]
 )
 
@@ -109,6 +110,11 @@ def decode_tokens(results: NDArray[np.int32]) -> list[int]:
     return tokens
 
 
+def decode_margin(row: NDArray[np.int32]) -> float:
+    """How far its token's logit was ahead of the next best, with the noise added to both."""
+    return float(row.view(np.float32)[result_word("margin")])
+
+
 def not_finite_rows(results: NDArray[np.int32]) -> set[int]:
     return set(np.flatnonzero(results[:, result_word("is_finite")] == 0).tolist())
 
@@ -118,7 +124,7 @@ def decode_logprobs(
 ) -> TokenLogprobs:
     """Lists the `named` tokens if there are any, and otherwise the best `listed`."""
     results: NDArray[Any] = row.view(_RESULT)
-    token, rank, logprob, top_tokens, top_logprobs, _, named_logprobs = results.item()
+    token, rank, logprob, top_tokens, top_logprobs, _, named_logprobs, _ = results.item()
     if named:
         top = zip(named, named_logprobs[: len(named)].tolist(), strict=True)
     else:

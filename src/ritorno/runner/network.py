@@ -156,6 +156,7 @@ class Network:
             built.style,
             isinstance(model, DraftHead),
             model.most_drafts if isinstance(model, BlockDrafter) else MAX_DRAFT_TOKENS,
+            self._shared.can_stop_early(built),
         )
 
     def break_even_context(self) -> int:

@@ -21,7 +21,7 @@ from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
 from ritorno.ir.host_arrays import HostArray, as_float32
-from ritorno.ir.sampling import decode_logprobs, decode_tokens, not_finite_rows
+from ritorno.ir.sampling import decode_logprobs, decode_margin, decode_tokens, not_finite_rows
 from ritorno.layers.draft_heads import BlockDrafter
 from ritorno.runner.components.blocks import ChainHead
 from ritorno.runner.components.component import BuiltModel, Shared
@@ -47,6 +47,7 @@ class _Drafted(NamedTuple):
     step: Step
     mismatches: list[Mismatch | None]
     sampled: Callable[[], dict[int, list[int]]]
+    margins: Sequence[float] = ()
 
 
 def memory_costs(
@@ -77,17 +78,20 @@ class Runner:
         limits: Limits,
         passes: bool = True,
         team: Team = ALONE,
-        expects_self_drafter: bool = False,
+        expects_drafter: bool = False,
+        late_head: BuiltModel | None = None,
     ) -> None:
-        """Nothing can run until `capture`."""
+        """Nothing can run until `capture`. A drafter that is expected is a self-drafter, unless
+        it is the `late_head`, for which the target keeps its hidden states from the start."""
+        self.late_head, served = late_head, drafter or late_head
         self.team = team
         self.backend = backend
         self.limits = limits
         self._tables = RequestTables(backend, limits, target.model.vocab_size)
         self._drafted: _Drafted | None = None
         self._passes, self._timed = passes, list[tuple[int, float]]()
-        self._shared = shared = Shared(backend, limits, self._tables, drafter=drafter)
-        shared.lends_states = expects_self_drafter or bool(drafter and drafter.is_self_drafter)
+        self._shared = shared = Shared(backend, limits, self._tables, drafter=served)
+        shared.lends_states = served.is_self_drafter if served else expects_drafter
         self.images: ImageRunner | None = None
         if target.model.encoder and limits.media:
             self.images = ImageRunner(
@@ -95,7 +99,7 @@ class Runner:
             )
             shared.media_cache = self.images.cache
         self._head = (PoolingHead if target.pooler else SamplingHead)(shared, target)
-        self.target = Network(shared, target, components_of(target, drafter), self._head, passes)
+        self.target = Network(shared, target, components_of(target, served), self._head, passes)
         self.recorders = recorders = dict.fromkeys(
             [Kind.MIXED] if target.pooler else TARGET_KINDS, self.target.recorder
         )
@@ -133,7 +137,7 @@ class Runner:
             self.team,
         )
 
-    def add_self_drafter(self, built: BuiltModel) -> Network:
+    def add_late_drafter(self, built: BuiltModel) -> Network:
         """It must have been expected, and be loaded. Requests may be running."""
         self.drafter = self._drafter_network(built)
         self.executor.add_drafter(self.drafter.recorder)
@@ -171,7 +175,10 @@ class Runner:
         return Network(self._shared, built, components_of(built), head, self._passes)
 
     def _submit(self, drafted: _Drafted, masks: Masks) -> PendingResult:
-        (chunks, _), mismatches, sampled_drafts = drafted
+        step, mismatches, sampled_drafts, margins = drafted
+        chunks = [
+            one.with_drafts(len(margins)) if margins and one.drafts else one for one in step.chunks
+        ]
         if isinstance(self._head, PoolingHead):
             mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
             return functools.partial(self._pooled, self.target.read_results(chunks), mismatches)
@@ -196,6 +203,7 @@ class Runner:
                 logprobs,
                 _is_state_lost(mismatches),
                 sampled_drafts(),
+                margins,
                 not_finite,
                 unmasked_drafts,
                 timings=timed,
@@ -209,14 +217,18 @@ class Runner:
         mismatches = self.images.encode(step.encodings, self.executor) if self.images else []
         if not (drafter := self.drafter):
             return _Drafted(step, mismatches, dict)
-        passes = []
+        passes, margins = [], []
         # Its samples land in the token history, where the next pass and the target find them.
         for pieces in draft_passes(step.chunks, self.limits, drafter.built):
             shape = StepShape(Kind.DRAFT, sum(piece.end - piece.start for piece in pieces))
             mismatches.append(self._run(drafter, pieces, shape))
             rows = [piece.row for piece in pieces for _ in piece.logit_positions]
-            passes.append((rows, drafter.read_results(pieces)))
-        return _Drafted(step, mismatches, functools.cache(lambda: _drafts_by_row(passes)))
+            passes.append((rows, read := drafter.read_results(pieces)))
+            if step.early_stop and rows:
+                margins.append(decode_margin(read()[0]))
+                if not step.early_stop.goes_on(margins):
+                    break
+        return _Drafted(step, mismatches, functools.cache(lambda: _drafts_by_row(passes)), margins)
 
     def _pooled(
         self, read: Callable[[], HostArray], mismatches: Sequence[Mismatch | None]

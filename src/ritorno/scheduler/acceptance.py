@@ -2,12 +2,20 @@
 
 import logging
 import time
+from bisect import bisect
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
+
+from ritorno.core.step import MARGIN_EDGES
 
 logger = logging.getLogger(__name__)
 
 _LOG_SECONDS = 10
+# For each range of margins: how often its drafts miss, as a multiple of how often all do.
+_USUAL_MISSES = 3.5, 3, 2, 0.8, 0.2, 0.05
+_MARGIN_PRIOR_TOKENS, _MARGIN_MEMORY = 8, 0.99
 
 
 @dataclass
@@ -24,6 +32,21 @@ class AcceptanceRate:
     def add(self, drafted: int, accepted: int, memory: float) -> None:
         self.accepted = self.accepted * memory + accepted
         self.tried = self.tried * memory + accepted + (accepted < drafted)
+
+
+class AcceptanceByMargin:
+    """A draft that its drafter was sure of is accepted far more often than a close call."""
+
+    def __init__(self) -> None:
+        self._rates = [AcceptanceRate() for _ in _USUAL_MISSES]
+
+    def chances(self, overall: float) -> tuple[float, ...]:
+        priors = (max(1 - share * (1 - overall), overall / 2) for share in _USUAL_MISSES)
+        return tuple(map(AcceptanceRate.rate, self._rates, priors, repeat(_MARGIN_PRIOR_TOKENS)))
+
+    def add(self, margins: Sequence[float], accepted: int) -> None:
+        for at, margin in enumerate(margins[: accepted + 1]):
+            self._rates[bisect(MARGIN_EDGES, margin)].add(1, at < accepted, _MARGIN_MEMORY)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ritorno.core.speculation import Cost
 
@@ -34,6 +35,19 @@ def speed_alone(proposal: DraftProposal, step_tokens: int, target: Cost, drafter
         tokens += proposal.rate**depth
         best = max(best, tokens / (target(step_tokens + depth) + depth * pass_cost))
     return best
+
+
+def least_chances(
+    proposal: DraftProposal, count: int, step_tokens: int, target: Cost, drafter: Cost
+) -> tuple[float, ...]:
+    """For an early stop. A draft pays if its expected token comes as cheaply as those of a step
+    with `count` drafts."""
+    tokens = step_tokens + sum(proposal.rate**depth for depth in range(1, count + 1))
+    speed = tokens / (target(step_tokens + count) + count * drafter(1))
+    costs = [target(step_tokens + depth) for depth in range(1, proposal.most + 2)]
+    return tuple(
+        speed * (drafter(1) + more - fewer) / proposal.rate for fewer, more in pairwise(costs)
+    )
 
 
 def longest_lengths(proposals: Sequence[DraftProposal], budget: int) -> list[int]:

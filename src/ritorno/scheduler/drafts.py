@@ -8,12 +8,13 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ritorno.core.speculation import Cost, DrafterFacts, DraftStyle, Method, Speculation
-from ritorno.core.step import Chunk, StepResult
-from ritorno.scheduler.acceptance import AcceptanceRate, DraftCounts
+from ritorno.core.step import Chunk, EarlyStop, StepResult
+from ritorno.scheduler.acceptance import AcceptanceByMargin, AcceptanceRate, DraftCounts
 from ritorno.scheduler.draft_lengths import (
     DraftProposal,
     choose_lengths,
     has_slack,
+    least_chances,
     longest_lengths,
     speed_alone,
 )
@@ -45,8 +46,8 @@ class DraftPlanner:
         if drafter:
             self.add_drafter(drafter)
         self._shared_acceptance: defaultdict[int, AcceptanceRate] = defaultdict(AcceptanceRate)
+        self._by_margin = AcceptanceByMargin()
         self._probing_credit = 0.0
-        self._is_self = config.method is Method.SELF
         has_suffixes = config.method in (Method.SELF, Method.SUFFIX)
         self._suffixes = SuffixLookup(config.suffix) if has_suffixes else None
 
@@ -72,10 +73,10 @@ class DraftPlanner:
 
     def plan(
         self, decoding: list[Sequence], step_tokens: int, budget: int, kv: KvBlocks
-    ) -> dict[Sequence, int]:
-        """How many tokens each should draft, of `budget` in all."""
+    ) -> tuple[dict[Sequence, int], EarlyStop | None]:
+        """How many tokens each should draft at most, of `budget` in all."""
         if not decoding or (self._config.adaptive and not self.has_slack(step_tokens)):
-            return {}
+            return {}, None
         proposals = {
             one: proposal
             for one in decoding
@@ -89,20 +90,24 @@ class DraftPlanner:
         plan = {
             sequence: count for sequence, count in zip(proposals, lengths, strict=True) if count
         }
-        return plan or self._probe([*proposals], step_tokens, kv)
+        drafter = self._drafter
+        if len(plan) == 1 and self._config.adaptive and drafter and drafter.can_stop_early:
+            ((sequence, count),) = plan.items()
+            if not (proposal := proposals[sequence]).is_free:
+                least = least_chances(proposal, count, step_tokens, self._target, drafter.cost)
+                stop = EarlyStop(self._by_margin.chances(proposal.rate), least)
+                return {sequence: min(proposal.most, budget)}, stop
+        return plan or self._probe([*proposals], step_tokens, kv), None
 
     def with_drafts(self, sequence: Sequence, chunk: Chunk, count: int, kv: KvBlocks) -> Chunk:
         """Return a decoding chunk with so many more positions, which hold drafts."""
-        end, drafter_start, drafting = chunk.end + count, 0, sequence.drafting
-        if self._drafter and self._drafter.style is DraftStyle.CATCHING_UP:
+        drafter_start, drafting = 0, sequence.drafting
+        drafter = None if drafting.follows_guess else self._drafter
+        if drafter and drafter.style is DraftStyle.CATCHING_UP:
             drafter_start = self._drafter_start(sequence, kv)
-            if not self._drafter.is_recurrent:
+            if not drafter.is_recurrent:
                 kv.note_drafter_fills(sequence, drafter_start, chunk.end)
-        return chunk._replace(
-            end=end,
-            logit_positions=range(chunk.start, end),
-            state=chunk.state._replace(drafts=count),
-            drafts=count,
+        return chunk.with_drafts(count)._replace(
             draft_tokens=tuple(drafting.guess[:count]) if drafting.follows_guess else (),
             drafter_start=drafter_start,
         )
@@ -116,6 +121,7 @@ class DraftPlanner:
             source = drafting.match_length if chunk.draft_tokens else _DRAFTER
             accepted = self._score(sequence, source, drafts, result.tokens, certain)
             if not chunk.draft_tokens:
+                self._by_margin.add(result.margins, accepted)
                 # A guess that was not verified still shows, for nothing, how good guesses are.
                 known = guess[: accepted + 1]
                 self._score(sequence, drafting.match_length, known, result.tokens, certain)
@@ -124,11 +130,11 @@ class DraftPlanner:
             self.counts.add(chunk.drafts, accepted)
             drafting.draft_tokens += chunk.drafts
             drafting.accepted_tokens += accepted
-            # A recurrent drafter has committed no draft, and a head saw only guessed states.
-            drafter = self._drafter
-            keeps_drafts = drafter and not (drafter.is_recurrent or drafter.reads_hidden_states)
-            kept = min(accepted, chunk.drafts - 1) if keeps_drafts else 0
-            drafting.drafter_computed = sequence.computed + kept
+            if (drafter := self._drafter) and not chunk.draft_tokens:
+                # A recurrent drafter has committed no draft, and a head saw only guessed states.
+                keeps_drafts = not (drafter.is_recurrent or drafter.reads_hidden_states)
+                kept = min(accepted, chunk.drafts - 1) if keeps_drafts else 0
+                drafting.drafter_computed = sequence.computed + kept
             sequence.computed += accepted
             sequence.next_logit = sequence.computed
         return accepted
@@ -161,8 +167,9 @@ class DraftPlanner:
 
     def _rate(self, sequence: Sequence, match_length: int) -> float:
         first, weight = _FIRST_RATE, _PRIOR_TOKENS
-        if self._is_self and match_length == _DRAFTER:
-            first, weight = _SELF_FIRST_RATE, _SELF_PRIOR_TOKENS
+        if match_length == _DRAFTER:
+            if self._drafter and self._drafter.style is DraftStyle.SELF:
+                first, weight = _SELF_FIRST_RATE, _SELF_PRIOR_TOKENS
         elif self._suffixes:
             first = match_length**2 / (match_length**2 + 8)  # From 0.1 for one token up to 0.99.
         prior = self._shared_acceptance[match_length].rate(first, weight)

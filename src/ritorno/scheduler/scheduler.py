@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from ritorno.core.config import Limits
 from ritorno.core.messages import EngineRequest, Failure, FinishReason, Guide, TokenEvent
-from ritorno.core.step import Admission, Chunk, Encoding, StateMove, Step, StepResult
+from ritorno.core.step import Admission, Chunk, EarlyStop, Encoding, StateMove, Step, StepResult
 from ritorno.scheduler.adapter_slots import AdapterSlots
 from ritorno.scheduler.allocators import HeldBlocks
 from ritorno.scheduler.drafts import DraftPlanner
@@ -35,9 +35,10 @@ class ScheduledStep:
     sequences: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)
+    early_stop: EarlyStop | None = None
 
     def for_runner(self) -> Step:
-        return Step(tuple(self.chunks), tuple(self.encodings))
+        return Step(tuple(self.chunks), tuple(self.encodings), self.early_stop)
 
 
 class Scheduler:
@@ -142,6 +143,8 @@ class Scheduler:
 
     def commit(self, step: ScheduledStep, result: StepResult) -> list[TokenEvent]:
         events, entry, drafts = [], 0, self.drafts
+        if kept := len(result.margins):
+            step.chunks = [one.with_drafts(kept) if one.drafts else one for one in step.chunks]
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             first, entry = entry, entry + len(chunk.logit_positions)
             if self.states:
@@ -256,7 +259,8 @@ class Scheduler:
             for at, (sequence, chunk) in enumerate(zip(step.sequences, step.chunks, strict=True))
             if not chunk.is_prefill and (not (guide := sequence.request.guide) or guide.is_quick)
         }
-        for sequence, wanted in planner.plan([*decoding], step_tokens, budget, self.kv).items():
+        plan, step.early_stop = planner.plan([*decoding], step_tokens, budget, self.kv)
+        for sequence, wanted in plan.items():
             chunk = step.chunks[at := decoding[sequence]]
             if count := min(wanted, min(self.kv.room(sequence), sequence.furthest) - chunk.end):
                 self.kv.grow(sequence, chunk.end + count)

@@ -35,6 +35,7 @@ class Sample(Launch):
     history: Buffer
     masks: Buffer | None
     mask_rows: Buffer | None
+    reports_margin: bool = False
 
     def reference(self, frame: Frame) -> Tensor:
         logits, history = frame.floats(self.logits), frame(self.history)
@@ -52,8 +53,8 @@ class Sample(Launch):
             scores = torch.where(frame(self.mask_rows) >= 0, masked, scores)
         temperature, peak = settings.real("temperature"), scores.amax(1, keepdim=True)
         logs = torch.where(scores == peak, 0, (scores - peak) / temperature)
-        logs = logs if is_plain else _filtered(settings, logs)
-        token = (logs + _noise(frame, settings, index, logits.shape[1])).argmax(1, keepdim=True)
+        noise = _noise(frame, settings, index, logits.shape[1])
+        token = ((logs if is_plain else _filtered(settings, logs)) + noise).argmax(1, keepdim=True)
         in_prompt = index < settings.whole("prompt_tokens")
         token = torch.where(in_prompt, history[rows[:, None], index].long(), token)
         cells = rows * self.history.columns + index[:, 0]
@@ -61,6 +62,10 @@ class Sample(Launch):
 
         results = torch.zeros_like(frame(self.out))
         fields = {"token": token, "is_finite": logits.isfinite().all(1, keepdim=True)}
+        if self.reports_margin:
+            noisy = scores + noise * temperature
+            others = noisy.scatter(1, token, -math.inf).amax(1, keepdim=True)
+            fields["margin"] = torch.where(in_prompt, 0, noisy.gather(1, token) - others)
         for name, values in (
             fields if is_plain else fields | _logprobs(settings, logits, token)
         ).items():
@@ -164,6 +169,7 @@ def sample(
     results: Buffer,
     masks: Buffer | None = None,
     mask_rows: Buffer | None = None,
+    reports_margin: bool = False,
 ) -> None:
     """Choose history[table_rows[i], indices[i]] from logits[i], or only score it if it is part
     of the prompt. ir/sampling.py lays out the rows of `settings` and `results`. An
@@ -176,4 +182,5 @@ def sample(
     expect(indices, results.rows, 1, DType.INT32)
     expect(settings, history.rows, SETTINGS_WORDS, DType.INT32)
     expect(results, results.rows, RESULT_WORDS, DType.INT32)
-    ops.emit(Sample(results, logits, table_rows, indices, settings, history, masks, mask_rows))
+    tables = table_rows, indices, settings, history, masks, mask_rows
+    ops.emit(Sample(results, logits, *tables, reports_margin))

@@ -80,6 +80,13 @@ class Shared:
     states: list[Buffer] = field(default_factory=list)
     """These three are the target's, in the order of its blueprint."""
 
+    def can_stop_early(self, built: BuiltModel) -> bool:
+        """Whether it is a drafter whose margins the host can read between passes, at no cost, and
+        whose steps may shrink with no change to a bit."""
+        has_passes = built.is_drafter and built.style is not DraftStyle.BLOCK
+        is_alone = built.place.stages == built.place.group.size == 1
+        return has_passes and is_alone and self.backend.is_batch_invariant
+
     def sequences(self, tokens: int) -> int:
         """Return the most sequences in a step of so many tokens."""
         return min(tokens, self.limits.max_num_seqs)

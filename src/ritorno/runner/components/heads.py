@@ -102,6 +102,7 @@ class SamplingHead(Head):
                 results.slice(*group),
                 tables.masks,
                 views["mask_rows"].slice(*group),
+                self._shared.can_stop_early(self._built),
             )
 
     def written(self, chunks: Sequence[Chunk]) -> list[State]:

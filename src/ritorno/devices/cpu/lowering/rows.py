@@ -155,5 +155,6 @@ def _sample(op: Sample, scratch: int) -> Call:
         results=op.out,
         mask_rows=op.mask_rows,
         masks=op.masks,
+        reports_margin=op.reports_margin,
         scratch=scratch,
     )
