@@ -81,7 +81,10 @@ def test_a_value_that_looks_like_a_flag_is_left_alone():
     ("line", "message"),
     [
         ("--max-modle-len 2", "did you mean --max-model-len?"),
-        ("--tensor-paralel-size 2", "unknown flag --tensor-paralel-size; --help lists"),
+        (
+            "--tensor-paralel-size 2",
+            "unknown flag --tensor-paralel-size; did you mean --tensor-par",
+        ),
         ("--task embed", "unknown flag --task; --help lists"),
         ("--disable-log-requests", "unknown flag --disable-log-requests; --help lists"),
         ("--swap-space 4", "unknown flag --swap-space"),

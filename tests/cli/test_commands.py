@@ -120,7 +120,7 @@ def test_show_lists_the_launches_or_draws_them(capsys, tiny):
     table = ritorno(capsys, "graphs", "show", tiny, "--size", 3).out
     assert re.search(r"^4 Linear +4 x 240 +[\d.,]+ +[\d,]+ +3,840 +5$", table, re.MULTILINE)
     assert "decode graph of size 4: 24 launches" in table
-    dot = ritorno(capsys, "graphs", "show", tiny, "--size", 100, "--dot").out
+    dot = ritorno(capsys, "graphs", "show", tiny, "--size", 100, "--dot", "--no-speculate").out
     assert dot.startswith('digraph "mixed graph of size 104" {')
     assert "n2 -> n7;" in dot  # The residual connection.
     assert (

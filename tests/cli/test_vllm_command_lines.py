@@ -49,6 +49,7 @@ def test_a_long_prompt_on_a_hybrid(capsys, tiny_family, tmp_path, monkeypatch):
     figures, report = json.loads(saved[1].read_text()), engines[0].graph_report()
     assert figures["latencies"] == [figures["avg_latency"]]
     assert (report.mode, engines[0].statistics().queried_tokens) == ("FULL", 31500)
-    assert report.histogram["decode"] == {1: 511}
-    assert [row.replays for row in report.graphs if (row.kind, row.size) == ("decode", 1)] == [511]
+    steps = 511 - engines[0].statistics().drafts[2]  # Each accepted draft saves one.
+    assert sum(report.histogram["decode"].values()) == steps
+    assert sum(row.replays for row in report.graphs if row.kind == "decode") == steps
     assert report.steps.eager.keys() == {"long_prefill"}

@@ -10,7 +10,16 @@ from tests.support import reference
 
 
 def sample(
-    device, logits, params, prompt=(0,), generated=(), stops=(), keys=(7,), indices=None, masks=()
+    device,
+    logits,
+    params,
+    prompt=(0,),
+    generated=(),
+    stops=(),
+    keys=(7,),
+    indices=None,
+    masks=(),
+    **options,
 ):
     """Result rows for one row of logits: for each noise key, one at each index. `masks` has the
     allowed tokens, or None, for each of the first rows."""
@@ -40,7 +49,7 @@ def sample(
     grammar = (table, device.live(mask_rows, DType.INT32)) if masks else ()
 
     def call(ops):
-        ops.sample(*buffers, settings, history, results, *grammar)
+        ops.sample(*buffers, settings, history, results, *grammar, **options)
         return results
 
     rows = device.run(call)
@@ -189,3 +198,16 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(device, normal, valu
         (row,) = sample(device, logits, params)
         entry = sampling.decode_logprobs(row, 20)
         assert {entry.token, *dict(entry.top)} <= set(range(21))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_margin_is_what_the_token_could_lose_and_still_win(device, temperature):
+    if not device.backend.is_batch_invariant and "torch" not in device.backend.description:
+        pytest.skip("only a CPU stops its drafts early")
+    logits = np.random.default_rng(0).standard_normal(333).astype(np.float32)
+    params = SamplingParams(temperature=temperature)
+    (row,) = sample(device, logits, params, reports_margin=True)
+    winner, margin = np.arange(333) == row[0], sampling.decode_margin(row)
+    for more, still_wins in ((-1e-3, True), (1e-3, False)):
+        (other,) = sample(device, logits - winner * np.float32(margin + more), params)
+        assert (other[0] == row[0]) == still_wins

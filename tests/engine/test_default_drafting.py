@@ -55,7 +55,9 @@ def test_the_drafter_joins_in_the_middle_of_a_reply_and_changes_no_bit(
 
     monkeypatch.setattr(engine, "step", step_and_then_finish_the_copy)
     has_head = family in ("qwen3_5_moe", ERNIE)
-    monkeypatch.setattr("ritorno.scheduler.drafts._FIRST_RATE", 0.99)  # A tiny model's head is dear.
+    monkeypatch.setattr(
+        "ritorno.scheduler.drafts._FIRST_RATE", 0.99
+    )  # A tiny model's head is dear.
     params = exact(100, temperature=1e3 if has_head else 0.9)  # So that a random head is right.
     results = llm.generate(PROMPTS[:1], params)
     assert fingerprints(results) == fingerprints(small_llm(folder).generate(PROMPTS[:1], params))

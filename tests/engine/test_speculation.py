@@ -390,7 +390,7 @@ def test_a_familys_own_name_for_mtp_may_name_the_target(tiny_family, tiny):
     speculation = {"method": "ernie_mtp", "model": str(tiny_family(ERNIE)), "adaptive": False}
     llm = small_llm(tiny_family(ERNIE), speculative_config=speculation)
     assert counts(llm.generate(random_prompt(9), exact()))[0] > 0
-    with pytest.raises(ConfigError, match="takes its head from the target"):
+    with pytest.raises(CheckpointError, match="the method mtp takes gemma4_assistant"):
         small_llm(tiny, speculative_config=speculation)
 
 

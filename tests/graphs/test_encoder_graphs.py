@@ -211,9 +211,8 @@ def test_a_stream_gets_a_token_between_the_tiles_of_anothers_image(tiny_family, 
 
 @pytest.mark.parametrize(("family", "graphs"), [("idefics3", 50), ("qwen2_5_vl", 52)])
 def test_verify_includes_the_encoder(capsys, tiny_family, family, graphs):
-    outcome = ritorno(
-        capsys, "graphs", "verify", tiny_family(family), "--num-gpu-blocks-override", 99
-    )
+    flags = "--num-gpu-blocks-override", 99, "--no-speculate"
+    outcome = ritorno(capsys, "graphs", "verify", tiny_family(family), *flags)
     assert (outcome.code, outcome.out) == (
         0,
         f"{graphs} of {graphs} graphs match eager execution\n",

@@ -288,8 +288,8 @@ def test_the_reported_arena_holds_every_temporary_with_none_of_it_spare(load):
 def test_start_up_names_a_planned_graph_that_is_missing(load, monkeypatch):
     capture = GraphExecutor._capture_plan
 
-    def lose_one(self, plan):
-        graphs = capture(self, plan)
+    def lose_one(*given):
+        graphs = capture(*given)
         del graphs[GraphKey(Kind.DECODE, 24)]
         return graphs
 

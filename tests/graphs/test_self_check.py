@@ -22,13 +22,14 @@ FAULTS = [
 def verify(capsys, folder, *flags):
     if "--num-gpu-blocks-override" not in flags:
         flags += ("--num-gpu-blocks-override", 300)
-    return ritorno(capsys, "graphs", "verify", folder, *flags)
+    return ritorno(capsys, "graphs", "verify", folder, "--no-speculate", *flags)
 
 
 @pytest.mark.parametrize(
     ("flags", "count"),
     [
         ((), 46),
+        (("--speculate",), 70),
         (("--compilation-config.passes", "false"), 46),
         (("--dtype", "bfloat16", "--compilation-config.cudagraph_mode", "PIECEWISE"), 46),
         (("--dtype", "float16", "--num-gpu-blocks-override", 2), 46),

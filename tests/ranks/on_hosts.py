@@ -77,7 +77,7 @@ def test_experts_keep_their_bits_until_the_other_host_is_lost(
     monkeypatch.setattr("ritorno.ranks.leader.SILENT_SECONDS", 2)
     folder = tiny_family("qwen3_moe")
     expected = fingerprints(small_llm(folder).generate(PROMPTS, exact()))
-    with headless(there, folder, flags_of("tp2 ep")) as (meeting, other):
+    with headless(there, folder, flags_of("tp2 ep") | {"no_speculate": True}) as (meeting, other):
         llm = on_ranks(folder, "tp2 ep", **meeting)
         assert fingerprints(llm.generate(PROMPTS, exact())) == expected
         other.send_signal(fault)
@@ -89,7 +89,7 @@ def test_experts_keep_their_bits_until_the_other_host_is_lost(
 
 @pytest.mark.parametrize("what", ["the model", "--dtype", "the version", "the instruction set"])
 def test_a_host_that_differs_cannot_join(there, tiny, tmp_path, what):
-    folder, flags, statement = tiny, flags_of("tp2"), ""
+    folder, flags, statement = tiny, flags_of("tp2") | {"no_speculate": True}, ""
     if what == "the model":
         folder = with_tensor_value(tiny, tmp_path / "other", "model.norm.weight", 0, 0.5)
     elif what == "--dtype":

@@ -94,6 +94,7 @@ def test_a_dropped_model_ends_its_ranks_and_closes_its_files(tiny):
 
 
 def test_ctrl_c_inside_a_step_leaves_the_ranks_in_step(tiny, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     llm, load = on_ranks(tiny, "tp2"), Network.load
     expected = fingerprints(llm.generate(random_prompt(5), exact()))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -130,7 +131,7 @@ def test_graphs_verify_names_the_rank_whose_graph_is_wrong(tiny, tmp_path):
         "        return capture(self, [*launches[:at], changed, *launches[at + 1 :]])\n"
         "    Recorder._capture = wrong\n"
     )
-    sizes = "-cc", json.dumps({"cudagraph_capture_sizes": [2]})
+    sizes = "-cc", json.dumps({"cudagraph_capture_sizes": [2]}), "--num-gpu-blocks-override", "40"
     command = PYTHON, "-m", "ritorno", "graphs", "verify", tiny, "-tp", "2", *sizes
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)

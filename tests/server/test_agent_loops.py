@@ -30,7 +30,9 @@ def test_a_turn_recomputes_at_most_a_block_of_what_is_unchanged(served, protocol
     served[0].forget_prefixes()
     turns = run_loop(*served, protocol)
     assert turns[-1].unchanged_tokens > 2000
-    assert max(turn.unchanged_tokens - turn.cached_tokens for turn in turns) <= BLOCK
+    # A reply that ends among drafts has had no step in which to leave its last snapshot.
+    most = BLOCK + served[0].limits.draft_tokens * bool(served[0].limits.state_slots)
+    assert max(turn.unchanged_tokens - turn.cached_tokens for turn in turns) <= most
 
 
 def test_only_new_messages_are_tokenized_and_the_ids_are_the_same(monkeypatch):

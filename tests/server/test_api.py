@@ -27,7 +27,7 @@ def test_a_real_model_streams_a_sensible_reply_from_replayed_graphs(tmp_path):
         pieces = [chunk.choices[0].delta.content for chunk in chunks]
         steps = fetch_json(f"{url}/graphs")[1]["steps"]
     assert "Paris" in "".join(pieces)
-    assert steps == {"total": len(pieces), "replayed": len(pieces), "eager": {}}
+    assert 1 < steps["replayed"] == steps["total"] <= len(pieces)
 
 
 def test_models_and_health(client, url, tiny):

@@ -118,7 +118,7 @@ def test_if_the_engine_fails_every_request_is_told_and_the_process_exits(tiny, t
 
 def test_a_list_fitted_to_live_traffic_is_captured_under_a_running_request(capsys, tiny, tmp_path):
     body = {"prompt": [[5] * 7] * 3, "max_tokens": 30, "ignore_eos": True, "seed": 1}
-    with serving(tmp_path / "log", tiny, program=SLOW) as (url, _):
+    with serving(tmp_path / "log", tiny, "--no-speculate", program=SLOW) as (url, _):
         _, before = fetch_json(f"{url}/v1/completions", body)
         plan = ritorno(capsys, "graphs", "plan", url, "--max-graphs", 3)
         assert json.loads(plan.out) == {"cudagraph_capture_sizes": [3, 21, 512]}

@@ -51,7 +51,10 @@ def thinker(tiny, tmp_path_factory):
     adapter = f"pirate={save_adapter(folder, folder / 'pirate')}"
     flags = "--served-model-name", "tiny", "--enable-lora", "--lora-modules", adapter
     model = scripted.add_markup(folder)
-    with serving(folder / "log", model, *flags, program=SLOW_AND_SCRIPTED) as (url, _):
+    with serving(folder / "log", model, *flags, "--no-speculate", program=SLOW_AND_SCRIPTED) as (
+        url,
+        _,
+    ):
         yield url
 
 

@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 _SET_FLAGS, _UP = 0x8914, 1
@@ -40,6 +41,11 @@ def run_tests(file, *options):
 if __name__ == "__main__":
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    with tempfile.NamedTemporaryFile("w") as hosts:
+        # torch's store asks for the name of the address that it connects to, in this form.
+        print(Path("/etc/hosts").read_text(), "::ffff:127.0.0.1 localhost", sep="\n", file=hosts)
+        hosts.flush()
+        subprocess.run(["mount", "--bind", hosts.name, "/etc/hosts"], check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
     command = os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:])
     while (ended := os.wait())[0] != command:  # As the first process, it reaps the orphans.

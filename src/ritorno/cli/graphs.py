@@ -24,7 +24,7 @@ def verify(config: EngineConfig) -> None:
     from ritorno.engine.startup import load_engine
     from ritorno.runner.inspection import verify_graphs
 
-    runner = load_engine(config, locate_checkpoint(config)).runner
+    runner = load_engine(config, locate_checkpoint(config)).finish_loading().runner
     total = len(runner.executor.graphs)
     if not total:
         raise ConfigError(f"there are no graphs to verify: the mode is {runner.executor.plan.mode}")
@@ -96,7 +96,7 @@ def show(
     from ritorno.graphs.plan import Kind
     from ritorno.runner.inspection import time_launches
 
-    runner = load_engine(config, locate_checkpoint(config)).runner
+    runner = load_engine(config, locate_checkpoint(config)).finish_loading().runner
     executor = runner.executor
     keys = [key for key in executor.graphs if key.size >= size and kind in (None, key.kind)]
     if not keys:

@@ -1,9 +1,11 @@
 """The step loop, driven by its caller."""
 
 import logging
+import math
 import time
 from collections import deque
 from functools import partial
+from typing import Self
 
 from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, EngineStatistics, TokenEvent
@@ -52,6 +54,12 @@ class Engine:
     def is_busy(self) -> bool:
         """A lost rank counts as work, so that the next step reports it."""
         return self.scheduler.has_requests or bool(self._submitted or self.runner.team.failure)
+
+    def finish_loading(self) -> Self:
+        """Load now the drafter that would have come while it serves."""
+        if self.late_drafter:
+            self.late_drafter.work(math.inf)
+        return self
 
     def add(self, *requests: EngineRequest) -> None:
         """Add all the choices of one client's request. They must come from a RequestBuilder, which
