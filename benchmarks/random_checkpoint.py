@@ -183,7 +183,9 @@ def write_config(shape: str, folder: Path) -> Path:
     """Enough for `--load-format dummy`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[shape]))
-    tokenizer = locate(SMOLVLM if "vision_config" in SHAPES[shape] else DEFAULT_MODEL, None, False)
+    tokenizer = locate(
+        SMOLVLM if "vision_config" in SHAPES[shape] else DEFAULT_MODEL, need_weights=False
+    )
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer.folder / name, folder / name)
     return folder

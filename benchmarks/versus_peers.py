@@ -87,7 +87,9 @@ class Contestants:
             sides["OpenVINO"] = partial(work.rate, self._openvino)
         if work.streams > 1:
             flags = ["--quantization", options.quantization] if options.quantization else []
-            command = ritorno_command(options.model, "--threads", self._threads, *flags)
+            command = ritorno_command(
+                options.model, "--speculate", "--threads", self._threads, *flags
+            )
             sides["over HTTP"] = partial(self._serve, work, command)
         if options.ik_bin and work.streams == 1:
             sides |= {f"ik {gguf}": partial(self._ik_bench, work, gguf) for gguf in options.gguf}

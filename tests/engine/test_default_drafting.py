@@ -18,6 +18,7 @@ from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.measured_costs import CostMeter, MeasuredCost
 from tests.support.checkpoints import random_prompt
 from tests.support.command import wait_for
+from tests.support.device import INSTRUCTION_SETS
 from tests.support.encoders import save_tiny_embedder
 from tests.support.models import exact, fingerprints, small_llm
 
@@ -110,6 +111,23 @@ def test_a_stop_follows_from_the_chances_of_the_margins_and_the_cost_of_a_draft(
     target, drafter = StepCost(100, 10), StepCost(30, 3)
     stop = EarlyStop(chances, least_chances(DraftProposal(0.85, 8), 3, 1, target, drafter))
     assert stop.goes_on([3, 0.7, 3]) and not stop.goes_on([3, 0.05])
+
+
+@pytest.mark.skipif("avx2" not in INSTRUCTION_SETS, reason="other sets lose nothing by packing")
+def test_avx2_leaves_weights_unpacked_for_drafts_while_memory_is_ample(tiny, monkeypatch, caplog):
+    monkeypatch.setenv("RITORNO_ISA", "avx2")
+    caplog.set_level(logging.INFO, "ritorno")
+
+    def start(**flags):
+        caplog.clear()
+        llm = small_llm(tiny, dtype="bfloat16", **flags)
+        return "packed bfloat16" in caplog.text, llm._engine.arithmetic
+
+    is_packed, arithmetic = start(speculate=True)
+    assert not is_packed
+    assert start(speculate=False) == start(speculate=True, pack_weights=True) == (True, arithmetic)
+    monkeypatch.setattr("ritorno.engine.default_drafting._AMPLE_SHARE", 0)
+    assert start(speculate=True) == (True, arithmetic)
 
 
 def test_decoding_makes_the_copy_and_prefill_does_not(tiny, monkeypatch):

@@ -89,12 +89,14 @@ Tiles plan_tiles(const Arguments& arguments, int threads) {
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     all_work += heads * arguments.rows(sequence) * keys(sequence);
   }
+  // With most threads idle, even two blocks are worth sharing out.
+  const int64_t least_keys = 4 * sequences * heads <= threads ? kBlockKeys + 1 : kMinSplitKeys;
   SequencePlan next{0, 0};
   bool all_are_narrow = true;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
     plans(arguments)[sequence] = next;
     const int64_t rows = arguments.rows(sequence);
-    const bool split = threads > 1 && rows <= kMaxSplitRows && keys(sequence) >= kMinSplitKeys &&
+    const bool split = threads > 1 && rows <= kMaxSplitRows && keys(sequence) >= least_keys &&
                        rows * keys(sequence) * kSharesPerThread * threads > all_work;
     all_are_narrow &= rows <= kMaxSplitRows;
     next.first_tile += heads * (split ? kStripes : divide_up(rows, kMaxQueryRows));
@@ -200,6 +202,9 @@ void attend_tile(const Arguments& arguments, const Tile& tile, const KeyWalk* fo
                  const Worker& worker) {
   static_assert(sizeof(Workspace<Format>) <= kWorkspaceBytes);
   const auto& [range, walk, split] = tile;
+  if (split >= 0 && !walk.has_keys(walk.first_block(walk.first_stripe))) {
+    return stripe_accumulator(arguments, split, walk.first_stripe, range.count).clear();
+  }
   auto* work = new (worker.workspace) Workspace<Format>(arguments, tile, following);
   if (split >= 0) {
     Accumulator stripe = stripe_accumulator(arguments, split, walk.first_stripe, range.count);

@@ -88,15 +88,16 @@ void write_head(const KvCache& cache, int64_t slot, int64_t head, const float* k
   }
 }
 
-void run_row(const Arguments& arguments, int64_t row, const Worker&) {
+// Part `part` of `parts` of a row's query heads, and of its KV heads.
+void run_part(const Arguments& arguments, int64_t row, int64_t part, int64_t parts) {
   const KvCache cache = arguments.cache;
-  const int64_t size = arguments.head_size;
-  for (int64_t head = 0; head < arguments.query_heads; ++head) {
+  const int64_t size = arguments.head_size, query_heads = arguments.query_heads;
+  for (int64_t head = query_heads * part / parts; head < query_heads * (part + 1) / parts; ++head) {
     rotate_head(arguments, row, arguments.queries[row] + head * size, arguments.query_norm,
                 arguments.output[row] + head * size);
   }
   if (!arguments.slots || arguments.slots[row] < 0) return;
-  for (int64_t head = 0; head < cache.heads; ++head) {
+  for (int64_t head = cache.heads * part / parts; head < cache.heads * (part + 1) / parts; ++head) {
     float key[kMaxHeadSize];
     rotate_head(arguments, row, arguments.keys[row] + head * size, arguments.key_norm, key);
     const float* value =
@@ -107,9 +108,36 @@ void run_row(const Arguments& arguments, int64_t row, const Worker&) {
   }
 }
 
+void run_row(const Arguments& arguments, int64_t row, const Worker&) {
+  run_part(arguments, row, 0, 1);
+}
+
+using WholeRows = EachRow<Arguments, run_row>;
+
+// A head's page is cold, and takes a microsecond or so to write. So a few rows are shared out by
+// their heads, to as many threads as are free.
+int64_t parts_of_a_row(const Arguments& arguments, int threads) {
+  if (!arguments.slots) return 1;
+  return std::clamp<int64_t>(threads / std::max<int64_t>(arguments.rows.count(), 1), 1,
+                             arguments.cache.heads);
+}
+
+Tiles open(const Arguments& arguments, int threads) {
+  const int64_t parts = parts_of_a_row(arguments, threads);
+  return parts > 1 ? Tiles{arguments.rows.count() * parts} : WholeRows::open(arguments, threads);
+}
+
+void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  const int64_t parts = parts_of_a_row(arguments, worker.threads);
+  if (parts == 1) return WholeRows::run(arguments, begin, end, worker);
+  for (int64_t tile = begin; tile < end; ++tile) {
+    run_part(arguments, tile / parts, tile % parts, parts);
+  }
+}
+
 }  // namespace
 
 extern constinit const Kernel kRopeAndCache{
-    "rope_and_cache", &kFieldType<Arguments>, {EachRow<Arguments, run_row>::stage}};
+    "rope_and_cache", &kFieldType<Arguments>, {kStage<Arguments, open, run>}};
 
 }  // namespace ritorno::RITORNO_ISA

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kMaxTopLogprobs = 20;
 constexpr int kMaxLogprobTokens = 256;
+constexpr float kMaxMargin = 3;
 
 struct Settings {
   uint32_t noise_key[2];
@@ -133,26 +134,40 @@ class Noise {
       : inner_(scramble(scramble(Words{} + index) ^ settings.noise_key[0])),
         outer_(scramble(inner_ + index) ^ settings.noise_key[1]) {}
 
-  Floats operator()(int64_t first_token) const {
+  // Never 0 or 1.
+  Floats uniform(int64_t first_token) const {
     const Words tokens = Words(lane_numbers() + int32_t(first_token));
     const Ints bits = Ints(scramble(scramble(tokens ^ inner_) + outer_) >> 9);
-    const Floats uniform =
-        (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-23f;  // Not 0 or 1.
-    return -log(-log(uniform));
+    return (__builtin_convertvector(bits, Floats) + 0.5f) * 0x1p-23f;
+  }
+
+  static Floats of(Floats uniform) { return -log(-log(uniform)); }
+
+  // At least the noise, with room for its rounding. It follows from the exponent of 1 - uniform,
+  // since -log(u) >= 1 - u.
+  static Floats ceiling(Floats uniform) {
+    return __builtin_convertvector(127 - (Ints(1.0f - uniform) >> 23), Floats) * 0.6932f + 0.1f;
   }
 
  private:
   Words inner_, outer_;
 };
 
-// Gumbel-max over the tokens that min_p, top_k and top_p keep, in that order.
-int32_t draw(const Settings& settings, Scores scores, int32_t index, float* scaled, float* noisy) {
-  const float peak = scores.peak(), sharpness = 1 / settings.temperature;
+// Gumbel-max over the tokens that min_p, top_k and top_p keep, in that order. Most of its time
+// would go to the noise of tokens that cannot come within `reach` logits of the winner.
+int32_t draw(const Settings& settings, Scores scores, int32_t index, float reach, float* scaled,
+             float* noisy) {
+  const int32_t best = scores.best([](int64_t, Floats values) { return values; });
+  const float peak = scores.data[best], sharpness = 1 / settings.temperature;
   const Noise noise(settings, index);
+  // No filter drops the best token, so no winner draws less.
+  const float hopeless = Noise::of(noise.uniform(best))[0] - reach * sharpness;
   scores.each([&](int64_t token, Floats values) {
     const Floats logs = values == peak ? Floats{} : (values - peak) * sharpness;
     store(scaled + token, logs);
-    store(noisy + token, logs + noise(token));
+    const Floats uniform = noise.uniform(token);
+    const bool has_hope = any_lane(logs + Noise::ceiling(uniform) >= hopeless);
+    store(noisy + token, has_hope ? logs + Noise::of(uniform) : broadcast(-kInfinity));
   });
   const Scores logs{scaled, scores.size};
 
@@ -212,8 +227,9 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     if (arguments.mask_rows && arguments.mask_rows[row] >= 0) {
       scores = apply_mask(scores, arguments.masks[arguments.mask_rows[row]], first);
     }
+    const float reach = arguments.reports_margin ? kMaxMargin : 0;
     token = settings.temperature == 0 ? scores.best([](int64_t, Floats values) { return values; })
-                                      : draw(settings, scores, index, first, second);
+                                      : draw(settings, scores, index, reach, first, second);
     if (arguments.reports_margin) {
       margin = settings.temperature == 0
                    ? margin_of(scores, token)
@@ -221,7 +237,7 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     }
   }
   result = {};
-  result.margin = margin;
+  result.margin = std::min(margin, kMaxMargin);
   result.token = token;
   result.is_finite = logits.is_finite();
   const int32_t listed = in_prompt ? settings.prompt_logprobs : settings.logprobs;

@@ -288,13 +288,15 @@ class DeviceWeights(Weights):
         finally:
             self._is_delicate = usual
 
-    def formats(self) -> str:
+    def formats(self, shows_packing: bool = True) -> str:
         """Name the matrices' formats, that of most of their bytes first."""
         sizes: Counter[str] = Counter()
         for matrix in self._matrices.values():
-            is_packed = matrix.format is WeightFormat.PACKED
-            label = "packed bfloat16" if is_packed else matrix.format_label
-            sizes[label] += matrix.format.bytes_for(matrix.whole_values, matrix.dtype)
+            format, label = matrix.format, matrix.format_label
+            if format is WeightFormat.PACKED:
+                label = "packed " * shows_packing + matrix.dtype.label
+                format = format if shows_packing else WeightFormat.PLAIN
+            sizes[label] += format.bytes_for(matrix.whole_values, matrix.dtype)
         return " and ".join(label for label, _ in sizes.most_common())
 
     def alike(self, tensors: Sequence[Tensor]) -> list[int]:

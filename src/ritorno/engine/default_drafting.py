@@ -14,6 +14,7 @@ from ritorno.core.errors import CheckpointError, RitornoError
 from ritorno.core.speculation import Method, Speculation
 from ritorno.devices.base.interface import Backend
 from ritorno.engine.drafters import MtpDrafter, SelfDrafter
+from ritorno.ir.buffers import DType
 from ritorno.models.registry import pooling_of
 from ritorno.runner.components.component import BuiltModel
 from ritorno.runner.components.states import RecurrentStates
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 LEAST_BYTES = 256 << 20  # A smaller model's step is too short for a copy to gain much.
 _MEMORY_SHARE = 0.5  # Of what the model and its caches leave.
+_AMPLE_SHARE = 0.25  # Of the memory: weights that take no more need not be packed.
 _BUSY_SHARE = 0.1  # Of the time of the steps that a drafter could have helped.
 
 
@@ -35,7 +37,19 @@ def with_default_speculation(
     if not is_open or not backend.is_batch_invariant or pooling_of(config, checkpoint):
         return config
     method = Method.SELF if config.ranks == 1 else Method.SUFFIX
-    return replace(config, speculation=Speculation.by_default(method))
+    config = replace(config, speculation=Speculation.by_default(method))
+    if method is Method.SELF and _is_faster_unpacked(config, checkpoint, backend):
+        return replace(config, pack_weights=False)
+    return config
+
+
+def _is_faster_unpacked(config: EngineConfig, checkpoint: Checkpoint, backend: Backend) -> bool:
+    """With a drafter, most steps have several tokens. Packing goes only if memory is ample."""
+    is_open = config.pack_weights is None and config.load_format != "dummy"
+    if not is_open or backend.defaults.packs_beside_drafts:
+        return False
+    nbytes = DType.BFLOAT16.itemsize * checkpoint.open_tensors().value_count()
+    return LEAST_BYTES <= nbytes <= _AMPLE_SHARE * config.memory_share * backend.available_bytes()
 
 
 def expects_late_drafter(config: EngineConfig) -> bool:

@@ -98,7 +98,8 @@ def _engine_of(declared: Declared, runner: Runner, spare_bytes: int = 0) -> Engi
     scheduler = Scheduler(
         runner.limits, config.enable_prefix_caching, planner, runner.target.break_even_context()
     )
-    arithmetic = f"{backend.kernels} {declared.weights[0].formats()} {config.kv_cache_dtype}"
+    formats = declared.weights[0].formats(shows_packing=False)  # Packing changes no bit.
+    arithmetic = f"{backend.kernels} {formats} {config.kv_cache_dtype}"
     return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic, late)
 
 

@@ -55,6 +55,8 @@ SETTINGS_WORDS = (
 )
 RESULT_WORDS = _RESULT.itemsize // 4
 
+MAX_MARGIN = 3
+
 _GREEDY_BELOW = 1e-5
 
 
@@ -111,7 +113,7 @@ def decode_tokens(results: NDArray[np.int32]) -> list[int]:
 
 
 def decode_margin(row: NDArray[np.int32]) -> float:
-    """How far its token's logit was ahead of the next best, with the noise added to both."""
+    """How far its token's logit was ahead of the next best, noise and all, up to MAX_MARGIN."""
     return float(row.view(np.float32)[result_word("margin")])
 
 

@@ -35,6 +35,8 @@ class Defaults:
     """No flag sets this one. See Limits."""
     capture_sizes: tuple[int, ...] = ()
     """For a device on which the usual graphs would be too many."""
+    packs_beside_drafts: bool = True
+    """Whether packed weights keep up with plain ones in the steps that verify drafts."""
 
 
 class Traits(Protocol):

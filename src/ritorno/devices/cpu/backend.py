@@ -5,6 +5,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,8 @@ class CpuBackend:
         self.layout_name, self.layout_file = self._kernels.base, Path(_native.__file__)
         self.multiplies_per_byte = self._kernels.multiplies_per_byte
         self.packs_by_default = self._kernels.packs_by_default
+        # Measured: AVX2 unpacks for one token in the time that it saves, and for four it does not.
+        self.defaults = replace(self.defaults, packs_beside_drafts=self._kernels.base != "avx2")
         types = self._kernels.argument_types()
         self._packers = {kernel: packer(kernel, fields) for kernel, fields in types.items()}
         spread = f" on {len(nodes)} NUMA nodes" if self._spans_nodes else ""

@@ -15,6 +15,7 @@ from ritorno.ir.ops.route import best_first
 from ritorno.ir.reference import Frame, Tensor, torch
 from ritorno.ir.sampling import (
     HEADER_WORDS,
+    MAX_MARGIN,
     RESULT_WORDS,
     SETTINGS_WORDS,
     result_word,
@@ -65,7 +66,8 @@ class Sample(Launch):
         if self.reports_margin:
             noisy = scores + noise * temperature
             others = noisy.scatter(1, token, -math.inf).amax(1, keepdim=True)
-            fields["margin"] = torch.where(in_prompt, 0, noisy.gather(1, token) - others)
+            margin = (noisy.gather(1, token) - others).clamp(max=MAX_MARGIN)
+            fields["margin"] = torch.where(in_prompt, 0, margin)
         for name, values in (
             fields if is_plain else fields | _logprobs(settings, logits, token)
         ).items():
