@@ -197,7 +197,9 @@ def test_prefixes_and_embeddings_are_found_by_an_images_content(tiny_family, pla
 def test_a_stream_gets_a_token_between_the_tiles_of_anothers_image(tiny_family, monkeypatch):
     llm, steps = small_llm(tiny_family("idefics3")), []
     scheduler = llm._engine.scheduler
-    scheduler.media = MediaCache(dataclasses.replace(llm._engine.limits.media, step_tokens=40))
+    scheduler.media = MediaCache(
+        dataclasses.replace(llm._engine.limits.media, step_tokens=40), print
+    )
     submit = llm._engine.runner.submit
 
     def watch(step, masks):

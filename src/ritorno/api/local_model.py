@@ -44,10 +44,15 @@ class LocalModel:
         """Return the checkpoint's defaults, which a call without parameters uses."""
         return self._text.params(max_tokens=self._text.default_max_tokens or _DEFAULT_MAX_TOKENS)
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """With `reset_connector`, the tiers behind it lose this model's prefixes too."""
         with self._one_call_at_a_time:
             scheduler = self._engine.scheduler
             scheduler.start_over() if reset_running_requests else scheduler.forget_prefixes()
+            if done := self._engine.flush_tiers(clears=reset_connector):
+                done.result()
         return True
 
     def start_profile(self) -> None:

@@ -21,6 +21,7 @@ from ritorno.core.flag_values import (
 from ritorno.core.graph_config import GraphConfig, GraphMode
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.speculation import Speculation
+from ritorno.core.tier_settings import TierSettings
 from ritorno.core.vllm_flags import FOREIGN_FLAGS, check_environment
 
 logger = logging.getLogger(__name__)
@@ -135,6 +136,20 @@ class EngineFlags:
     max_state_snapshots: Annotated[int, Meta(ge=0, le=2**20)] | None = _flag(
         None, "Most recurrent states kept for prefix hits. By default 128, or as many as fit."
     )
+    prefix_cache_dir: Annotated[str, Meta(min_length=1)] | None = _flag(
+        None, "Keep prefixes on disk, where they outlive the process.", "FOLDER"
+    )
+    prefix_cache_bytes: Annotated[int, Meta(ge=1)] | None = _flag(
+        None, "Its limit, 20G by default."
+    )
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=2**20)] | None = _flag(
+        None, "Host memory for the prefixes that leave the KV cache, in GiB.", "GIB"
+    )
+    kv_transfer_config: JsonObject | None = field(
+        default=None,
+        repr=False,
+        metadata={"help": "A store that engines share prefixes through.", "metavar": "JSON"},
+    )
     enforce_eager: bool = _flag(False, "Use no graphs: launch every step eagerly.", None)
     compilation_config: JsonObject | None = _flag(None, "Graph options, as in vLLM.", "JSON")
     graph_optimization_config: JsonObject | None = _flag(
@@ -215,6 +230,7 @@ class EngineConfig(EngineFlags):
     max_images: int = DEFAULT_MAX_IMAGES
     speculation: Speculation | None = None
     """Unless the flags choose it, it is set once the model and the device are known."""
+    tiers: TierSettings = TierSettings()
     adapters: dict[str, str] = field(default_factory=dict)
     """Their paths, by name."""
     stated_scheme: str | None = None
@@ -296,6 +312,8 @@ class EngineConfig(EngineFlags):
         if not values.get("enable_lora"):
             for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
                 raise ConfigError(f"{flag_name(name)} needs --enable-lora")
+        ranks = values.get("tensor_parallel_size", 1) * values.get("pipeline_parallel_size", 1)
+        values["tiers"] = TierSettings.parse(values, ranks)
         config = cls(model=str(model), graphs=graphs, max_images=max_images, **values)
         _check_ranks(config)
         return config

@@ -76,7 +76,7 @@ class Adapter:
     name: str
     path: str
     load_id: bytes
-    """New for each load, so that no cached prefix outlives the weights that made it."""
+    """New for each load."""
     digest: bytes
     """Of its files' contents."""
     rows: Sequence[Any] = field(repr=False)
@@ -153,6 +153,8 @@ class EngineStatistics:
     hit_tokens: int
     drafts: tuple[int, int, int] | None
     """The drafts that were verified, their tokens, and those that were accepted."""
+    tier_hits: Mapping[str, int]
+    """Of `hit_tokens`, those that each tier gave. `device` needed no other."""
     replays: Mapping[tuple[str, int], int]
     """By a graph's kind and size."""
     eager_steps: Mapping[str, int]

@@ -5,7 +5,7 @@ A step is plain data that never changes, so it could as well be sent to another 
 
 import math
 from bisect import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -102,6 +102,21 @@ class EarlyStop(NamedTuple):
     def goes_on(self, margins: Sequence[float]) -> bool:
         chance = math.prod(self.chances[bisect(MARGIN_EDGES, margin)] for margin in margins)
         return chance >= self.least_chances[len(margins) - 1]
+
+
+STATE, MEDIA = -1, -2
+"""The kinds of cached item that are not blocks. A block's kind is its group's window, or 0."""
+OnCached = Callable[[int, bytes], None]
+"""It is told the kind and the digest of each new item."""
+
+
+class CachedItem(NamedTuple):
+    """A block, a snapshot or an encoder's output, as the tiers behind the prefix cache see it."""
+
+    kind: int
+    digest: bytes
+    rows: tuple[int, ...] = (NO_SLOT,)
+    """Of the device's buffers for its kind. Only their number counts while it has no place."""
 
 
 class Step(NamedTuple):

@@ -61,6 +61,9 @@ NO_EFFECT = {
         safetensors-load-strategy safetensors-prefetch-block-size safetensors-prefetch-num-threads
         shuffle-safetensors-files? tokenizer-mode use-tqdm-on-load?
     """,
+    "the prefix cache's tiers are Ritorno's own": """
+        kv-offloading-backend max-async-kv-loads-per-step max-num-inflight-kv-loads
+    """,
     "only serve logs requests and names models": """
         disable-log-stats? enable-log-requests? served-model-name*
     """,
@@ -76,8 +79,8 @@ NO_EFFECT = {
         kv-cache-metrics? kv-cache-metrics-sample log-error-stack? show-hidden-metrics-for-version
     """,
     "the feature that it tunes is not built": """
-        cohere-format cohere-is-reasoning-model? kv-offloading-backend max-async-kv-loads-per-step
-        max-num-inflight-kv-loads offload-backend offload-num-in-group offload-prefetch-step
+        cohere-format cohere-is-reasoning-model? offload-backend offload-num-in-group
+        offload-prefetch-step
         sleep-mode-backend sleep-mode-offload-cudagraph? sleep-preserve-parameter-names*
         video-pruning-method video-pruning-rate
     """,
@@ -105,9 +108,9 @@ REFUSED = {
     "choose the cores with taskset or numactl, and the GPU with CUDA_VISIBLE_DEVICES": """
         device-ids* numa-bind-cpus* numa-bind-nodes*
     """,
-    "caches stay in their engine; serve whole requests, and raise --kv-cache-memory-bytes": """
+    "encoders run in their engine, and what they give is shared by --kv-transfer-config": """
         ec-events-config ec-manager-config ec-transfer-config enable-scale-out? kv-events-config
-        kv-offloading-size=0 kv-transfer-config mm-encoder-only? mm-tensor-refs-config
+        mm-encoder-only? mm-tensor-refs-config
     """,
     "the weights cannot change or sleep; restart the server, or load a LoRA adapter": """
         enable-sleep-mode? weight-transfer-config

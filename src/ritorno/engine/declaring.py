@@ -113,6 +113,8 @@ def max_positions(config: EngineConfig, target: BuiltModel) -> int:
 
 def _for_encoder(config: EngineConfig, target: BuiltModel, defaults: Defaults) -> EngineConfig:
     """A step must hold the longest text whole, and there is nothing to cache."""
+    if config.tiers:
+        raise ConfigError("an encoder has no prefix cache, so it can have no tiers behind one")
     length = config.max_model_len or max_positions(config, target)
     tokens = config.max_num_batched_tokens or max(defaults.batched_tokens, length)
     if tokens < length:

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import deque
+from concurrent.futures import Future
 from functools import partial
 from typing import Self
 
@@ -11,6 +12,7 @@ from ritorno.core.errors import RequestError
 from ritorno.core.messages import EngineRequest, EngineStatistics, TokenEvent
 from ritorno.engine.default_drafting import LateDrafter
 from ritorno.engine.masks import masks_of, wait_for_masks
+from ritorno.engine.prefix_tiers import PrefixTiers
 from ritorno.graphs.plan import Fallback
 from ritorno.graphs.statistics import GraphReport
 from ritorno.graphs.timeline import Timeline
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 # request whose mask is later than that sits the step out.
 _MASK_WAIT_SHARE = 0.1
 _LEAST_MASK_WAIT_SECONDS = 0.003
+_TIER_WAIT_SECONDS = 0.005  # With nothing else to do. A new request then waits no longer.
 
 
 class Engine:
@@ -42,6 +45,7 @@ class Engine:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = runner.limits
+        self.tiers = runner.tiers and PrefixTiers(scheduler, runner.tiers, runner.limits.block_size)
         self.vocab_size = runner.target.model.vocab_size
         self.adapter_sites = runner.target.built.blueprint.weights.adapter_sites
         self.needs_clearing = False
@@ -74,14 +78,20 @@ class Engine:
         that it never wrote. After an exception from any other method, only this one is safe."""
         self._submitted.clear()
         self.scheduler.clear()
+        if self.tiers:
+            self.tiers.give_up()
         self.needs_clearing = False
 
     def step(self) -> list[TokenEvent]:
         """May return no events, as when every request is waiting for a mask."""
         self.runner.team.require_whole()
         events = self._resume_guided()
+        if self.tiers:
+            self.tiers.before_step()
         started = time.monotonic()
         while len(self._submitted) < self._steps_in_flight and (step := self.scheduler.schedule()):
+            if self.tiers:
+                self.tiers.start_fetches()  # So that they go on during the step.
             plain = step.for_runner()
             masks = masks_of(step, self._mask_wait_seconds, partial(self.runner.draft, plain))
             self._submitted.append((step, self.runner.submit(plain, masks)))
@@ -95,6 +105,12 @@ class Engine:
             self._work_on_drafter(step, seconds)
         elif self.scheduler.awaited_guides:
             next(iter(self.scheduler.awaited_guides)).wait(_LEAST_MASK_WAIT_SECONDS)
+        elif self.tiers:
+            self.tiers.start_fetches()
+            self.tiers.wait(_TIER_WAIT_SECONDS)
+        if self.tiers:
+            self.tiers.start_fetches()
+            self.tiers.save()
         if self.scheduler.drafts:
             self.scheduler.drafts.counts.log_now_and_then(is_idle=not self.is_busy)
         for event in events:
@@ -121,6 +137,17 @@ class Engine:
     def forget_prefixes(self) -> None:
         self.scheduler.forget_prefixes()
 
+    def flush_tiers(self, clears: bool = False) -> Future[None] | None:
+        """The result comes once the tiers have all that is cached, or have been cleared."""
+        if not self.tiers:
+            return None
+        self.tiers.save()
+        return self.tiers.memory.flush(clears)
+
+    def cache_owner(self) -> str:
+        """For any thread."""
+        return self.tiers.memory.owner.hex()[:16] if self.tiers else ""
+
     def statistics(self) -> EngineStatistics:
         """The one method that any thread may call, so that a scrape never waits for a step."""
         scheduler, graphs = self.scheduler, self.runner.executor.statistics
@@ -135,6 +162,7 @@ class Engine:
             queried_tokens=scheduler.queried_tokens,
             hit_tokens=scheduler.hit_tokens,
             drafts=(drafts.drafts, drafts.draft_tokens, drafts.accepted_tokens) if drafts else None,
+            tier_hits=dict(scheduler.tier_hits),
             replays={(key.kind, key.size): count for key, count in replays.items()},
             eager_steps={
                 reason: sum(count for (_, why), count in eager.items() if why is reason)

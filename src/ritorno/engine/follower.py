@@ -12,7 +12,7 @@ from ritorno.ranks.follower import Follower
 from ritorno.ranks.links import Link
 from ritorno.ranks.processes import SharedFiles, begin_as_child
 from ritorno.runner.inspection import check_graph, time_launches
-from ritorno.runner.orders import Check, Draft, Recapture, Submit, Time
+from ritorno.runner.orders import Check, Draft, Flush, Recapture, Restore, Save, Submit, Time
 from ritorno.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,12 @@ def _obey(team: Follower, runner: Runner) -> None:
                 check_graph(runner, key, tokens)
             case Time(key, repeats):
                 time_launches(runner, key, repeats)
+            case Save(items) if runner.tiers:
+                runner.tiers.save(items)
+            case Restore(items) if runner.tiers:
+                runner.tiers.restore(items, {})
+            case Flush(clears) if runner.tiers:
+                runner.tiers.flush(clears)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from functools import cache
 
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import gigabytes, readable_bytes
+from ritorno.engine.cache_identity import maker_of
 from ritorno.engine.capacity import resolve_limits
 from ritorno.engine.declaring import Declared, for_pooling, max_positions
 from ritorno.engine.default_drafting import default_head, expects_late_drafter
@@ -16,6 +17,8 @@ from ritorno.engine.image_capacity import (
     usual_item_tokens,
 )
 from ritorno.runner.runner import Runner
+from ritorno.runner.tiered_memory import TieredMemory
+from ritorno.tiers.stack import TierStack, open_tiers
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +52,7 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
             logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
         limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
 
+    tiers = open_tiers(config.tiers, config.ranks_per_host)  # Before the slow reading of weights.
     head, is_late = None, expects_late_drafter(config)
     if is_late:
         head = default_head(config, declared.checkpoint, backend, target, limits, spare_bytes)
@@ -84,5 +88,10 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
         config.model,
         *map(gigabytes, (weight_bytes, costs.total_bytes(limits), step_bytes)),
     )
+    if tiers:
+        runner.tiers = TieredMemory(backend, declared.team, TierStack(tiers), runner.cached())
+        runner.tiers.belong_to(maker_of(declared, declared.checkpoint))
+        names, owner = " and ".join(runner.tiers.names), runner.tiers.owner.hex()[:16]
+        logger.info("%s: prefixes are kept in the %s tier, as %s", config.model, names, owner)
     runner.capture(config)
     return runner

@@ -11,6 +11,7 @@ from ritorno.core.errors import CheckpointError, ConfigError, GraphError
 from ritorno.core.units import readable_bytes
 from ritorno.devices.registry import create_backend
 from ritorno.engine import default_drafting
+from ritorno.engine.cache_identity import arithmetic_of
 from ritorno.engine.declaring import Declared, declare
 from ritorno.engine.default_drafting import LateDrafter, expects_late_drafter
 from ritorno.engine.engine import Engine
@@ -98,9 +99,8 @@ def _engine_of(declared: Declared, runner: Runner, spare_bytes: int = 0) -> Engi
     scheduler = Scheduler(
         runner.limits, config.enable_prefix_caching, planner, runner.target.break_even_context()
     )
-    formats = declared.weights[0].formats(shows_packing=False)  # Packing changes no bit.
-    arithmetic = f"{backend.kernels} {formats} {config.kv_cache_dtype}"
-    return Engine(runner, scheduler, 1 if waits else backend.steps_in_flight, arithmetic, late)
+    in_flight = 1 if waits else backend.steps_in_flight
+    return Engine(runner, scheduler, in_flight, arithmetic_of(declared), late)
 
 
 def _require_sound_graphs(runner: Runner) -> None:

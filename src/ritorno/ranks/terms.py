@@ -14,6 +14,7 @@ _OF_A_HOST = """
     cpu_cache_bytes device distributed_timeout_seconds download_dir first_device given_flags
     gpu_memory_utilization hf_token local_rank master_addr master_port memory_share model
     node_rank revision threads weight_cache_bytes
+    kv_offloading_size kv_transfer_config prefix_cache_bytes prefix_cache_dir tiers
 """
 _OF_THE_LEADER = """
     adapters allowed_local_media_path allowed_media_domains chat_template
@@ -30,6 +31,7 @@ def terms_of(config: EngineConfig) -> Terms:
     free = {*_OF_A_HOST.split(), *_OF_THE_LEADER.split()}
     names = [field.name for field in fields(config) if field.name not in free]
     flags = {flag_name(name): repr(getattr(config, name)) for name in names}
+    flags["having tiers behind the prefix cache"] = repr(bool(config.tiers))
     return {"the version of Ritorno": metadata.version("ritorno"), **flags}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ritorno.core.step import Step
+from ritorno.core.step import CachedItem, Step
 from ritorno.graphs.plan import GraphKey
 
 Masks = Mapping[int, Sequence[bytes]]
@@ -35,4 +35,16 @@ class Time(NamedTuple):
     repeats: int
 
 
-Order = Draft | Submit | Recapture | Check | Time
+class Save(NamedTuple):
+    items: tuple[CachedItem, ...]
+
+
+class Restore(NamedTuple):
+    items: tuple[CachedItem, ...]
+
+
+class Flush(NamedTuple):
+    clears: bool
+
+
+Order = Draft | Submit | Recapture | Check | Time | Save | Restore | Flush

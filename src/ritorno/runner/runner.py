@@ -13,13 +13,14 @@ import numpy as np
 
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
-from ritorno.core.step import Chunk, Step, StepResult
+from ritorno.core.step import MEDIA, Chunk, Step, StepResult
 from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
 from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
+from ritorno.ir.buffers import Buffer
 from ritorno.ir.host_arrays import HostArray, as_float32
 from ritorno.ir.sampling import decode_logprobs, decode_margin, decode_tokens, not_finite_rows
 from ritorno.layers.draft_heads import BlockDrafter
@@ -35,6 +36,7 @@ from ritorno.runner.network import Network, components_of
 from ritorno.runner.orders import Draft, Masks, Recapture, Submit
 from ritorno.runner.synthetic import warm_up_chunks
 from ritorno.runner.tables import RequestTables
+from ritorno.runner.tiered_memory import TieredMemory
 
 PendingResult = Callable[[], StepResult]
 SampledDrafts = Callable[[], Mapping[int, Sequence[int]]]
@@ -69,6 +71,7 @@ def shape_of(chunks: Sequence[Chunk], limits: Limits) -> StepShape:
 
 class Runner:
     executor: GraphExecutor
+    tiers: TieredMemory | None = None
 
     def __init__(
         self,
@@ -114,6 +117,11 @@ class Runner:
         """The arena, and what images take beside it."""
         arena_bytes = max(recorder.arena.nbytes for recorder in self.recorders.values())
         return arena_bytes + (self.images.most_bytes() if self.images else 0)
+
+    def cached(self) -> list[tuple[int, Buffer]]:
+        """List the buffers that a prefix hit reuses, each with its kind of CachedItem."""
+        own = [one for component in self.target.components for one in component.cached()]
+        return [*own, (MEDIA, self.images.cache)] if self.images else own
 
     def capture(self, config: EngineConfig) -> None:
         limits = self.limits

@@ -53,10 +53,12 @@ class BlockPool:
         self.drafter_filled.discard(block)
         return block
 
-    def cache(self, block: int, digest: bytes) -> None:
-        if digest not in self._block_of:
+    def cache(self, block: int, digest: bytes) -> bool:
+        """False if another block has these tokens already."""
+        if is_new := digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
+        return is_new
 
     def release(self, blocks: Sequence[int]) -> None:
         # Last first: the end of a prefix is useless without its start, so it is evicted sooner.

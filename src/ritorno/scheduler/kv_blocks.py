@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ritorno.core.config import Limits
-from ritorno.core.step import NewBlocks
+from ritorno.core.step import NewBlocks, OnCached
 from ritorno.scheduler.allocators import FullAllocator, HeldBlocks, WindowAllocator
 from ritorno.scheduler.sequence import Sequence
 
 
 class KvBlocks:
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, prefix_caching: bool, on_cached: OnCached) -> None:
+        self._on_cached = on_cached
         self.allocators = [
             WindowAllocator(limits, window) if window else FullAllocator(limits)
             for window in limits.windows
@@ -109,7 +110,8 @@ class KvBlocks:
             digests = sequence.digests(full, self._block_size)
             for allocator, held in self._groups(sequence):
                 for index in range(max(sequence.blocks_offered, held.first), full):
-                    allocator.pool.cache(held.blocks[index - held.first], digests[index])
+                    if allocator.pool.cache(held.blocks[index - held.first], digests[index]):
+                        self._on_cached(allocator.window or 0, digests[index])
             sequence.blocks_offered = full
 
     def slide_windows(self, running: Iterable[Sequence]) -> None:

@@ -1,24 +1,24 @@
 """Which media items' embeddings are on the device, and which a step may add."""
 
+import hashlib
 from collections import OrderedDict
 
 from ritorno.core.config import MediaLimits
 from ritorno.core.messages import MediaItem
-from ritorno.core.step import NO_SLOT, Encoding
+from ritorno.core.step import MEDIA, NO_SLOT, Encoding, OnCached
 from ritorno.scheduler.sequence import Sequence
-
-_Key = tuple[str | None, bytes]
 
 
 class MediaCache:
     """An item is found by its content. One that the step being scheduled uses stays, and of the
     others the least recently used makes way. One lost between two chunks is encoded again."""
 
-    def __init__(self, limits: MediaLimits) -> None:
+    def __init__(self, limits: MediaLimits, on_cached: OnCached) -> None:
+        self._on_cached = on_cached
         self._limits = limits
-        self._rows_of: OrderedDict[_Key, list[int]] = OrderedDict()  # Least recently used first.
+        self._rows_of: OrderedDict[bytes, list[int]] = OrderedDict()  # Least recently used first.
         self._free_rows: list[int] = []
-        self._in_step: dict[_Key, int] = {}  # With their tokens.
+        self._in_step: dict[bytes, int] = {}  # With their tokens.
         self._encoded_tokens = 0
         self.forget()
 
@@ -37,7 +37,7 @@ class MediaCache:
             return end
         used, encoded = dict(self._in_step), self._encoded_tokens
         for item in items:
-            if (key := _key(sequence, item)) in used:
+            if (key := key_of(sequence, item)) in used:
                 continue
             used[key] = item.tokens
             over_budget = False
@@ -65,19 +65,31 @@ class MediaCache:
         if not items:
             return (), []
         for item in items:  # First, so that none of these makes way for another.
-            self._in_step[key := _key(sequence, item)] = item.tokens
+            self._in_step[key := key_of(sequence, item)] = item.tokens
             if key in self._rows_of:
                 self._rows_of.move_to_end(key)
         encodings, rows = [], [NO_SLOT] * (end - start)
         for item in items:
-            if (key := _key(sequence, item)) not in self._rows_of:
+            if (key := key_of(sequence, item)) not in self._rows_of:
                 self._rows_of[key] = self._allocate(item.tokens)
                 self._encoded_tokens += item.tokens
                 encodings.append(Encoding(item, tuple(self._rows_of[key])))
+                self._on_cached(MEDIA, key)
             first, stop = max(item.start, start), min(item.end, end)
             own_rows = self._rows_of[key][first - item.start : stop - item.start]
             rows[first - start : stop - start] = own_rows
         return tuple(rows), encodings
+
+    def rows_of(self, key: bytes) -> tuple[int, ...]:
+        return tuple(self._rows_of.get(key, ()))
+
+    def add(self, key: bytes, tokens: int) -> tuple[int, ...]:
+        """Between steps, for an item that the caller fills or else removes."""
+        self._rows_of[key] = self._allocate(tokens)
+        return self.rows_of(key)
+
+    def remove(self, key: bytes) -> None:
+        self._free_rows += self._rows_of.pop(key, [])
 
     def _allocate(self, tokens: int) -> list[int]:
         while len(self._free_rows) < tokens:
@@ -85,6 +97,6 @@ class MediaCache:
         return [self._free_rows.pop() for _ in range(tokens)]
 
 
-def _key(sequence: Sequence, item: MediaItem) -> _Key:
+def key_of(sequence: Sequence, item: MediaItem) -> bytes:
     # Salted like prefixes, or a quick reply would show that someone else had sent the image.
-    return sequence.request.cache_salt, item.digest
+    return hashlib.sha256(item.digest + ascii(sequence.request.cache_salt).encode()).digest()

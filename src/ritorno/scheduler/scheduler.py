@@ -1,8 +1,10 @@
 """Spends each step's token budget on decoding first, and then on prefills in their turn."""
 
+import functools
 import itertools
 import sys
 import time
+import weakref
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
@@ -55,6 +57,9 @@ class Scheduler:
         self._break_even_context = break_even_context
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
         self.drafts = drafts
+        self.has_tiers = False
+        self.tier_hits = {"device": 0}
+        """`hit_tokens` by where they were found, the fastest first."""
         self._limits = limits
         self._prefix_caching = prefix_caching
         self._by_id: dict[int, Sequence] = {}
@@ -67,11 +72,16 @@ class Scheduler:
             if sequence.request.guide:
                 sequence.request.guide.close()
         limits = self._limits
-        self.kv = KvBlocks(limits, self._prefix_caching)
+        self.unsaved: list[tuple[int, bytes]] = []
+        """The kind and the digest of each item that was cached since the tiers last took these."""
+        self.asking_tiers: list[Sequence] = []
+        """Those whose turn has come, and that the tiers have yet to hear of."""
+        note = functools.partial(_note, weakref.proxy(self))
+        self.kv = KvBlocks(limits, self._prefix_caching, note)
         self.running: list[Sequence] = []  # In order of admission.
         self.waiting = FairQueue(limits.max_num_batched_tokens)
-        self.states = None if limits.state_snapshots is None else StatePlanner(limits)
-        self.media = MediaCache(limits.media) if limits.media else None
+        self.states = None if limits.state_snapshots is None else StatePlanner(limits, note)
+        self.media = MediaCache(limits.media, note) if limits.media else None
         self._adapters = AdapterSlots(limits.adapter_slots)
         self.awaited_guides: dict[Guide, Sequence] = {}
         """The guides whose next mask has yet to come."""
@@ -92,6 +102,7 @@ class Scheduler:
             digests: list[bytes] = []
             first = len(sequences)
             sequences += (Sequence(request, digests, short_length) for request in choices)
+            sequences[first].asks_tiers = self.has_tiers
             is_scored = sequences[first].request.params.prompt_logprobs is not None
             prefill_tokens += sequences[-1].length * (_SCORED_TOKEN_COST if is_scored else 1)
         if sequences:
@@ -166,6 +177,13 @@ class Scheduler:
         if result.state_lost:
             self.start_over()
         return events
+
+    def resumable_blocks(self, sequence: Sequence, cached_blocks: int) -> int:
+        """Return the most of its cached blocks after which it could start."""
+        count = cached_blocks
+        while self.states and (fewer := self.states.resumable_blocks(sequence, count)) < count:
+            count = self.kv.longest_hit(sequence, fewer)
+        return count
 
     def start_over(self) -> None:
         """Trust no cached state: recompute every running request, and forget every prefix."""
@@ -303,6 +321,8 @@ class Scheduler:
         sequence, block_size = group.waiting[0], self._limits.block_size
         if sequence.uncollected or sequence.awaits_mask or waits_for_scores(sequence, group):
             return None
+        if sequence.awaits_tiers:
+            return None
         if sequence.length > sequence.furthest:
             sequence.take_long_rope()
         if self._limits.takes_whole_texts and sequence.length > self._tokens_left:
@@ -315,20 +335,23 @@ class Scheduler:
         has_seniority = is_oldest and not group.running and bool(self._free_rows)
         if not self._free_rows and not self.waiting.displaceable(group, (), has_seniority):
             return None
-        cached_blocks = skipped = self.kv.longest_hit(sequence)
+        cached_blocks = self.kv.longest_hit(sequence)
         if self._next_digests and cached_blocks < sequence.next_logit // block_size:
             missing = sequence.digest_at((cached_blocks + 1) * block_size, block_size)
             if missing in self._next_digests:
                 return None  # Another sequence is about to compute the rest of their prefix.
-        if self.states:
-            if self.states.is_worth_waiting(sequence, cached_blocks):
-                return None
-            while (resumable := self.states.resumable_blocks(sequence, skipped)) < skipped:
-                skipped = self.kv.longest_hit(sequence, resumable)
+        if self.states and self.states.is_worth_waiting(sequence, cached_blocks):
+            return None
+        skipped = self.resumable_blocks(sequence, cached_blocks)
         hits, start = self.kv.hits(sequence, skipped), skipped * block_size
         if self._end_among_media(sequence, start, start + 1) == start:
             return None
         if not self._make_way(step, group, hits, has_seniority):
+            return None
+        if sequence.asks_tiers and (sequence.next_logit >= block_size or sequence.request.media):
+            sequence.asks_tiers, sequence.awaits_tiers = False, True
+            sequence.device_hit_tokens = start
+            self.asking_tiers.append(sequence)
             return None
         self.kv.admit(sequence, hits)
         sequence.row = self._free_rows.pop()
@@ -339,6 +362,8 @@ class Scheduler:
             sequence.cached_tokens, sequence.admitted_at = start, time.monotonic()
             self.queried_tokens += sequence.length * self._prefix_caching
             self.hit_tokens += start
+            self.tier_hits["device"] += (own := min(start, sequence.device_hit_tokens))
+            self.tier_hits[sequence.restored_from] += start - own
         self.running.append(sequence)
         self.waiting.start_next(group)
         request, slot = sequence.request, self._adapters.take(sequence.request.adapter)
@@ -411,6 +436,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self.preemptions += 1
+        sequence.asks_tiers = self.has_tiers
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
@@ -418,6 +444,8 @@ class Scheduler:
         if sequence.row is not None:
             self._release(sequence)
         self.waiting.remove(sequence)
+        if self.states:
+            self.states.keep_rolling_snapshot(sequence)
         if self.drafts:
             self.drafts.remember_reply(sequence)
         if guide := sequence.request.guide:
@@ -433,3 +461,8 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         sequence.row, sequence.computed = None, 0
         sequence.accepted_in_last_step = sequence.drafting.drafter_computed = 0
+
+
+def _note(scheduler: Scheduler, kind: int, digest: bytes) -> None:
+    if scheduler.has_tiers:
+        scheduler.unsaved.append((kind, digest))

@@ -46,6 +46,12 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.admitted_at = 0.0
         self.finished = False
+        self.asks_tiers = self.awaits_tiers = False
+        """Whether the tiers are to be asked for its prefix before it starts, and now are."""
+        self.device_hit_tokens = 0
+        """What it could have skipped when it asked."""
+        self.restored_from = "device"
+        """The slowest tier that gave it anything."""
         self.awaits_mask = False
         """Whether its guide has yet to say which tokens may come next."""
         self._digests = prompt_digests
@@ -123,4 +129,4 @@ class Sequence:
         # Another algorithm than the chain's, so that no salt can pose as a prefix.
         salt = (self.request.cache_salt or "").encode(errors="surrogatepass")
         adapter = self.request.adapter
-        return hashlib.blake2s(salt, key=adapter.load_id if adapter else b"").digest()
+        return hashlib.blake2s(salt, key=adapter.digest if adapter else b"").digest()

@@ -17,6 +17,9 @@ class SnapshotPool:
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._slot_of
 
+    def slot_of(self, digest: bytes) -> int:
+        return self._slot_of[digest]
+
     def begin_step(self) -> None:
         """Steps run in order, so a slot that an earlier one reads may be written by this one."""
         self._in_use.clear()

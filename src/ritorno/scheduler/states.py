@@ -6,13 +6,14 @@ Chat templates rewrite parts of earlier turns, so one also stays just before eac
 """
 
 from ritorno.core.config import Limits
-from ritorno.core.step import NO_SLOT, Chunk, StateMove
+from ritorno.core.step import NO_SLOT, STATE, Chunk, OnCached, StateMove
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.snapshot_pool import SnapshotPool
 
 
 class StatePlanner:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, on_cached: OnCached) -> None:
+        self._on_cached = on_cached
         self._block_size = limits.block_size
         self.pool = SnapshotPool(range(limits.max_num_seqs, limits.state_slots))
         self._unpublished: dict[int, tuple[Sequence, int, bytes | None]] = {}
@@ -80,13 +81,22 @@ class StatePlanner:
             return
         digest = sequence.digest_at(position, self._block_size)
         is_new = self.pool.publish(slot, digest)
-        if not chunk.is_prefill:
+        if chunk.is_prefill:
+            self._on_cached(STATE, digest)
+        else:
             passed = sequence.tokens[max(position - self._block_size, 0) : position]
             is_kept = not sequence.rewrite_tokens.isdisjoint(passed)
             sequence.rewrite_tokens = sequence.rewrite_tokens.difference(passed)
             if sequence.rolling_snapshot and not is_kept:
                 self.pool.supersede(sequence.rolling_snapshot)
+            else:
+                self.keep_rolling_snapshot(sequence)
             sequence.rolling_snapshot = digest if is_new else None
+
+    def keep_rolling_snapshot(self, sequence: Sequence) -> None:
+        """A snapshot is large, so the tiers get only those that no later one replaces."""
+        if sequence.rolling_snapshot:
+            self._on_cached(STATE, sequence.rolling_snapshot)
 
     def forget_snapshots(self) -> None:
         self.pool = SnapshotPool(self.pool.slots)

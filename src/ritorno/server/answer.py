@@ -21,6 +21,8 @@ class Answer(ABC):
     streams = False
     repeats_prompt = False
     """If so, a reply's first frames may be large."""
+    hands_over = False
+    """If so, the response ends only once the tiers have its prompts, for another engine."""
 
     @abstractmethod
     def whole(self) -> Json:

@@ -1,6 +1,7 @@
 """The event loop's side of the engine thread."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +19,9 @@ from ritorno.engine.engine import Engine
 from ritorno.engine.thread import EngineThread
 from ritorno.server.observability.metrics import Metrics, Times
 from ritorno.text.replies.reply import Delta, Reply
+from ritorno.tiers.stack import PATIENCE_SECONDS
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -159,6 +163,16 @@ class EngineClient:
             return result.result()
         finally:
             result.cancel()
+
+    async def flush_tiers(self, clears: bool = False) -> bool:
+        """Wait for `Engine.flush_tiers`, and return whether it ended well and in time."""
+        if done := await self.call(lambda engine: engine.flush_tiers(clears)):
+            try:
+                await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(done)), PATIENCE_SECONDS)
+            except OSError as problem:
+                logger.warning("the tiers failed: %r", problem)
+                return False
+        return True
 
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:

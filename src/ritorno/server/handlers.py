@@ -38,6 +38,11 @@ def _asked(server: Server, request: Request) -> Hosted:
     return server.pick(request.query_params.get("model"))
 
 
+def switch_in(request: Request, name: str, default: bool = False) -> bool:
+    given = request.query_params.get(name, str(default)).lower()
+    return convert(given, Literal["true", "1", "false", "0"], name, RequestError) in ("true", "1")
+
+
 def _cards(server: Server) -> Iterator[Json]:
     for model, _ in server.hosted:
         shared = {"object": "model", "created": server.created, "owned_by": "ritorno"}
@@ -183,9 +188,12 @@ async def metrics(server: Server, request: Request) -> Response:
 
 
 async def reset_prefix_cache(server: Server, request: Request) -> Response:
-    """Forget the cached prefixes and images."""
+    """Forget the cached prefixes and images. With `reset_external`, the tiers forget them too."""
+    clears_tiers = switch_in(request, "reset_external")
     for _, client in server.hosted:
         await client.call(Engine.forget_prefixes)
+        if clears_tiers and not await client.flush_tiers(clears=True):
+            raise RequestError("a tier could not be cleared; see the log", status=503)
     return json_response({"success": True})
 
 

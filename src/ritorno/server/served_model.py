@@ -1,6 +1,6 @@
 """The model as requests meet it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ritorno.api.adapters import Adapters
@@ -31,6 +31,8 @@ class ServedModel:
     """The digest of all that its replies' bits depend on."""
     responses: ResponseStore
     adapters: Adapters
+    cache_owner: Callable[[], str]
+    """Engines for which it is the same can use each other's caches."""
 
     def for_client(self, client: int | None) -> "ServedModel":
         """With caches and stored responses that no other API key shares."""

@@ -104,7 +104,9 @@ def load_served_models(
         identity = digest(identities[at], metadata.version("ritorno"), engine.arithmetic)
         with naming_model(config, len(models)):
             builder, adapters = text.request_builder(engine), Adapters(*located[at], engine)
-        model = ServedModel(names, config, text, builder, identity, responses, adapters)
+        model = ServedModel(
+            names, config, text, builder, identity, responses, adapters, engine.cache_owner
+        )
         served.append((engine, model))
     return served
 

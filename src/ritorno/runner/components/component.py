@@ -123,6 +123,10 @@ class Component:
         """Give the buffer of each of the layers' specs that it serves."""
         return {}
 
+    def cached(self) -> Sequence[tuple[int, Buffer]]:
+        """List the buffers that a prefix hit reuses, each with its kind of CachedItem."""
+        return []
+
     def sections(self) -> Mapping[str, Section]:
         """Name its sections of the step buffer."""
         return {}

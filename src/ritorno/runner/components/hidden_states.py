@@ -26,6 +26,9 @@ class _HiddenStates(Component):
         blocks = self._shared.tables.written_blocks(None, chunks)
         return [State("block of hidden states", self._in_blocks, blocks)]
 
+    def cached(self) -> Sequence[tuple[int, Buffer]]:
+        return [(0, self._in_blocks)]
+
     def context(self, chunks: Sequence[Chunk]) -> Rows:
         return [(self._in_blocks, self._shared.tables.context_blocks(None, chunks))]
 

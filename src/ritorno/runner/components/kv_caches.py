@@ -70,6 +70,9 @@ class KvCaches(Component):
     def memory(self) -> Mapping[KvSpec, Buffer]:
         return {spec: cache.blocks for spec, cache in self.caches.items()}
 
+    def cached(self) -> Sequence[tuple[int, Buffer]]:
+        return [(window or 0, self.caches[spec].blocks) for spec, window in self._groups.items()]
+
     def sections(self) -> Mapping[str, Section]:
         per_sequence = Section(capacity=self._shared.sequences)
         slots = dict.fromkeys(self._slot_sections.values(), Section(Padding.NO_SLOT))

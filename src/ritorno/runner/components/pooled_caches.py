@@ -53,6 +53,9 @@ class PooledCaches(Component):
     def memory(self) -> Mapping[PooledSpec, Buffer]:
         return self._keys
 
+    def cached(self) -> Sequence[tuple[int, Buffer]]:
+        return [(0, keys) for keys in self._in_blocks()]
+
     def sections(self) -> Mapping[str, Section]:
         return {"pooled_slots": Section(Padding.NO_SLOT), "group_starts": Section()}
 

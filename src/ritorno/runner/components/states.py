@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ritorno.core.config import Limits
-from ritorno.core.step import NO_SLOT, Chunk
+from ritorno.core.step import NO_SLOT, STATE, Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State
 from ritorno.ir.buffers import MOVE_WORDS, Buffer, DType, Recurrence
@@ -49,6 +49,9 @@ class RecurrentStates(Component):
 
     def memory(self) -> Mapping[StateSpec, Buffer]:
         return self.states
+
+    def cached(self) -> Sequence[tuple[int, Buffer]]:
+        return [(STATE, slots) for slots in self.states.values()]
 
     def sections(self) -> Mapping[str, Section]:
         return {"state_moves": Section(Padding.NO_SLOT, MOVE_WORDS, self._shared.sequences)}

@@ -40,9 +40,10 @@ class RequireApiKey:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
         matches = [
-            number
+            # Not its place in the list, since a cache may outlive that.
+            int.from_bytes(known[:8]) >> 1
             for digest in (hashlib.sha256(key.encode("latin-1")).digest() for key in keys)
-            for number, known in enumerate(self._digests)
+            for known in self._digests
             if hmac.compare_digest(digest, known)
         ]
         return next(iter(matches), None)

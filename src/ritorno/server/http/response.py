@@ -61,6 +61,8 @@ class GeneratedResponse(Response):
                 pass
             if not all(reply.finish_reason for reply in generation.replies):
                 raise RequestError("the client left before the reply was finished")
+            if self._answer.hands_over:
+                await self._client.flush_tiers()
             # Log probabilities can be megabytes.
             return await in_thread(lambda: json_response(self._answer.whole()))
         except RitornoError as problem:
@@ -78,6 +80,8 @@ class GeneratedResponse(Response):
                 if frames:
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
             is_whole = all(reply.finish_reason for reply in generation.replies)
+            if is_whole and answer.hands_over:
+                await self._client.flush_tiers()
             ending = answer.last_frames() if is_whole else b""  # Or else the client has left.
         except RitornoError as problem:
             ending = answer.failure_frames(problem) or self._errors.last_frames(Problem.of(problem))

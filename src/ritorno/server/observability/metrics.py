@@ -125,6 +125,9 @@ class Metrics(Collector):
             "prefix_cache_queries": (counts.queried_tokens, "Prompt tokens looked up."),
             "prefix_cache_hits": (counts.hit_tokens, "Prompt tokens found."),
         }
+        if len(counts.tier_hits) > 1:
+            restored = sum(count for tier, count in counts.tier_hits.items() if tier != "device")
+            counters["external_prefix_cache_hits"] = restored, "Those that the tiers gave."
         if counts.drafts:
             drafts, draft_tokens, accepted_tokens = counts.drafts
             counters |= {
@@ -147,7 +150,12 @@ class Metrics(Collector):
         )
         for reason, count in counts.eager_steps.items():
             eager.add_metric([self._labels[0], reason], count)
-        yield from (replays, eager)
+        hits = CounterMetricFamily(
+            "ritorno:prefix_cache_tier_hits", "Prompt tokens found.", labels=(*_LABELS, "tier")
+        )
+        for tier, count in counts.tier_hits.items():
+            hits.add_metric([*self._labels, tier], count)
+        yield from (replays, eager, hits)
 
 
 class _Together(Collector):

@@ -53,6 +53,16 @@ function drawModels(cards) {
   byId("model").replaceChildren(...options);
 }
 
+function drawHits(lines, asked) {
+  const hits = new Map();
+  for (const line of lines) {
+    const [, tier, count] = line.match(/^ritorno:prefix_cache_tier_hits_total{.*tier="(\w+)"} (\S+)$/) ?? [];
+    if (tier) hits.set(tier, (hits.get(tier) ?? 0) + Number(count));
+  }
+  const shares = [...hits].map(([tier, count]) => `${percent(count / (asked || 1))} in the ${tier} tier`);
+  byId("hits").textContent = `Of ${asked} prompt tokens, the prefix cache found ${shares.join(", ")}.`;
+}
+
 async function drawMetrics() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   const asked = performance.now();
@@ -66,6 +76,7 @@ async function drawMetrics() {
   last = now;
   byId("speed").textContent = speed.toFixed(0);
   byId("cache").textContent = percent(cacheShare);
+  drawHits(lines, values("vllm:prefix_cache_queries_total").reduce((a, b) => a + b, 0));
   byId("status").textContent = "";
   byId("graphs").classList.remove("stale");
   plot("speed-chart", speeds, speed, 1);

@@ -183,6 +183,7 @@ class GenerationBody(SamplingFields, TruncationFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
+    kv_transfer_params: dict[str, Any] = Field(default_factory=dict)
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
     # llama.cpp's names. An empty grammar is none, and a negative n_predict is as many as fit.

@@ -13,6 +13,7 @@ from ritorno.core.request_limits import MAX_ECHOED_VALUES
 from ritorno.server.answer import Answer, Json, data_frame, encoded, finite
 from ritorno.server.errors import DONE_FRAME
 from ritorno.server.protocols.bodies import GenerationBody
+from ritorno.server.protocols.handover import answer_to
 from ritorno.server.served_model import ServedModel
 from ritorno.text.replies.reply import Delta, Reply, Usage
 from ritorno.text.tokenizer.tokenizer import Tokenizer
@@ -66,6 +67,8 @@ class ChoicesAnswer(Answer):
             "model": model.name(body.model),
             "system_fingerprint": model.fingerprint,
         }
+        if handover := answer_to(body.kv_transfer_params, model):
+            self.hands_over, self.envelope["kv_transfer_params"] = True, handover
 
     def whole(self) -> Json:
         wholes = [reply.whole() for reply in self.replies]
