@@ -11,7 +11,8 @@
       kDeltaRule, kElementwise, kEmbed, kGather, kGatherOwned, kGroupDots, kHashNgrams,            \
       kLayerNorm, kLookup, kLowRank, kOwnIndices, kPack, kPack12, kPackCodes, kPagedAttention,     \
       kPlace, kPoolRows, kPositionScales, kQuantize, kRmsNorm, kRopeAndCache, kRopeAngles, kRoute, \
-      kSample, kScaleBytes, kScatter, kSegmentAttention, kSelectiveScan, kSelectKeys, kSpread, kTableRows
+      kSample, kScaleBytes, kScatter, kSegmentAttention, kSelectiveScan, kSelectKeys, kSpread,     \
+      kTableRows
 #ifdef RITORNO_PROBES
 #define RITORNO_PRODUCT_KERNELS kGroupedLinear, kLinear, kMultiplyProbe, kReadProbe
 #else

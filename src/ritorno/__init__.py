@@ -7,6 +7,7 @@ from ritorno.core.errors import RitornoError
 from ritorno.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from ritorno.api.async_llm import AsyncLLM
     from ritorno.api.llm import LLM
     from ritorno.api.llm_engine import LLMEngine
     from ritorno.api.outputs import RequestOutput
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "EngineArgs",
     "LLMEngine",
     "PoolingParams",
@@ -27,6 +29,7 @@ __all__ = [
 
 # Each is imported on first use, so that the command line does not pay for it.
 _MODULES = {
+    "AsyncLLM": "api.async_llm",
     "EngineArgs": "core.engine_args",
     "LLM": "api.llm",
     "LLMEngine": "api.llm_engine",

@@ -9,8 +9,9 @@ import safetensors.torch
 import torch
 
 from ritorno.checkpoint.folder import FolderCheckpoint
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import DeviceWeights, MatrixSpec
+from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import DType
 from tests.support.checkpoints import (

@@ -14,6 +14,14 @@ def test_offline(capsys):
     assert "Paris" in capsys.readouterr().out
 
 
+def test_rollouts(capsys, monkeypatch):
+    """After an update, the rollouts still come from the trainer's policy."""
+    monkeypatch.setattr("sys.argv", ["", "2"])
+    runpy.run_path(str(EXAMPLES / "rollouts.py"))
+    gaps = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(gaps) == 2 and max(gaps) < 0.01
+
+
 def test_those_that_need_a_server(capsys, tmp_path, monkeypatch):
     with serving(tmp_path / "log", SMOLLM2) as (url, _):
         monkeypatch.setattr("sys.argv", ["", url])

@@ -202,8 +202,8 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(device, normal, valu
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_a_margin_is_what_the_token_could_lose_and_still_win(device, temperature):
-    if not device.backend.is_batch_invariant and "torch" not in device.backend.description:
-        pytest.skip("only a CPU stops its drafts early")
+    if device.backend.activation_dtype is not DType.FLOAT32:
+        pytest.skip("its logits cannot be moved by so little")
     logits = np.random.default_rng(0).standard_normal(333).astype(np.float32)
     params = SamplingParams(temperature=temperature)
     (row,) = sample(device, logits, params, reports_margin=True)
@@ -211,3 +211,23 @@ def test_a_margin_is_what_the_token_could_lose_and_still_win(device, temperature
     for more, still_wins in ((-1e-3, True), (1e-3, False)):
         (other,) = sample(device, logits - winner * np.float32(margin + more), params)
         assert (other[0] == row[0]) == still_wins
+
+
+@SETTINGS
+@pytest.mark.parametrize("mode", ["processed_logprobs", "processed_logits", "raw_logits"])
+def test_other_modes_report_what_a_token_is_drawn_from_and_draw_the_same(device, fields, mode):
+    logits = np.random.default_rng(0).standard_normal(90).astype(np.float32) * 2
+    params = SamplingParams(**fields, logprobs=20, logit_bias={3: 2}, presence_penalty=1)
+    (row,) = sample(device, logits, params, generated=[4], logprobs_mode=mode)
+    reported = sampling.decode_logprobs(row, 20)
+    assert reported.token == sample(device, logits, params, generated=[4])[0, 0]
+    expected = logits.astype(np.float64)
+    if mode != "raw_logits":
+        expected[[3, 4]] += 2, -1
+        chances = reference.sampling_distribution(expected, params)
+        with np.errstate(divide="ignore"):
+            kept = np.where(chances > 0, expected / params.temperature, -np.inf)
+            expected = np.log(chances) if mode == "processed_logprobs" else kept
+    tolerance = 0.1 if device.backend.activation_dtype is DType.BFLOAT16 else 1e-4
+    assert_allclose([value for _, value in reported.top], -np.sort(-expected)[:20], atol=tolerance)
+    assert reported.logprob == pytest.approx(expected[reported.token], abs=tolerance)

@@ -80,6 +80,8 @@ def test_experts_keep_their_bits_until_the_other_host_is_lost(
     with headless(there, folder, flags_of("tp2 ep") | {"no_speculate": True}) as (meeting, other):
         llm = on_ranks(folder, "tp2 ep", **meeting)
         assert fingerprints(llm.generate(PROMPTS, exact())) == expected
+        llm.update_weights(folder)
+        assert fingerprints(llm.generate(PROMPTS, exact())) == expected
         other.send_signal(fault)
         with pytest.raises(EngineError, match="lost"):
             llm.generate(PROMPTS, exact())

@@ -124,6 +124,7 @@ class Device:
             values, live = self.backend.read(out)(), self.backend.read(out.live.total)().item()
             # References, and torch's dense products, do compute padded rows.
             is_dense = self.is_reference or (self.is_cuda and type(graph.launches[0]) is Linear)
+            is_dense |= bool(self.is_cuda and self.backend.kernel_notes(recorder.largest))
             if len(graph.launches) == 1 and not is_dense:
                 assert (values[live:].view(np.uint8) == 0xFF).all(), "a padded row was written"
             is_bits = out.dtype is DType.BFLOAT16

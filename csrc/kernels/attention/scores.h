@@ -84,6 +84,17 @@ struct Scores {
     return std::bit_cast<float>(enough);
   }
 
+  // The highest floor with at least so much mass above it, in the same way.
+  float floor_of_mass(float mass) const {
+    uint32_t too_high = std::bit_cast<uint32_t>(-std::numeric_limits<float>::min()) - 1,
+             enough = std::bit_cast<uint32_t>(-kInfinity);
+    while (enough - too_high > 1) {
+      const uint32_t middle = too_high + (enough - too_high) / 2;
+      (mass_above(std::bit_cast<float>(middle)) >= mass ? enough : too_high) = middle;
+    }
+    return std::bit_cast<float>(enough);
+  }
+
   // Writes the `count` best tokens and their scores, best first. count <= size.
   void list_best(int32_t count, int32_t* tokens, float* values) const {
     if (count == 0) return;

@@ -63,9 +63,11 @@ struct Arguments {
   const int32_t* mask_rows;    // Where one is not negative, the row takes that row of `masks`.
   Rows<const uint32_t> masks;  // A bit for each token that a grammar allows.
   int64_t reports_margin;
+  int64_t reports_processed;  // For a token that is drawn: the scores that it was drawn from.
+  int64_t reports_logits;     // And not log probabilities.
   float* scratch;
   RITORNO_FIELDS(rows, logits, vocabulary, table_rows, indices, settings, history, results,
-                 mask_rows, masks, reports_margin, scratch)
+                 mask_rows, masks, reports_margin, reports_processed, reports_logits, scratch)
 };
 
 int64_t scratch_row_floats(const Arguments& arguments) {
@@ -153,6 +155,25 @@ class Noise {
   Words inner_, outer_;
 };
 
+// Of scores that are at most 0, min_p and top_k keep those above this.
+float floor_before_top_p(const Settings& settings, Scores logs) {
+  // Just under log(min_p), since a token that reaches min_p exactly stays.
+  const float floor = settings.min_p > 0 ? std::log(settings.min_p) - 1e-6f : -kInfinity;
+  return settings.top_k > 0 ? std::max(floor, logs.floor_of_best(settings.top_k)) : floor;
+}
+
+// Turns what `draw` left in `scaled` into the logits of the tokens that it could have drawn.
+void filter(const Settings& settings, float scaled_peak, float* scaled, int64_t size) {
+  const Scores logs{scaled, size};
+  float floor = floor_before_top_p(settings, logs);
+  if (settings.top_p < 1) {
+    floor = std::max(floor, logs.floor_of_mass(settings.top_p * logs.mass_above(floor)));
+  }
+  logs.each([&](int64_t token, Floats values) {
+    store(scaled + token, values > floor ? values + scaled_peak : broadcast(-kInfinity));
+  });
+}
+
 // Gumbel-max over the tokens that min_p, top_k and top_p keep, in that order. Most of its time
 // would go to the noise of tokens that cannot come within `reach` logits of the winner.
 int32_t draw(const Settings& settings, Scores scores, int32_t index, float reach, float* scaled,
@@ -170,10 +191,7 @@ int32_t draw(const Settings& settings, Scores scores, int32_t index, float reach
     store(noisy + token, has_hope ? logs + Noise::of(uniform) : broadcast(-kInfinity));
   });
   const Scores logs{scaled, scores.size};
-
-  // Just under log(min_p), since a token that reaches min_p exactly stays.
-  float floor = settings.min_p > 0 ? std::log(settings.min_p) - 1e-6f : -kInfinity;
-  if (settings.top_k > 0) floor = std::max(floor, logs.floor_of_best(settings.top_k));
+  float floor = floor_before_top_p(settings, logs);
   const float nucleus_mass = settings.top_p < 1 ? settings.top_p * logs.mass_above(floor) : 0;
 
   // A winner outside the nucleus shows that the nucleus lies above it. Raising the floor and
@@ -197,8 +215,10 @@ float margin_of(Scores scores, int32_t winner) {
   return scores.data[winner] - max_lanes(others);
 }
 
-void report_logprobs(const Settings& settings, Scores logits, int32_t listed, Result& result) {
-  const float peak = logits.peak(), log_mass = std::log(logits.mass_above(-kInfinity, peak));
+void report_logprobs(const Settings& settings, Scores logits, int32_t listed, bool as_logits,
+                     Result& result) {
+  const float peak = as_logits ? 0 : logits.peak();
+  const float log_mass = as_logits ? 0 : std::log(logits.mass_above(-kInfinity, peak));
   result.logprob = logits.data[result.token] - peak - log_mass;
   result.rank = logits.count_above(logits.data[result.token]) + 1;
   logits.list_best(listed, result.top_tokens, result.top_logprobs);
@@ -220,6 +240,8 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   const bool in_prompt = index < settings.prompt_tokens;
   int32_t token = history[index];
   float margin = 0;
+  const int32_t listed = in_prompt ? settings.prompt_logprobs : settings.logprobs;
+  Scores reported = logits;
   if (!in_prompt) {
     float* first = arguments.scratch + 2 * worker.index * scratch_row_floats(arguments);
     float* second = first + scratch_row_floats(arguments);
@@ -227,6 +249,8 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     if (arguments.mask_rows && arguments.mask_rows[row] >= 0) {
       scores = apply_mask(scores, arguments.masks[arguments.mask_rows[row]], first);
     }
+    const bool is_processed = arguments.reports_processed && listed >= 0;
+    const float peak = is_processed ? scores.peak() : 0;
     const float reach = arguments.reports_margin ? kMaxMargin : 0;
     token = settings.temperature == 0 ? scores.best([](int64_t, Floats values) { return values; })
                                       : draw(settings, scores, index, reach, first, second);
@@ -235,13 +259,17 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
                    ? margin_of(scores, token)
                    : margin_of({second, scores.size}, token) * settings.temperature;
     }
+    if (is_processed && settings.temperature > 0) {
+      filter(settings, peak / settings.temperature, first, scores.size);
+      scores.data = first;
+    }
+    if (is_processed) reported = scores;
   }
   result = {};
   result.margin = std::min(margin, kMaxMargin);
   result.token = token;
   result.is_finite = logits.is_finite();
-  const int32_t listed = in_prompt ? settings.prompt_logprobs : settings.logprobs;
-  if (listed >= 0) report_logprobs(settings, logits, listed, result);
+  if (listed >= 0) report_logprobs(settings, reported, listed, arguments.reports_logits, result);
 }
 
 Tiles open(const Arguments& arguments, int) { return {arguments.rows.count()}; }

@@ -8,6 +8,7 @@ from ritorno.text.replies.reply import Delta, Reply
 
 def drive(engine: Engine, replies: Sequence[Reply], on_delta: Callable[[Delta], object]) -> None:
     """Any exception, such as Ctrl-C's, leaves the engine with no requests and ready for more."""
+    engine.require_awake()
     if engine.needs_clearing:  # A second interrupt has cut the clearing short.
         engine.clear()
     unfinished = {reply.request.id: reply for reply in replies}

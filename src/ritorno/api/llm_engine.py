@@ -49,6 +49,7 @@ class LLMEngine(LocalModel):
 
     def step(self) -> list[RequestOutput]:
         """Return all that there is so far of each request that the step added to."""
+        self._engine.require_awake()
         advanced: dict[str, None] = {}
         for event in self._engine.step():
             if event.request_id in self._unfinished:

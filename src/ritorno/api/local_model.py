@@ -13,6 +13,7 @@ from ritorno.api.checkpoints import checked_checkpoint
 from ritorno.api.requests import Prompt, RequestBuilder
 from ritorno.api.text_model import TextModel
 from ritorno.api.tokenizer_view import TokenizerView
+from ritorno.api.training import GivenWeights, folder_of
 from ritorno.core.config import DEFAULT_MODEL, EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.sampling_params import SamplingParams
@@ -49,11 +50,29 @@ class LocalModel:
     ) -> bool:
         """With `reset_connector`, the tiers behind it lose this model's prefixes too."""
         with self._one_call_at_a_time:
-            scheduler = self._engine.scheduler
-            scheduler.start_over() if reset_running_requests else scheduler.forget_prefixes()
+            self._engine.start_over() if reset_running_requests else self._engine.forget_prefixes()
             if done := self._engine.flush_tiers(clears=reset_connector):
                 done.result()
         return True
+
+    def update_weights(self, weights: GivenWeights) -> None:
+        """Take all the weights anew, from a folder or from named tensors such as a `state_dict()`.
+        If they do not fit the model, it keeps its old ones."""
+        with folder_of(weights) as folder, self._one_call_at_a_time:
+            self._engine.update_weights(folder)
+
+    def sleep(self, level: int = 1) -> None:
+        """Give back the memory of the weights and the caches. After level 2, only `update_weights`
+        brings the weights back."""
+        with self._one_call_at_a_time:
+            self._engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        with self._one_call_at_a_time:
+            self._engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.is_sleeping
 
     def start_profile(self) -> None:
         with self._one_call_at_a_time:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ritorno.checkpoint.specs import MatrixSpec, VectorSpec
 from ritorno.checkpoint.tensors import Coding, Tensor
-from ritorno.checkpoint.weights import DeviceWeights, MatrixSpec, VectorSpec
+from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.ir.buffers import Buffer, Matrix, RowTable, WeightFormat
 
 # A copy that keeps more of a matrix's bytes than this would not pay for its errors.
@@ -24,7 +25,7 @@ class HeadWeights(DeviceWeights):
             target._keeps_dtypes,
             target.place,
         )
-        self._target = target
+        self._target, self.allows_fp8_inputs = target, target.allows_fp8_inputs
         self._available_bytes -= 0 if target.is_loaded else target.nbytes
         self.identity, self._cache_limit_bytes = target.identity, target._cache_limit_bytes
 
@@ -44,7 +45,7 @@ class DraftWeights(HeadWeights):
 
     def __init__(self, target: DeviceWeights, format: WeightFormat) -> None:
         super().__init__(target)
-        self._format = format
+        self._format, self.allows_fp8_inputs = format, False
         self._read_bytes = self._targets_read_bytes = 0
 
     @property

@@ -1,9 +1,10 @@
 """A checkpoint as transformers saves it: JSON files and safetensors in one folder."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 
@@ -42,7 +43,7 @@ class _Module(msgspec.Struct):
 class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
         self.name = str(folder)
-        self.folder = folder
+        self.folder = self.tensor_folder = folder
         self.overrides = overrides or {}
 
     @cached_property
@@ -53,15 +54,21 @@ class FolderCheckpoint(Checkpoint):
     def quantization(self) -> Quantization | None:
         return quantization_of(self.config, self.settings_in(MODELOPT_FILE))
 
+    def with_tensors_in(self, folder: Path) -> Self:
+        """The same model, after training."""
+        trained = copy.copy(self)
+        trained.tensor_folder = folder
+        return trained
+
     def open_tensors(self) -> TensorSource:
-        quantization, files = self.quantization, SafetensorsSource(self.folder)
+        quantization, files = self.quantization, SafetensorsSource(self.tensor_folder)
         for folder, file in self._dense_files().items():
             files.include(file, f"{folder}/")
         return QuantizedSource(files, quantization.schemes) if quantization else files
 
     def tensor_files(self) -> list[Path]:
         return [
-            *weight_files(self.folder),
+            *weight_files(self.tensor_folder),
             *self.folder.glob(MODELOPT_FILE),
             *self._dense_files().values(),
         ]

@@ -14,6 +14,7 @@ _SETTINGS = (
     *("chat_template_content_format", "convert", "default_chat_template_kwargs", "dtype"),
     *("kv_cache_dtype", "load_format", "mm_processor_kwargs", "override_generation_config"),
     *("pooler_config", "quantization", "reasoning_parser", "runner", "structured_outputs_config"),
+    "logprobs_mode",
 )
 
 
@@ -46,6 +47,7 @@ class ModelIdentity:
             defaults = file_digest(folder / "generation_config.json")
         # Only flags that were given count, so that a new one leaves stored digests valid.
         values = {flag: getattr(config, flag) for flag in _SETTINGS}
-        given = {flag: value for flag, value in values.items() if value not in (None, "auto")}
+        usual = None, "auto", "raw_logprobs"
+        given = {flag: value for flag, value in values.items() if value not in usual}
         contents = sorted(map(file_digest, files))
         return digest(self.weights, contents, ascii([template, defaults, given]))

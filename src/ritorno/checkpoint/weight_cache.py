@@ -105,7 +105,7 @@ class WeightCache:
         checking each."""
         try:
             with self._path.open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # For updates.
         except (OSError, ValueError):  # The latter is for an empty file.
             return False
         with contextlib.suppress(AttributeError, OSError):  # Not every file system has them.

@@ -6,15 +6,16 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.lora import AdapterSite, module_key
-from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded, read_runs
+from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.recipes import format_in
+from ritorno.checkpoint.specs import MatrixSpec, VectorSpec, read_vector
 from ritorno.checkpoint.tensors import Coding, Shape, Tensor, TensorSource
 from ritorno.checkpoint.weight_cache import open_cache
 from ritorno.core.errors import CheckpointError, ConfigError
@@ -30,83 +31,12 @@ from ritorno.ir.buffers import (
     WeightFormat,
     unplaced,
 )
-from ritorno.ir.host_arrays import as_float32
+from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.ops.low_rank import AdapterSlots
-from ritorno.ir.splits import WHOLE, Place, Split
-
-_SPLIT_UNIT = 16  # A vector of a CPU, and the least tile of a tensor core.
+from ritorno.ir.splits import WHOLE, Place
 
 Renames = Sequence[tuple[str, str]]
 """Each pair is a part of a name that a family asks for, and what a checkpoint may have instead."""
-
-
-@dataclass(frozen=True)
-class MatrixSpec:
-    """The tensors' rows, taken in order, are each expert's matrix in turn."""
-
-    tensors: tuple[Tensor, ...]
-    gated: bool = False
-    experts: int = 1
-    is_table: bool = False
-    """Whether it is an embedding or an LM head."""
-    is_embedding: bool = False
-    """Whether a step reads only its tokens' rows."""
-    is_exact: bool = False
-    """For one that is small and decides much, such as a router: it is never quantized."""
-    dtype: DType | None = None
-    has_expert_per_head: bool = False
-    """Whether its experts are an attention layer's heads, and so are split as those are."""
-
-    @property
-    def inputs(self) -> int:
-        return self.tensors[0].columns
-
-    @property
-    def outputs(self) -> int:
-        return sum(tensor.rows for tensor in self.tensors) // (self.experts * (1 + self.gated))
-
-    def unplaced(self, place: Place) -> Matrix:
-        """Return a rank's part, with no memory. An exact matrix is whole on every rank."""
-        rank, ranks, experts, outputs = (
-            place.group.rank,
-            place.group.size,
-            self.experts,
-            self.outputs,
-        )
-        output_split = expert_split = None
-        if ranks > 1 and not self.is_exact:
-            if self.has_expert_per_head or (experts > 1 and place.splits_experts):
-                expert_split = Split.evenly(experts, ranks)
-                experts = expert_split.count(rank)
-            else:
-                # Each tensor is split alone, so that a rank has the same heads of all of them.
-                widths = [tensor.rows for tensor in self.tensors]
-                if self.gated or experts > 1:
-                    widths = [outputs] * (1 + self.gated)
-                output_split = Split.joined(Split.evenly(one, ranks, _SPLIT_UNIT) for one in widths)
-                outputs = output_split.count(rank) // (1 + self.gated)
-        data = unplaced(experts, 0, DType.BYTE)
-        matrix = Matrix(data, outputs, self.inputs, DType.FLOAT32, self.gated)
-        matrix.output_split, matrix.expert_split = output_split, expert_split
-        return matrix
-
-
-@dataclass(frozen=True)
-class VectorSpec:
-    """The tensors' values are joined, and kept in float32 whatever the matrices are."""
-
-    tensors: tuple[Tensor, ...]
-    plus: float = 0
-    is_transposed: bool = False
-    """If so, it has a row for each column of the tensors."""
-    dilation: int = 1
-    """Those rows are so far apart, with zeros between them."""
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows = self.tensors[0].columns if self.is_transposed else 1
-        values = sum(tensor.rows * tensor.columns for tensor in self.tensors)
-        return (rows - 1) * self.dilation + 1, values // rows
 
 
 class Weights:
@@ -219,6 +149,9 @@ class DeviceWeights(Weights):
         self._available_bytes = backend.available_bytes() * place.stages
         self._matrices: dict[tuple[Tensor, ...], Matrix] = {}
         self._vectors: dict[VectorSpec, Buffer] = {}
+        self._tables: list[RowTable] = []
+        self._shaping: dict[str, object] = {}
+        """By a tensor's name, what the model learnt from its values as it was built."""
         self._elsewhere: set[Matrix] = set()
         self._cache_limit_bytes = 0
         self._sites: dict[tuple[Tensor, ...], AdapterSite] = {}
@@ -266,12 +199,14 @@ class DeviceWeights(Weights):
                 total = zlib.crc32(values.data, total)
             return total
 
-        if not (self.has(one.name) and self.has(other.name)):
-            return False
-        return len({*map(checksum, self._as_saved([one, other]))}) > 1
+        has_both = self.has(one.name) and self.has(other.name)
+        differ = has_both and len({*map(checksum, self._as_saved([one, other]))}) > 1
+        self._shaping[other.name] = differ
+        return differ
 
     def integers(self, name: str, count: int) -> list[int]:
-        return self.source.integers(self._saved_name(name), count)
+        self._shaping[name] = values = self.source.integers(self._saved_name(name), count)
+        return values
 
     def permutation(self, name: str, count: int) -> list[int]:
         if isinstance(self.source, RandomSource):
@@ -335,7 +270,8 @@ class DeviceWeights(Weights):
             raise CheckpointError(f"the tensor {parts[0].name} and its other parts differ in dtype")
         if not self._backend.maps_tables:
             self._count(sum(one.rows * one.columns for one in parts), dtype, WeightFormat.PLAIN)
-        return self._backend.open_table([values for values, _ in mapped], dtype)
+        self._tables.append(self._open_table([values for values, _ in mapped], dtype))
+        return self._tables[-1]
 
     def long_integers(self, values: Sequence[int]) -> Buffer:
         buffer = self._backend.allocate(1, 2 * len(values), DType.INT32)
@@ -375,13 +311,14 @@ class DeviceWeights(Weights):
             if cache:
                 cache.save()
         for spec, buffer in self._vectors.items():
-            runs = (run for tensor in spec.tensors for run in read_runs(self.source, tensor))
-            values = np.concatenate([as_float32(run, dtype).ravel() for run, dtype, _ in runs])
-            values = values + np.float32(spec.plus) if spec.plus else values
-            rows = np.zeros(spec.shape, np.float32)
-            rows[:: spec.dilation] = values.reshape(buffer.columns, -1).T
-            self._backend.write(buffer, rows)
+            self._backend.write(buffer, read_vector(self.source, spec))
         self.is_loaded = True
+
+    def loaded_matrices(self) -> list[Buffer]:
+        return [one.data for one in self._matrices.values() if one.data.storage.owner]
+
+    def _open_table(self, parts: Sequence[HostArray], dtype: DType) -> RowTable:
+        return self._backend.open_table(parts, dtype)
 
     def _vector(self, spec: VectorSpec) -> Buffer:
         spec = replace(spec, tensors=self._as_saved(spec.tensors))

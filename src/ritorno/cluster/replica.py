@@ -88,7 +88,12 @@ class Replica:
             load_served_model, config, options.model_names, engine_number=self._number
         )
         server = Server(
-            [loaded], self._failed.set, profiler, self._number, options.logs.has_throughput_lines
+            [loaded],
+            self._failed.set,
+            profiler,
+            self._number,
+            options.logs.has_throughput_lines,
+            is_replica=True,
         )
         self._app, self._adapters = create_app(server, options), loaded[1].adapters
         gc.freeze()

@@ -32,6 +32,7 @@ DEFAULT_MAX_IMAGES = 32
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 StepCount = Annotated[int, Meta(ge=1, le=2**20)]
 JsonObject = dict[str, Any]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 
 def _flag(default: Any, help: str, metavar: str | None = "N") -> Any:
@@ -109,6 +110,11 @@ class EngineFlags:
     max_logprobs: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = _flag(
         MAX_TOP_LOGPROBS,
         "Most alternatives that a request may ask log probabilities of. -1 is all.",
+    )
+    logprobs_mode: LogprobsMode = _flag(
+        "raw_logprobs",
+        "raw_logprobs, raw_logits, or processed_ ones, which are those that a token is drawn from.",
+        "MODE",
     )
     scheduling_policy: Literal["priority", "fcfs"] = _flag(
         "priority", "With fcfs, a request that asks for a priority is refused.", "POLICY"
@@ -220,6 +226,9 @@ class EngineFlags:
     load_format: Literal["auto", "safetensors", "dummy"] = _flag(
         "auto", "dummy makes random weights, for benchmarks.", "FORMAT"
     )
+    enable_sleep_mode: bool = _flag(
+        False, "Keep the weights unpacked and out of the weight cache, for updates and sleep.", None
+    )
     hf_overrides: JsonObject | None = _flag(None, "Replaces keys of config.json.", "JSON")
 
 
@@ -313,6 +322,13 @@ class EngineConfig(EngineFlags):
             for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
                 raise ConfigError(f"{flag_name(name)} needs --enable-lora")
         ranks = values.get("tensor_parallel_size", 1) * values.get("pipeline_parallel_size", 1)
+        if values.get("enable_sleep_mode"):
+            values = {"pack_weights": False, "weight_cache_bytes": 0} | values
+        is_listed_on_host = not 0 <= values.get("max_logprobs", 0) <= MAX_TOP_LOGPROBS
+        if is_listed_on_host and values.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+            raise ConfigError(
+                f"this --logprobs-mode needs --max-logprobs of {MAX_TOP_LOGPROBS} at most"
+            )
         values["tiers"] = TierSettings.parse(values, ranks)
         config = cls(model=str(model), graphs=graphs, max_images=max_images, **values)
         _check_ranks(config)
@@ -437,6 +453,7 @@ class Limits:
     """For LongRoPE: a sequence that grows past it is computed again, with the long factors."""
     keeps_logits: bool = False
     """Whether a request may list more tokens than the sampler does, which the host then finds."""
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def sampled_rows(self) -> int:

@@ -7,7 +7,9 @@ from typing import Any, Literal, Protocol
 from ritorno.core.errors import RequestError
 from ritorno.core.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]
+PauseMode = Literal["abort", "wait", "keep"]
+"""What becomes of the unfinished requests: they end now, they finish first, or they are frozen."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -112,9 +112,7 @@ REFUSED = {
         ec-events-config ec-manager-config ec-transfer-config enable-scale-out? kv-events-config
         mm-encoder-only? mm-tensor-refs-config
     """,
-    "the weights cannot change or sleep; restart the server, or load a LoRA adapter": """
-        enable-sleep-mode? weight-transfer-config
-    """,
+    "send new weights to /collective_rpc or /load_weights": "weight-transfer-config",
     "there are no plug-ins; leave it out, or do this in a proxy": """
         additional-config io-processor-plugin logits-processors* middleware* model-class-overrides
         reasoning-parser-plugin scheduler-cls tool-parser-plugin tool-server worker-cls=auto
@@ -138,7 +136,7 @@ REFUSED = {
     """,
     "replies have only their usual fields; leave it out, and see /metrics for timings": """
         aux-output-config enable-per-request-metrics? enable-return-routed-experts?
-        fingerprint-mode=full|hash fingerprint-value logprobs-mode=raw_logprobs
+        fingerprint-mode=full|hash fingerprint-value
         per-request-spec-decode-metrics return-sampling-mask?
     """,
     "use /metrics, --log-level, --enable-log-requests and --profiler-config": """
@@ -203,7 +201,7 @@ _SIZE_KEYS = """
 """
 _HONOURED_VARIABLES = """
     VLLM_ALLOW_LONG_MAX_MODEL_LEN VLLM_ALLOW_RUNTIME_LORA_UPDATING VLLM_API_KEY
-    VLLM_ATTENTION_BACKEND VLLM_CPU_KVCACHE_SPACE VLLM_USE_TRTLLM_ATTENTION
+    VLLM_ATTENTION_BACKEND VLLM_CPU_KVCACHE_SPACE VLLM_SERVER_DEV_MODE VLLM_USE_TRTLLM_ATTENTION
 """
 
 

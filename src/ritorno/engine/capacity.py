@@ -39,6 +39,7 @@ def usual_limits(config: EngineConfig, costs: Costs, defaults: Defaults) -> Limi
         scored_tokens=defaults.scored_tokens,
         adapter_slots=config.max_loras * config.enable_lora,
         chunk_tokens=config.long_prefill_token_threshold or None,
+        logprobs_mode=config.logprobs_mode,
         keeps_logits=not 0 <= config.max_logprobs <= MAX_TOP_LOGPROBS,
     )
 

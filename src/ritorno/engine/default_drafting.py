@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.draft_weights import HeadWeights
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import EngineConfig, Limits
 from ritorno.core.errors import CheckpointError, RitornoError
@@ -72,8 +71,8 @@ def default_head(
     if weights.nbytes < LEAST_BYTES or config.load_format == "dummy":
         return None
     try:
-        own = HeadWeights(weights)
-        head, _ = MtpDrafter(config, config.speculation, checkpoint).declare(backend, target, own)
+        drafter = MtpDrafter(config, config.speculation, checkpoint)
+        head, (own,) = drafter.declare(backend, target, weights)
     except CheckpointError as problem:
         logger.debug("no MTP head will draft: %s", problem)
         return None

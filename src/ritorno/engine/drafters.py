@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.draft_weights import DraftWeights
+from ritorno.checkpoint.draft_weights import DraftWeights, HeadWeights
 from ritorno.checkpoint.locate import Hub, locate
 from ritorno.checkpoint.weights import DeviceWeights, Weights
 from ritorno.core.config import EngineConfig
@@ -56,7 +56,8 @@ class MtpDrafter(Drafter):
     def declare(
         self, backend: Backend, target: BuiltModel, weights: DeviceWeights
     ) -> tuple[BuiltModel, list[DeviceWeights]]:
-        return self._build(weights), []
+        own = HeadWeights(weights)
+        return self._build(own), [own]
 
     def _build(self, weights: Weights) -> BuiltModel:
         config, checkpoint = self._config, self._checkpoint

@@ -4,13 +4,16 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Self
+from typing import Literal, Self
 
 from ritorno.core.errors import RequestError
+from ritorno.core.fields import convert
 from ritorno.core.messages import EngineRequest, EngineStatistics, TokenEvent
 from ritorno.engine.default_drafting import LateDrafter
+from ritorno.engine.live_weights import LiveWeights
 from ritorno.engine.masks import masks_of, wait_for_masks
 from ritorno.engine.prefix_tiers import PrefixTiers
 from ritorno.graphs.plan import Fallback
@@ -25,6 +28,7 @@ logger = logging.getLogger(__name__)
 # request whose mask is later than that sits the step out.
 _MASK_WAIT_SHARE = 0.1
 _LEAST_MASK_WAIT_SECONDS = 0.003
+_SLEEP_TAGS = "weights", "kv_cache"
 _TIER_WAIT_SECONDS = 0.005  # With nothing else to do. A new request then waits no longer.
 
 
@@ -35,6 +39,7 @@ class Engine:
         self,
         runner: Runner,
         scheduler: Scheduler,
+        weights: LiveWeights,
         steps_in_flight: int,
         arithmetic: str,
         late_drafter: LateDrafter | None = None,
@@ -42,6 +47,10 @@ class Engine:
         self.arithmetic = arithmetic
         """Names all that a result's bits depend on, but for the model and the release."""
         self.late_drafter = late_drafter
+        self.weights = weights
+        self.is_paused = False
+        """If so, no step starts, and requests wait as they are."""
+        self._asleep: set[str] = set()
         self.runner = runner
         self.scheduler = scheduler
         self.limits = runner.limits
@@ -57,7 +66,56 @@ class Engine:
     @property
     def is_busy(self) -> bool:
         """A lost rank counts as work, so that the next step reports it."""
-        return self.scheduler.has_requests or bool(self._submitted or self.runner.team.failure)
+        has_work = self.scheduler.has_requests and self.may_step
+        return has_work or bool(self._submitted or self.runner.team.failure)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._asleep)
+
+    @property
+    def may_step(self) -> bool:
+        return self.weights.are_whole and not (self.is_paused or self._asleep)
+
+    def require_awake(self) -> None:
+        """For any thread."""
+        if self._asleep:
+            raise RequestError("the model is asleep until wake_up", status=503)
+        if not self.weights.are_whole:
+            raise RequestError("the model has no weights until they are updated", status=503)
+
+    def pause(self, clears_caches: bool) -> None:
+        self.is_paused = True
+        if clears_caches:
+            self.start_over()
+
+    def resume(self) -> None:
+        self.is_paused = False
+
+    def update_weights(self, folder: str) -> None:
+        """Unfinished requests go on from their tokens so far, with all caches computed anew."""
+        self.finish_loading().weights.update(folder, self.start_over)
+
+    def sleep(self, level: int) -> None:
+        """At level 1 the weights come back on waking, and at 2 they must be given again."""
+        if convert(level, Literal[0, 1, 2], "level", RequestError):
+            self.finish_loading().weights.sleep(level == 1, self.start_over)
+        self._asleep |= {*_SLEEP_TAGS} if level else {"scheduling"}
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """With `tags`, it is awake once each of its parts has been named."""
+        known = *_SLEEP_TAGS, "scheduling"
+        if unknown := {*(tags := tags or known)} - {*known}:
+            raise RequestError(f"the tag {min(unknown)[:99]!r} is not among {known}", "tags")
+        if "weights" in tags:
+            self.weights.wake()
+        self._asleep -= {*tags}
+
+    def start_over(self) -> None:
+        """Trust nothing that is cached, or that is on its way from a tier."""
+        if self.tiers:
+            self.tiers.give_up()
+        self.scheduler.start_over()
 
     def finish_loading(self) -> Self:
         """Load now the drafter that would have come while it serves."""
@@ -89,7 +147,8 @@ class Engine:
         if self.tiers:
             self.tiers.before_step()
         started = time.monotonic()
-        while len(self._submitted) < self._steps_in_flight and (step := self.scheduler.schedule()):
+        most = self._steps_in_flight * self.may_step
+        while len(self._submitted) < most and (step := self.scheduler.schedule()):
             if self.tiers:
                 self.tiers.start_fetches()  # So that they go on during the step.
             plain = step.for_runner()
@@ -189,5 +248,6 @@ class Engine:
         return self.runner.executor.report()
 
     def recapture(self, sizes: tuple[int, ...]) -> GraphReport:
+        self.require_awake()
         self.runner.recapture(sizes)
         return self.graph_report()

@@ -1,18 +1,32 @@
 """The life of a rank that is not the first. As a program, it is a child of its host's first."""
 
+import contextlib
 import logging
 import sys
 
 from ritorno.core.config import EngineConfig
-from ritorno.core.errors import RitornoError
+from ritorno.core.errors import CheckpointError, ConfigError, RitornoError
 from ritorno.core.step import Step
+from ritorno.engine.live_weights import LiveWeights
 from ritorno.engine.models import locate_checkpoint
 from ritorno.engine.rank import declare_part, load_part
 from ritorno.ranks.follower import Follower
 from ritorno.ranks.links import Link
 from ritorno.ranks.processes import SharedFiles, begin_as_child
 from ritorno.runner.inspection import check_graph, time_launches
-from ritorno.runner.orders import Check, Draft, Flush, Recapture, Restore, Save, Submit, Time
+from ritorno.runner.orders import (
+    Check,
+    Draft,
+    Flush,
+    Recapture,
+    Restore,
+    Save,
+    Sleep,
+    Submit,
+    Time,
+    Update,
+    Wake,
+)
 from ritorno.runner.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -27,9 +41,9 @@ def follow(
     try:
         checkpoint = locate_checkpoint(config)
         team.start()
-        runner = load_part(declare_part(config, checkpoint), team)
+        runner = load_part(declared := declare_part(config, checkpoint), team)
         logger.info("rank %d is ready", config.rank)
-        _obey(team, runner)
+        _obey(team, runner, LiveWeights(declared, runner))
     except BaseException as problem:
         team.report(problem)
         raise
@@ -37,7 +51,7 @@ def follow(
         team.close()
 
 
-def _obey(team: Follower, runner: Runner) -> None:
+def _obey(team: Follower, runner: Runner, weights: LiveWeights) -> None:
     drafted = Step(())
     for order in team.orders():
         match order:
@@ -57,6 +71,14 @@ def _obey(team: Follower, runner: Runner) -> None:
                 runner.tiers.restore(items, {})
             case Flush(clears) if runner.tiers:
                 runner.tiers.flush(clears)
+            case Update(folder):
+                with contextlib.suppress(CheckpointError, ConfigError):  # The leader says why.
+                    weights.update(folder)
+            case Sleep(keeps_weights):
+                with contextlib.suppress(CheckpointError, ConfigError):
+                    weights.sleep(keeps_weights)
+            case Wake():
+                weights.wake()
 
 
 if __name__ == "__main__":

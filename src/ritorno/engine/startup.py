@@ -15,6 +15,7 @@ from ritorno.engine.cache_identity import arithmetic_of
 from ritorno.engine.declaring import Declared, declare
 from ritorno.engine.default_drafting import LateDrafter, expects_late_drafter
 from ritorno.engine.engine import Engine
+from ritorno.engine.live_weights import LiveWeights
 from ritorno.engine.loading import load_runner
 from ritorno.models.registry import dtype_of
 from ritorno.runner.inspection import verify_graphs
@@ -100,7 +101,8 @@ def _engine_of(declared: Declared, runner: Runner, spare_bytes: int = 0) -> Engi
         runner.limits, config.enable_prefix_caching, planner, runner.target.break_even_context()
     )
     in_flight = 1 if waits else backend.steps_in_flight
-    return Engine(runner, scheduler, in_flight, arithmetic_of(declared), late)
+    weights = LiveWeights(declared, runner)
+    return Engine(runner, scheduler, weights, in_flight, arithmetic_of(declared), late)
 
 
 def _require_sound_graphs(runner: Runner) -> None:

@@ -53,7 +53,8 @@ class Recorder:
         """Traces the largest step. Nothing can run until its arena has been given memory."""
         self.backend = backend
         self.max_tokens = max_tokens
-        dtype, cut = backend.activation_dtype, functools.partial(_cut_weights, backend)
+        self._cuts: list[tuple[Buffer, HostArray, Buffer]] = []
+        dtype, cut = backend.activation_dtype, self._cut_weights
         ops = SplitOps(dtype, place.group, cut) if place.group.size > 1 else Ops(dtype)
         trace(ops)
         self.largest = run_passes(ops.launches) if passes else ops.launches
@@ -119,8 +120,13 @@ class Recorder:
     def _capture(self, launches: list[Launch]) -> Piece:
         return Piece(launches, self.backend.capture(launches, self.arena.scratch))
 
+    def cut_weights_again(self) -> None:
+        """A rank has its own copy of some columns of a vector, which must follow an update."""
+        for whole, is_own, own in self._cuts:
+            self.backend.write(own, self.backend.read(whole)()[:, is_own])
 
-def _cut_weights(backend: Backend, whole: Buffer, is_own: HostArray) -> Buffer:
-    own = backend.allocate(whole.rows, int(is_own.sum()), whole.dtype)
-    backend.write(own, backend.read(whole)()[:, is_own])
-    return own
+    def _cut_weights(self, whole: Buffer, is_own: HostArray) -> Buffer:
+        own = self.backend.allocate(whole.rows, int(is_own.sum()), whole.dtype)
+        self.backend.write(own, self.backend.read(whole)()[:, is_own])
+        self._cuts.append((whole, is_own, own))
+        return own

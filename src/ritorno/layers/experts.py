@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ritorno.checkpoint.model_config import Config, Positive, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops

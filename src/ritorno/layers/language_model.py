@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint

@@ -6,8 +6,8 @@ and what it attends is taken back out. Prefill does the same, so that it gives t
 
 from dataclasses import dataclass, replace
 
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.paged_attention import Visibility

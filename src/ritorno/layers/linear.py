@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ritorno.checkpoint.lora import AdapterSite
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, DType, Matrix
 from ritorno.ir.ops import Ops
 

@@ -1,8 +1,9 @@
 """What the families share whose tokens see their whole text, and that keep no cache."""
 
 from ritorno.checkpoint.model_config import Config, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.segment_attention import Distances

@@ -10,8 +10,9 @@ from typing import Annotated, Protocol
 from msgspec import Meta
 
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops

@@ -47,4 +47,16 @@ class Flush(NamedTuple):
     clears: bool
 
 
-Order = Draft | Submit | Recapture | Check | Time | Save | Restore | Flush
+class Update(NamedTuple):
+    folder: str
+
+
+class Sleep(NamedTuple):
+    keeps_weights: bool
+
+
+class Wake(NamedTuple):
+    pass
+
+
+Order = Draft | Submit | Recapture | Check | Time | Save | Restore | Flush | Update | Sleep | Wake

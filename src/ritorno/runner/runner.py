@@ -123,6 +123,15 @@ class Runner:
         own = [one for component in self.target.components for one in component.cached()]
         return [*own, (MEDIA, self.images.cache)] if self.images else own
 
+    def working_memory(self) -> list[Buffer]:
+        """List the large buffers that hold nothing of worth while no request or prefix is kept."""
+        drafters = (
+            [one for part in self.drafter.components for one in part.cached()]
+            if self.drafter
+            else []
+        )
+        return [*(buffer for _, buffer in [*self.cached(), *drafters]), self.executor.memory]
+
     def capture(self, config: EngineConfig) -> None:
         limits = self.limits
         step_limits = StepLimits(

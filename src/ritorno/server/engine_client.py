@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from ritorno.api.training import abort_event
 from ritorno.core.errors import EngineError, RequestError, RitornoError
-from ritorno.core.messages import TokenEvent
+from ritorno.core.messages import PauseMode, TokenEvent
 from ritorno.core.request_limits import (
     MAX_BODY_TEXT_BYTES,
     MAX_QUEUED_PIXEL_BYTES,
@@ -85,6 +86,7 @@ class EngineClient:
         """Once `draining` is set, it takes no more requests."""
         self.metrics, self.limits, self.draining = metrics, engine.limits, draining
         self.error: EngineError | None = None
+        self.pause_mode: PauseMode | None = None
         self._engine, self._thread, self._on_failure = engine, thread, on_failure
         self._capacity = MAX_QUEUED_REQUESTS + engine.limits.max_num_seqs
         self._choices: dict[int, tuple[Generation, int]] = {}  # By request id.
@@ -107,6 +109,9 @@ class EngineClient:
             raise self.error
         if self.draining.is_set():
             raise RequestError("the server is shutting down", status=503)
+        self._engine.require_awake()
+        if self.pause_mode in ("abort", "wait"):
+            raise RequestError("generation is paused until /resume", status=503)
         if len(self._choices) + requests > self._capacity:
             raise RequestError(f"the queue of {MAX_QUEUED_REQUESTS:,} requests is full", status=503)
 
@@ -163,6 +168,20 @@ class EngineClient:
             return result.result()
         finally:
             result.cancel()
+
+    async def settle(self, mode: PauseMode) -> None:
+        """End the unfinished requests with what they have, or wait for them, or leave them."""
+        while mode == "wait" and self._choices and self._engine.may_step:
+            await asyncio.sleep(0.01)
+        if mode != "abort":
+            return
+        for generation in [*self._generations] if self.limits.vector_size else ():
+            if not generation.is_finished:
+                self.abort(generation, RequestError("the request was aborted", status=503))
+        replies = [generation.replies[index] for generation, index in self._choices.values()]
+        for reply in replies:
+            self._thread.abort(self._engine, reply.request.id)
+        self._deliver([*map(abort_event, replies)])
 
     async def flush_tiers(self, clears: bool = False) -> bool:
         """Wait for `Engine.flush_tiers`, and return whether it ended well and in time."""

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ritorno.core.errors import RequestError
-from ritorno.server import handlers
+from ritorno.server import handlers, training
 from ritorno.server.answer import Answer, Json
 from ritorno.server.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorShape
 from ritorno.server.protocols import bodies, pooling, tokens
@@ -101,6 +101,14 @@ SERVER_ROUTES = (
     ServerRoute("POST", "/graphs/recapture", handlers.recapture, "reports"),
     ServerRoute("POST", "/start_profile", handlers.start_profile, "first"),
     ServerRoute("POST", "/stop_profile", handlers.stop_profile, "first"),
+    ServerRoute("POST", "/pause", training.pause, "first"),
+    ServerRoute("POST", "/resume", training.resume, "first"),
+    ServerRoute("GET", "/is_paused", training.is_paused),
+    ServerRoute("POST", "/sleep", training.sleep, "first"),
+    ServerRoute("POST", "/wake_up", training.wake_up, "first"),
+    ServerRoute("GET", "/is_sleeping", training.is_sleeping),
+    ServerRoute("POST", "/collective_rpc", training.collective_rpc),
+    ServerRoute("POST", "/load_weights", training.load_weights),
 )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 from ritorno.api.adapters import Adapters
 from ritorno.api.requests import Prompt, RequestBuilder
@@ -9,10 +10,15 @@ from ritorno.api.text_model import TextModel
 from ritorno.checkpoint.digests import digest
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
+from ritorno.engine.engine import Engine
 from ritorno.server.answer import Json
 from ritorno.server.response_store import ResponseStore
 from ritorno.text.chat.conversation import Conversation
 from ritorno.text.replies.reply import Reply
+
+
+def served_identity(model: bytes, engine: Engine) -> bytes:
+    return digest(model, metadata.version("ritorno"), engine.arithmetic)
 
 
 def not_served(asked: str, names: Sequence[str]) -> RequestError:

@@ -30,7 +30,10 @@ class Server:
         profiler: Profiler | None = None,
         engine_number: int = 0,
         logs_throughput: bool = True,
+        is_replica: bool = False,
     ) -> None:
+        self.is_replica = is_replica
+        self.one_update_at_a_time = asyncio.Lock()
         self.draining = asyncio.Event()
         self.intake, self.profiler, self.created = Intake(self.draining), profiler, int(time.time())
         self.takes_images = any(model.text.prompts.takes_images for _, model in models)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ritorno.api.checkpoints import checked_checkpoint
-from ritorno.checkpoint.digests import digest
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
@@ -80,11 +79,9 @@ def load_served_models(
             located.append((config, checked_checkpoint(config)))
     loading = start_thread(lambda: load_engines(located), "ritorno-loader")
     try:
-        from importlib import metadata
-
         from ritorno.api.adapters import Adapters
         from ritorno.api.text_model import TextModel
-        from ritorno.server.served_model import ServedModel
+        from ritorno.server.served_model import ServedModel, served_identity
 
         meanwhile()
         texts = []
@@ -101,7 +98,7 @@ def load_served_models(
     for at, (engine, text) in enumerate(zip(engines, texts, strict=True)):
         config, names = models[at]
         logger.info("%s: %s", config.model, (text.pooling or text.chat).describe())
-        identity = digest(identities[at], metadata.version("ritorno"), engine.arithmetic)
+        identity = served_identity(identities[at], engine)
         with naming_model(config, len(models)):
             builder, adapters = text.request_builder(engine), Adapters(*located[at], engine)
         model = ServedModel(

@@ -1,8 +1,8 @@
 """What a device must offer. Writes, runs and reads take effect in the order they were called."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from ritorno.ir.buffers import (
     Buffer,
@@ -99,6 +99,15 @@ class Memory(Protocol):
         """Start a copy to the host. The function returned waits for it."""
 
     def checksum_rows(self, buffer: Buffer) -> HostArray: ...
+
+
+@runtime_checkable
+class ReleasesMemory(Protocol):
+    """What a device needs for a model to sleep."""
+
+    def release(self, buffers: Iterable[Buffer]) -> None:
+        """Give their memory back until it is next used. They keep their addresses, and not their
+        values."""
 
 
 class MatrixStore(Protocol):

@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ritorno.devices.cpu.calls import Call
 from ritorno.devices.cpu.connection import NativeConnection
 from ritorno.devices.cpu.kernel_check import first_fault
 from ritorno.devices.cpu.lowering import LOWERINGS
-from ritorno.devices.cpu.memory import Allocator, Region, address_of, bytes_of
+from ritorno.devices.cpu.memory import Allocator, Region, address_of, bytes_of, release
 from ritorno.ir.buffers import (
     Buffer,
     CacheShape,
@@ -120,6 +120,9 @@ class CpuBackend:
     def allocate(self, rows: int, columns: int, dtype: DType) -> Buffer:
         storage = self._allocator.allocate(rows * columns * dtype.itemsize)
         return Buffer(storage, rows, columns, dtype)
+
+    def release(self, buffers: Iterable[Buffer]) -> None:
+        release(buffers)
 
     def format_for(self, wanted: WeightFormat, is_table: bool) -> WeightFormat:
         return wanted

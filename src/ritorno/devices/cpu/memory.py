@@ -1,7 +1,9 @@
 """Host memory on huge pages, reserved now and touched on use."""
 
 import contextlib
+import ctypes
 import mmap
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -57,6 +59,19 @@ class Allocator:
         whole = np.frombuffer(mapping, np.uint8)
         skip = -whole.ctypes.data % _HUGE_PAGE_BYTES
         return Region(whole[skip : skip + nbytes])
+
+
+def release(buffers: Iterable[Buffer]) -> None:
+    """Drop the pages that lie wholly inside them, and the freed memory that malloc keeps."""
+    library = ctypes.CDLL(None)
+    library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for buffer in buffers:
+        skipped = -address_of(buffer) % mmap.PAGESIZE
+        nbytes = (buffer.rows * buffer.row_bytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        if nbytes > 0:
+            library.madvise(address_of(buffer) + skipped, nbytes, mmap.MADV_DONTNEED)
+    if hasattr(library, "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def address_of(buffer: Buffer) -> int:

@@ -22,7 +22,7 @@ from ritorno.devices.base.tensors import (
 from ritorno.devices.cuda import coded, flashinfer_attention, float8
 from ritorno.devices.cuda.calls import Call, KernelCall, ReferenceCall, Resources, weight_of
 from ritorno.devices.cuda.kernels.upkeep import OPTIONS, checksum
-from ritorno.devices.cuda.lowering import LOWERINGS
+from ritorno.devices.cuda.lowering import LOWERINGS, has_kernel
 from ritorno.devices.cuda.overrides import Override, notes_on
 from ritorno.devices.cuda.queues import GpuQueue, Queue, Work
 from ritorno.devices.cuda.writes import UPLOAD_WORDS, HeldWrites
@@ -217,7 +217,7 @@ class CudaBackend:
         return max((self._lower(None, launch, None)[1] for launch in launches), default=0)
 
     def kernel_notes(self, launches: Sequence[Launch]) -> list[str]:
-        plain = Counter(launch.name for launch in launches if type(launch) not in LOWERINGS)
+        plain = Counter(launch.name for launch in launches if not has_kernel(launch))
         return notes_on(self._overrides, launches, self._queue.gpu) + [
             f"{name} x {count}: its reference in plain torch, since it has no kernel here"
             for name, count in plain.items()
@@ -272,7 +272,7 @@ class CudaBackend:
         """Return its calls, and the bytes of scratch that they use."""
         device = Resources(self._queue.gpu, scratch, previous)
         lower, override = (
-            LOWERINGS.get(type(launch), _by_reference),
+            LOWERINGS[type(launch)] if has_kernel(launch) else _by_reference,
             self._overrides.get(type(launch)),
         )
         if override and not override.obstacle(launch, device.gpu):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ritorno.core.config import LogprobsMode
 from ritorno.core.request_limits import (
     MAX_LOGIT_BIASES,
     MAX_LOGPROB_TOKENS,
@@ -37,6 +38,7 @@ class Sample(Launch):
     masks: Buffer | None
     mask_rows: Buffer | None
     reports_margin: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def reference(self, frame: Frame) -> Tensor:
         logits, history = frame.floats(self.logits), frame(self.history)
@@ -55,7 +57,8 @@ class Sample(Launch):
         temperature, peak = settings.real("temperature"), scores.amax(1, keepdim=True)
         logs = torch.where(scores == peak, 0, (scores - peak) / temperature)
         noise = _noise(frame, settings, index, logits.shape[1])
-        token = ((logs if is_plain else _filtered(settings, logs)) + noise).argmax(1, keepdim=True)
+        logs = logs if is_plain else _filtered(settings, logs)
+        token = (logs + noise).argmax(1, keepdim=True)
         in_prompt = index < settings.whole("prompt_tokens")
         token = torch.where(in_prompt, history[rows[:, None], index].long(), token)
         cells = rows * self.history.columns + index[:, 0]
@@ -68,9 +71,12 @@ class Sample(Launch):
             others = noisy.scatter(1, token, -math.inf).amax(1, keepdim=True)
             margin = (noisy.gather(1, token) - others).clamp(max=MAX_MARGIN)
             fields["margin"] = torch.where(in_prompt, 0, margin)
-        for name, values in (
-            fields if is_plain else fields | _logprobs(settings, logits, token)
-        ).items():
+        if not is_plain:
+            if self.logprobs_mode.startswith("processed"):
+                drawn_from = torch.where(temperature > 0, logs + peak / temperature, scores)
+                logits = torch.where(in_prompt, logits, drawn_from)
+            fields |= _logprobs(settings, logits, token, self.logprobs_mode.endswith("logits"))
+        for name, values in fields.items():
             bits = values.view(torch.int32) if values.is_floating_point() else values
             results[:, result_word(name) : result_word(name) + values.shape[1]] = bits
         return results
@@ -148,8 +154,11 @@ def _noise(frame: Frame, settings: _Settings, index: Tensor, vocab_size: int) ->
     return -(-((bits + 0.5) * 2**-23).log()).log() * (settings.real("temperature") > 0)
 
 
-def _logprobs(settings: _Settings, logits: Tensor, token: Tensor) -> dict[str, Tensor]:
-    logprobs, token = logits.log_softmax(1), token.clamp(0, logits.shape[1] - 1)
+def _logprobs(
+    settings: _Settings, logits: Tensor, token: Tensor, as_logits: bool
+) -> dict[str, Tensor]:
+    logprobs = logits if as_logits else logits.log_softmax(1)
+    token = token.clamp(0, logits.shape[1] - 1)
     best = best_first(logits)[:, :MAX_TOP_LOGPROBS]
     skipped = 2 * settings.whole("bias_count") + settings.whole("stop_count")
     return {
@@ -172,6 +181,7 @@ def sample(
     masks: Buffer | None = None,
     mask_rows: Buffer | None = None,
     reports_margin: bool = False,
+    logprobs_mode: LogprobsMode = "raw_logprobs",
 ) -> None:
     """Choose history[table_rows[i], indices[i]] from logits[i], or only score it if it is part
     of the prompt. ir/sampling.py lays out the rows of `settings` and `results`. An
@@ -185,4 +195,4 @@ def sample(
     expect(settings, history.rows, SETTINGS_WORDS, DType.INT32)
     expect(results, results.rows, RESULT_WORDS, DType.INT32)
     tables = table_rows, indices, settings, history, masks, mask_rows
-    ops.emit(Sample(results, logits, *tables, reports_margin))
+    ops.emit(Sample(results, logits, *tables, reports_margin, logprobs_mode))

@@ -4,8 +4,8 @@ a term for the token before it."""
 from typing import Literal
 
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec
 from ritorno.core.speculation import MAX_DRAFT_TOKENS, Method
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops

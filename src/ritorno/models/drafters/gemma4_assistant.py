@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from ritorno.checkpoint.model_config import Config, ModelConfig, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec
 from ritorno.core.errors import CheckpointError
 from ritorno.core.speculation import DraftStyle, Method
 from ritorno.ir.buffers import Buffer

@@ -1,8 +1,9 @@
 """A trained drafter's embedding and LM head, either of which may be the target's."""
 
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops

@@ -3,8 +3,9 @@
 from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
+from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.checkpoint.weights import MatrixSpec, Weights
+from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.route import RouterSpec

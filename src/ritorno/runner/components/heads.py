@@ -103,6 +103,7 @@ class SamplingHead(Head):
                 tables.masks,
                 views["mask_rows"].slice(*group),
                 self._shared.can_stop_early(self._built),
+                "raw_logprobs" if self._built.is_drafter else self._shared.limits.logprobs_mode,
             )
 
     def written(self, chunks: Sequence[Chunk]) -> list[State]:

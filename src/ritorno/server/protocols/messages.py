@@ -103,7 +103,7 @@ class MessagesAnswer(Answer):
         reply = self.replies[0]
         stop = reply.stop_reason if isinstance(reply.stop_reason, str) else None
         reason = "tool_use" if reply.has_calls else "stop_sequence" if stop else "end_turn"
-        if reply.has_cut_call:
+        if reply.has_cut_call or reply.finish_reason == "abort":
             reason = "stop_sequence" if stop else "max_tokens"
         if reply.finish_reason == "length":
             is_full = len(reply.tokens) < self._max_tokens

@@ -168,7 +168,8 @@ class ResponsesAnswer(Answer):
 
     def _finish(self) -> Json:
         is_too_long = self.replies[0].finish_reason == "length"
-        is_cut = is_too_long or self.replies[0].has_cut_call
+        is_aborted = self.replies[0].finish_reason == "abort"
+        is_cut = is_too_long or is_aborted or self.replies[0].has_cut_call
         if not self._item or (self._item["type"] == "reasoning" and not is_cut):
             self._open_item("message", role="assistant", content=[])
         self._close_item(status := "incomplete" if is_cut else "completed")

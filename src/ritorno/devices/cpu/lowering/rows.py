@@ -156,5 +156,7 @@ def _sample(op: Sample, scratch: int) -> Call:
         mask_rows=op.mask_rows,
         masks=op.masks,
         reports_margin=op.reports_margin,
+        reports_processed=op.logprobs_mode.startswith("processed"),
+        reports_logits=op.logprobs_mode.endswith("logits"),
         scratch=scratch,
     )
