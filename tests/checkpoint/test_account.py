@@ -42,6 +42,7 @@ HARMLESS_IN = {
     # Their images are refused.
     **dict.fromkeys(("mistral3", "muse_glimmer"), ".*(projector|vision|spatial).*"),
     **dict.fromkeys(ENCODERS, "tie_word_embeddings"),
+    "distilbert": "tie_word_embeddings sinusoidal_pos_embds",  # The table is saved all the same.
 }
 
 

@@ -51,7 +51,7 @@ def test_an_embedder_pools_as_its_files_say(tmp_path, family, options):
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "mpnet", "modernbert", "qwen3"])
 def test_a_reranker_scores_pairs(tmp_path, family):
-    folder = save_tiny_encoder(tmp_path, family, is_reranker=True)
+    folder = save_tiny_encoder(tmp_path, family, "ForSequenceClassification")
     expected = CrossEncoder(str(folder), device="cpu").predict([(TEXTS[1], one) for one in TEXTS])
     assert_allclose(scores(LLM(folder), TEXTS[1], TEXTS), expected, atol=TOLERANCE)
 

@@ -32,7 +32,7 @@ def url(tiny, tmp_path_factory):
     models = [
         {"model": str(tiny), "max-model-len": 300},
         {"model": str(save_tiny_embedder(folder, "bert"))},
-        {"model": str(save_tiny_encoder(folder / "reranker", "bert", is_reranker=True))},
+        {"model": str(save_tiny_encoder(folder / "reranker", "bert", "ForSequenceClassification"))},
     ]
     (folder / "config.yaml").write_text(json.dumps({"models": models}))
     with serving(folder / "log", "--config", folder / "config.yaml") as (url, _):

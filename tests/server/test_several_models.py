@@ -28,7 +28,7 @@ GREEDY = {"prompt": [5] * 40, "temperature": 0, "max_tokens": 8, "ignore_eos": T
 def folder(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("several")
     save_tiny_embedder(folder, "bert")
-    save_tiny_encoder(folder / "reranker", "bert", is_reranker=True)
+    save_tiny_encoder(folder / "reranker", "bert", "ForSequenceClassification")
     for seed, name in enumerate("ab"):
         save_adapter(tiny, folder / name, seed)
     return folder

@@ -43,13 +43,14 @@ _SETTINGS = {
 }
 
 
-def save_tiny_encoder(folder, model_type, is_reranker=False):
+def save_tiny_encoder(folder, model_type, head="", **overrides):
+    """`head` is the end of the name of one of transformers' automatic classes."""
     torch.manual_seed(0)
-    settings = _USUAL | _SETTINGS.get(model_type, {}) | {"num_labels": 1}
+    settings = _USUAL | _SETTINGS.get(model_type, {}) | {"num_labels": 1} | overrides
+    if model_type == "distilbert":
+        settings["hidden_dim"] = settings.pop("intermediate_size")
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    kind = transformers.AutoModel
-    if is_reranker:
-        kind = transformers.AutoModelForSequenceClassification
+    kind = getattr(transformers, f"AutoModel{head}")
     save_with_random_weights(kind.from_config(config, dtype=torch.float32), folder)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     second = int(model_type == "bert")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
@@ -10,7 +11,9 @@ from ritorno.api.adapters import LoRARequest
 from ritorno.api.drive import drive
 from ritorno.api.local_model import GivenPrompt, LocalModel, content_in
 from ritorno.api.outputs import (
+    ClassificationOutput,
     EmbeddingOutput,
+    PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
@@ -96,28 +99,63 @@ class LLM(LocalModel):
         lora_request: LoRARequest | str | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Give each text's vector. `prompt_name` picks one of the checkpoint's own prompts."""
+        asked = pooling_params or PoolingParams()
+        results = self.encode(
+            prompts,
+            asked if dimensions is None else replace(asked, dimensions=dimensions),
+            pooling_task="embed",
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            prompt_name=prompt_name,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+        )
+        return _with_outputs(results, lambda data: EmbeddingOutput(data.tolist()))
+
+    def classify(
+        self,
+        prompts: GivenPrompt | Sequence[GivenPrompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Give the probability of each label for each text. The options are those of `encode`."""
+        results = self.encode(prompts, pooling_params, pooling_task="classify", **options)
+        labels = self._pooling().labels
+        return _with_outputs(results, lambda data: ClassificationOutput.of(data, labels))
+
+    def encode(
+        self,
+        prompts: GivenPrompt | Sequence[GivenPrompt],
+        pooling_params: PoolingParams | None = None,
+        *,
+        pooling_task: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
+        use_tqdm: bool = False,
+        lora_request: LoRARequest | str | None = None,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """Give an array for each text. The tasks are embed, classify, token_embed and
+        token_classify, and by default the model's own."""
         pooling, most = self._pooling(), self._builder.max_model_len
         asked = pooling_params or PoolingParams()
-        dimensions = asked.dimensions if dimensions is None else dimensions
-        pooling.check_dimensions(dimensions, self._builder.vector_size or 0)
+        if len({pooling_task, asked.task} - {None}) > 1:
+            raise RequestError(f"the task is {pooling_task}, and pooling_params has {asked.task}")
+        task = pooling.checked_task(pooling_task or asked.task)
+        pooling.check_dimensions(asked.dimensions, self._builder.vector_size or 0)
         texts = [*map(_content_of, _batch_of(prompts))]
         cut = _truncation(truncate_prompt_tokens)
         encoded = [
             prompt  # A few at a time, since the limit on one request's tokens is the server's.
             for at in range(0, len(texts), _POOLED_AT_ONCE)
-            for prompt in pooling.embedding_prompts(
+            for prompt in pooling.text_prompts(
                 texts[at : at + _POOLED_AT_ONCE], most, cut, prompt_name
             )
         ]
-        replies = self._pool(encoded, lora_request, use_tqdm)
-        vectors = (
-            pooling.vectors(replies, dimensions, asked.use_activation).tolist() if replies else []
-        )
+        replies = self._pool(encoded, lora_request, use_tqdm, task)
+        arrays = pooling.vectors(replies, asked.dimensions, asked.use_activation) if replies else []
         return [
-            PoolingRequestOutput(
-                str(reply.request.id), EmbeddingOutput(vector), reply.request.prompt
-            )
-            for reply, vector in zip(replies, vectors, strict=True)
+            PoolingRequestOutput(str(reply.request.id), PoolingOutput(data), reply.request.prompt)
+            for reply, data in zip(replies, arrays, strict=True)
         ]
 
     def score(
@@ -153,9 +191,14 @@ class LLM(LocalModel):
         return self._text.pooling
 
     def _pool(
-        self, prompts: Sequence[Prompt], lora: LoRARequest | str | None, show_progress: bool
+        self,
+        prompts: Sequence[Prompt],
+        lora: LoRARequest | str | None,
+        show_progress: bool,
+        task: str = "",
     ) -> list[Reply]:
-        replies = self._pooling().replies(prompts, self._builder_for(lora)) if prompts else []
+        builder = self._builder_for(lora)
+        replies = self._pooling().replies(prompts, builder, task=task) if prompts else []
         self._drive(replies, show_progress)
         for failure in filter(None, (reply.failure for reply in replies)):
             raise failure.as_error()
@@ -216,6 +259,15 @@ def _each(
                 raise
             raise RequestError(f"prompt {number}: {problem}", problem.param, problem.code) from None
     return results
+
+
+def _with_outputs(
+    results: Sequence[PoolingRequestOutput[PoolingOutput]], make: Callable[[Any], T]
+) -> list[PoolingRequestOutput[T]]:
+    return [
+        PoolingRequestOutput(one.request_id, make(one.outputs.data), one.prompt_token_ids)
+        for one in results
+    ]
 
 
 def _batch_of(prompts: Any) -> Sequence[GivenPrompt]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from ritorno.core.messages import FinishReason, TokenLogprobs
+from ritorno.ir.host_arrays import HostArray
 from ritorno.text.replies.events import AssistantMessage
 from ritorno.text.replies.reply import Reply
 from ritorno.text.tokenizer.tokenizer import Tokenizer
@@ -132,6 +133,27 @@ class EmbeddingOutput:
 @dataclass(frozen=True)
 class ScoringOutput:
     score: float
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    probs: list[float]
+    label: str | None
+    """The most probable."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+    @classmethod
+    def of(cls, probs: HostArray, labels: Sequence[str]) -> "ClassificationOutput":
+        return cls(probs.tolist(), labels[int(probs.argmax())] if labels else None)
+
+
+@dataclass(frozen=True)
+class PoolingOutput:
+    data: HostArray
+    """A numpy array. For a task on tokens, it has a row for each."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The user's side of a model that pools: texts and pairs in, and vectors and scores out."""
+"""The user's side of a model that pools: texts and pairs in, and vectors, scores and labels out."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from ritorno.api.prompts import Prompts, max_characters
 from ritorno.api.requests import Prompt, RequestBuilder
-from ritorno.checkpoint.pooling import Pooling
+from ritorno.checkpoint.pooling import Pooling, Task
 from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.request_limits import MAX_REQUEST_TOKENS
 from ritorno.ir.host_arrays import HostArray
@@ -26,19 +26,26 @@ _PROMPT_NAMES = (
     ("classification",),
     ("clustering",),
 )
-_TASKS = {"embed": "embeds texts", "score": "scores pairs of texts"}
+_TASKS = {
+    "embed": "embeds texts",
+    "score": "scores pairs of texts",
+    "classify": "classifies texts",
+    "token_classify": "classifies tokens",
+}
 
 
 @dataclass(frozen=True)
 class PoolingParams:
     dimensions: int | None = None
     use_activation: bool | None = None
-    """Whether a vector is normalized. By default the checkpoint decides."""
+    """Whether a vector is normalized, and logits become probabilities. By default the checkpoint
+    decides."""
+    task: Task | None = None
 
 
 class PoolingModel:
     def __init__(self, pooling: Pooling, prompts: Prompts, template: ChatTemplate) -> None:
-        self.task = pooling.task
+        self.task, self.labels = pooling.task, pooling.labels
         self._pooling, self._prompts, self._tokenizer = pooling, prompts, prompts.tokenizer
         # As in vLLM and sentence-transformers, a reranker's template has these two roles.
         has_roles = "query" in template.source and "document" in template.source
@@ -56,11 +63,22 @@ class PoolingModel:
                 "--chat-template"
             )
 
+    def checked_task(self, asked: str | None, param: str = "task") -> Task:
+        tasks = self._pooling.request_tasks
+        if asked is None:
+            return self._pooling.default_task or tasks[0]
+        if asked not in tasks:
+            message = f"the model {_TASKS[self.task]}, so its task cannot be {asked[:100]}"
+            raise RequestError(f"{message}, only {' or '.join(tasks)}", param)
+        return tasks[tasks.index(asked)]
+
     def check_dimensions(self, dimensions: int | None, width: int) -> None:
         """Only a Matryoshka model's vectors keep their meaning when they are cut."""
         allowed = self._pooling.matryoshka_dimensions
         if dimensions in (None, width):
             return
+        if self.task != "embed":
+            raise RequestError("dimensions is for a model that embeds", "dimensions")
         if allowed is None:
             raise RequestError(
                 "dimensions needs a model that was trained for it, and this one's config does not "
@@ -86,9 +104,10 @@ class PoolingModel:
         return self._tokenizer.shortened(text, most) if most else text
 
     def describe(self) -> str:
-        return f"it {_TASKS[self.task]}, pooled by {' and '.join(self._pooling.modes)}"
+        how = f", pooled by {' and '.join(self._pooling.modes)}" * (self.task != "token_classify")
+        return f"it {_TASKS[self.task]}{how}"
 
-    def embedding_prompts(
+    def text_prompts(
         self,
         texts: Sequence[Text],
         max_tokens: int,
@@ -96,8 +115,6 @@ class PoolingModel:
         prompt_name: str | None = None,
         add_special_tokens: bool = True,
     ) -> list[Prompt]:
-        if self.task != "embed":
-            raise RequestError("the model scores pairs of texts, and gives no embeddings", "model")
         lead, unpooled = self._lead(prompt_name), 0
         if lead and not self._pooling.pools_prompt:
             own = self._tokenizer.encode(lead)
@@ -134,25 +151,46 @@ class PoolingModel:
             prompts = []
             for side, name in enumerate(map(self.prompt_for, ("query", "document"))):
                 texts = [*dict.fromkeys(pair[side] for pair in pairs)]
-                prompts += self.embedding_prompts(texts, max_tokens, truncation, name)
+                prompts += self.text_prompts(texts, max_tokens, truncation, name)
             return prompts
+        if self.task != "score":
+            raise RequestError(f"the model {_TASKS[self.task]}, and gives no scores", "model")
         self.require_template()
         lead = instruction or self._lead(None)
         pair = partial(self._pair, max_tokens, truncation, lead)
         return _within_limits((pair(*one) for one in pairs), max_tokens)
 
     def replies(
-        self, prompts: Sequence[Prompt], builder: RequestBuilder, priority: int = 0
+        self, prompts: Sequence[Prompt], builder: RequestBuilder, priority: int = 0, task: str = ""
     ) -> list[Reply]:
-        return new_replies(builder.build_pooling(prompts, priority), self._tokenizer)
+        requests = builder.build_pooling(prompts, priority, task.startswith("token_"))
+        return new_replies(requests, self._tokenizer)
 
     def vectors(
-        self, replies: Sequence[Reply], dimensions: int | None = None, normalize: bool | None = None
+        self, replies: Sequence[Reply], dimensions: int | None = None, activate: bool | None = None
+    ) -> Iterable[HostArray]:
+        """Give each reply's vector or probabilities, which may have a row for each token."""
+        if any(reply.request.pools_each_token for reply in replies):
+            return (self._finished(reply.vector, dimensions, activate) for reply in replies)
+        return self._finished([reply.vector for reply in replies], dimensions, activate)
+
+    def _finished(
+        self, rows: Sequence[HostArray], dimensions: int | None, activate: bool | None
     ) -> HostArray:
-        vectors: HostArray = np.array([reply.vector for reply in replies])[:, :dimensions]
-        if self._pooling.activates if normalize is None else normalize:
-            vectors /= np.sqrt((vectors * vectors).sum(axis=1, keepdims=True)) + 1e-12
-        return vectors
+        values: HostArray = np.array(rows)[:, :dimensions]
+        if self._pooling.score_tokens[1:]:
+            values = values[:, :1] - values[:, 1:]
+        if not (self._pooling.activates if activate is None else activate):
+            return values
+        problem = self._pooling.problem
+        if self.task == "embed":
+            values /= np.sqrt((values * values).sum(axis=1, keepdims=True)) + 1e-12
+        elif problem == "single_label_classification" and values.shape[1] > 1:
+            values = np.exp(values - values.max(axis=1, keepdims=True))
+            values /= values.sum(axis=1, keepdims=True)
+        elif problem != "regression":
+            values = np.exp(-np.logaddexp(0, -values))
+        return values
 
     def scores(
         self,
@@ -162,7 +200,7 @@ class PoolingModel:
     ) -> list[float]:
         """An embedder's score is the cosine of the two vectors."""
         if self.task == "embed":
-            rows = iter(self.vectors(replies, normalize=True).astype(np.float64))
+            rows = (one.astype(np.float64) for one in self.vectors(replies, activate=True))
             queries, documents = (
                 {text: next(rows) for text in dict.fromkeys(pair[side] for pair in pairs)}
                 for side in (0, 1)

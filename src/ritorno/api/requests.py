@@ -110,8 +110,10 @@ class RequestBuilder:
         builder.client = client
         return builder
 
-    def build_pooling(self, prompts: Sequence[Prompt], priority: int = 0) -> list[EngineRequest]:
-        """A request for each prompt's vector."""
+    def build_pooling(
+        self, prompts: Sequence[Prompt], priority: int = 0, pools_each_token: bool = False
+    ) -> list[EngineRequest]:
+        """A request for each prompt's vector, or for those of its tokens."""
         params, requests = SamplingParams(priority=priority) if priority else _USUAL_PARAMS, []
         self._check_priority(priority)
         for number, prompt in enumerate(prompts):
@@ -136,6 +138,7 @@ class RequestBuilder:
                     adapter=self._adapter,
                     second_text=prompt.second_text,
                     unpooled_tokens=prompt.unpooled_tokens,
+                    pools_each_token=pools_each_token,
                 )
             )
         return requests
@@ -146,7 +149,7 @@ class RequestBuilder:
         """A request for each choice of each prompt. A `max_tokens` that overruns the context is
         refused if `must_fit`, and otherwise cut to it."""
         if self.vector_size is not None:
-            raise RequestError("the model gives embeddings or scores, and cannot generate", "model")
+            raise RequestError("the model embeds or classifies, and cannot generate", "model")
         params = dataclasses.replace(params)  # Its owner may have changed it, or may yet.
         self._check_priority(params.priority)
         for name in ("logprobs", "prompt_logprobs"):

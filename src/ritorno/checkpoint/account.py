@@ -33,6 +33,7 @@ _NEUTRAL_IN_ROPE: Mapping[str, object] = dict.fromkeys(
 _ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 # These are read outside the building of a model, or only under some flags.
 _READ_ELSEWHERE = (
+    *("id2label", "num_labels", "problem_type"),
     *("classifier_from_token", "dtype", "eos_token_id", "is_causal", "is_matryoshka"),
     *("is_original_qwen3_reranker", "matryoshka_dimensions", "quantization_config", "torch_dtype"),
 )
@@ -58,7 +59,7 @@ _HARMLESS_TENSORS = re.compile(
     )
 )
 _VISION = re.compile(r"vis(ion|ual)|multi_?modal|connector|image_|^(v|mm)\.")
-_HEADS = re.compile(r"^(lm_head|output|classifier|decoder|head)\.")
+_HEADS = re.compile(r"^(lm_head|output|(pre_)?classifier|decoder|head|vocab_\w+)\.")
 _SHARED_KV = re.compile(r"\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\.")
 _HEAD_NORMS = re.compile(r"\.attn_[qk]_norm\.")  # Constants that a converter makes from the config.
 _LAYER = re.compile(r"^(.*?\b(?:layers?|h|blk)\.(\d+)\.)")

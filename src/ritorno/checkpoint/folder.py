@@ -19,8 +19,9 @@ from ritorno.core.fields import read_json_object, read_text
 
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE = "modules.json"
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
-NEEDED_FILES = ["config.json", *_TOKENIZER_FILES]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+WORD_PIECE_FILES = ["vocab.txt", "added_tokens.json"]
+"""An older checkpoint of BERT's line has these in place of tokenizer.json."""
 OPTIONAL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
@@ -74,7 +75,8 @@ class FolderCheckpoint(Checkpoint):
         ]
 
     def settings_files(self) -> list[Path]:
-        files = [self.folder / name for name in (*_TOKENIZER_FILES, *OPTIONAL_FILES)]
+        older = WORD_PIECE_FILES * self._has_only_word_pieces()
+        files = [self.folder / name for name in (*TOKENIZER_FILES, *older, *OPTIONAL_FILES)]
         return [file for file in (*files, *self.module_files()) if file.is_file()]
 
     def module_files(self) -> list[Path]:
@@ -95,7 +97,27 @@ class FolderCheckpoint(Checkpoint):
         folders = (folder for kind, folder in self.sentence_modules() if kind == "Dense")
         return {folder: self.folder / folder / WHOLE_FILE for folder in folders}
 
+    def has_tokenizer(self) -> bool:
+        has_whole, has_settings = ((self.folder / name).is_file() for name in TOKENIZER_FILES)
+        return has_settings and (has_whole or self._has_only_word_pieces())
+
+    def _has_only_word_pieces(self) -> bool:
+        has_whole, has_pieces = (
+            (self.folder / files[0]).is_file() for files in (TOKENIZER_FILES, WORD_PIECE_FILES)
+        )
+        return has_pieces and not has_whole
+
     def read_tokenizer(self) -> str:
+        if self._has_only_word_pieces():
+            from ritorno.checkpoint.word_pieces import word_piece_tokenizer
+
+            return word_piece_tokenizer(
+                read_text(self.folder / WORD_PIECE_FILES[0], CheckpointError),
+                self.tokenizer_settings,
+                self.special_tokens,
+                self.settings_in(WORD_PIECE_FILES[1]),
+                self.settings_in("config.json").get("model_type", str, ""),
+            )
         return read_text(self.folder / "tokenizer.json", CheckpointError)
 
     def read_token_names(self) -> dict[int, str]:

@@ -14,8 +14,9 @@ from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.folder import (
     MODELOPT_FILE,
     MODULES_FILE,
-    NEEDED_FILES,
     OPTIONAL_FILES,
+    TOKENIZER_FILES,
+    WORD_PIECE_FILES,
     FolderCheckpoint,
 )
 from ritorno.checkpoint.gguf.architecture import Catalog
@@ -29,7 +30,10 @@ _TAGGED = re.compile(r"(\w[\w.-]*/[\w.-]+):(.+)")
 _ASKING_SECONDS = 10  # A firewall may drop the request, and the cached copy may be whole.
 _ADAPTER_CONFIG = "adapter_config.json"
 _OPTIONAL_FILES = [*OPTIONAL_FILES, INDEX_FILE, MODELOPT_FILE, _ADAPTER_CONFIG]
-_SMALL_FILES = [*NEEDED_FILES, *_OPTIONAL_FILES, "[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"]
+_SMALL_FILES = [
+    *("config.json", *TOKENIZER_FILES, *_OPTIONAL_FILES),
+    *("[0-9]_*/config.json", f"[0-9]_*/{WHOLE_FILE}"),
+]
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def locate(
     elif not _is_complete(folder := cached_snapshot(model, hub), need_weights, need_tokenizer):
         logger.info("downloading %s", model)
         # The weights come last, so that their presence shows a finished download.
-        folder, is_downloading = _download(model, hub, _SMALL_FILES), True
+        folder, is_downloading = _download_small_files(model, hub), True
     else:
         is_cached = True
     unknown = _fill_in(model, hub, folder) if is_downloading or is_cached else []
@@ -107,8 +111,8 @@ def locate_tokenizer(name: str, hub: Hub) -> Checkpoint:
     if not folder.is_dir():
         if name.endswith(".gguf") or _TAGGED.fullmatch(name):
             return _locate_gguf(name, hub, None, {})
-        if not ((folder := cached_snapshot(name, hub)) / "tokenizer.json").is_file():
-            folder = _download(name, hub, _SMALL_FILES)
+        if not FolderCheckpoint(folder := cached_snapshot(name, hub)).has_tokenizer():
+            folder = _download_small_files(name, hub)
         _fill_in(name, hub, folder)
     return FolderCheckpoint(folder)
 
@@ -166,8 +170,9 @@ def _fill_in(model: str, hub: Hub, folder: Path) -> list[str]:
     may exist and could not be asked for."""
     # Where the hub's library notes the files that a commit does not have.
     absent = folder.parents[1] / ".no_exist" / folder.name
+    optional = *_OPTIONAL_FILES, *TOKENIZER_FILES
     unknown = [
-        name for name in _OPTIONAL_FILES if not any((at / name).exists() for at in (folder, absent))
+        name for name in optional if not any((at / name).exists() for at in (folder, absent))
     ]
     cached = FolderCheckpoint(folder)
     if not unknown and all(file.is_file() for file in cached.module_files()):
@@ -207,10 +212,16 @@ def cached_snapshot(model: str, hub: Hub) -> Path:
 
 
 def _is_complete(folder: Path, need_weights: bool, need_tokenizer: bool) -> bool:
-    files = [folder / name for name in (NEEDED_FILES if need_tokenizer else ["config.json"])]
-    if need_weights:
-        files += weight_files(folder)
-    return all(file.is_file() for file in files)
+    files = [folder / "config.json", *(weight_files(folder) if need_weights else ())]
+    has_files = all(file.is_file() for file in files)
+    return has_files and (not need_tokenizer or FolderCheckpoint(folder).has_tokenizer())
+
+
+def _download_small_files(model: str, hub: Hub) -> Path:
+    folder = _download(model, hub, _SMALL_FILES)
+    if not (folder / "tokenizer.json").is_file():
+        _download(model, hub, WORD_PIECE_FILES)
+    return folder
 
 
 def _download(model: str, hub: Hub, patterns: list[str]) -> Path:

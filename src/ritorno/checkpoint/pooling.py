@@ -1,4 +1,4 @@
-"""How a checkpoint turns a text's hidden states into a vector or a score.
+"""How a checkpoint turns a text's hidden states into a vector, a score or the chances of labels.
 
 sentence-transformers keeps this in modules.json and the files that it names. A checkpoint without
 them is pooled as its architecture implies.
@@ -6,7 +6,9 @@ them is pooled as its architecture implies.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.model_config import ModelConfig
@@ -17,7 +19,12 @@ from ritorno.ir.launch import Activation
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
-CLASSIFIER = "ForSequenceClassification"
+Task = Literal["embed", "classify", "token_embed", "token_classify"]
+"""What a request may ask for, under vLLM's names."""
+
+_TOKEN_CLASSIFIER = "ForTokenClassification"
+_CLASSIFIERS = "ForSequenceClassification", _TOKEN_CLASSIFIER
+_Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
 
 _OLD_MODE_KEYS = (
     "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
@@ -38,21 +45,24 @@ class Dense:
     """What the names of its tensors begin with."""
     inputs: int
     outputs: int
-    bias: bool
-    activation: Activation
+    bias: bool = True
+    activation: Activation = Activation.NONE
 
 
 @dataclass(frozen=True)
 class Pooling:
-    task: Literal["embed", "score"]
+    task: Literal["embed", "score", "classify", "token_classify"]
+    """A classifier of one label scores."""
     modes: tuple[Mode, ...]
     """Their results are put side by side."""
     dense: tuple[Dense, ...] = ()
-    has_classifier: bool = False
+    labels: tuple[str, ...] = ()
+    """A classifier's, in the order of its logits."""
+    problem: _Problem = "single_label_classification"
     score_tokens: tuple[int, ...] = ()
     """A score is the first one's logit, less any second one's."""
     activates: bool = False
-    """Whether a vector is normalized, or a score goes through a sigmoid."""
+    """Whether a vector is normalized, or logits become probabilities."""
     pools_prompt: bool = True
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str | None = None
@@ -60,13 +70,23 @@ class Pooling:
     lower_case: bool = False
     matryoshka_dimensions: tuple[int, ...] | None = None
     """The lengths that a vector may be cut to. Empty allows any, and None allows none."""
+    default_task: Task | None = None
+
+    @property
+    def request_tasks(self) -> tuple[Task, ...]:
+        """The first is the usual one."""
+        if self.task == "embed":
+            return ("embed",) if self.modes[1:] else ("embed", "token_embed")
+        if self.task == "token_classify":
+            return ("token_classify",)
+        return ("classify", "token_classify") if self.modes == ("lasttoken",) else ("classify",)
 
 
 def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool) -> Pooling | None:
     """None for a model that is to generate."""
     model, modules = checkpoint.config, checkpoint.sentence_modules()
     architectures = model.get("architectures", list[str], [])
-    has_classifier = any(name.endswith(CLASSIFIER) for name in architectures)
+    has_classifier = any(name.endswith(_CLASSIFIERS) for name in architectures)
     if config.runner == "generate" and (is_encoder or has_classifier):
         raise ConfigError(f"--runner is generate, and {checkpoint.name} can only pool")
     is_bare = any(name.endswith("Model") and "LMHead" not in name for name in architectures)
@@ -86,7 +106,8 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
     values: dict[str, Any] = {"task": "embed", "activates": not modules}
     values["modes"] = ("mean",) if is_encoder else ("lasttoken",)
     if has_classifier and config.convert != "embed":
-        values |= _classifier(checkpoint, is_encoder)
+        of_tokens = any(name.endswith(_TOKEN_CLASSIFIER) for name in architectures)
+        values |= _classifier(checkpoint, is_encoder, of_tokens)
     for kind, folder in modules:
         values |= _module(checkpoint, kind, folder, values)
     shared = checkpoint.settings_in("config_sentence_transformers.json")
@@ -96,7 +117,7 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
     stated = checkpoint.tokenizer_settings.get("model_max_length", float, 0.0)
     lengths = model.get("matryoshka_dimensions", tuple[int, ...], ())
     is_matryoshka = model.flag("is_matryoshka")
-    return Pooling(
+    pooling = Pooling(
         **values | _overrides(config.pooler_config or {}),
         prompts=shared.get("prompts", dict[str, str], {}),
         default_prompt=shared.get("default_prompt_name", str, "") or None,
@@ -104,23 +125,29 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
         lower_case=own.flag("do_lower_case"),
         matryoshka_dimensions=lengths if lengths or is_matryoshka else None,
     )
+    if pooling.default_task not in (None, *(tasks := pooling.request_tasks)):
+        raise ConfigError(f"the task in --pooler-config can only be {' or '.join(tasks)}")
+    return pooling
 
 
-def _classifier(checkpoint: Checkpoint, is_encoder: bool) -> dict[str, Any]:
+def _classifier(checkpoint: Checkpoint, is_encoder: bool, of_tokens: bool) -> dict[str, Any]:
     model = checkpoint.config
     if names := model.get("classifier_from_token", list[str], []):
         ids = {name: token for token, name in checkpoint.read_token_names().items()}
         if len(names) > 2 or not ids.keys() >= {*names}:
             raise CheckpointError(f"classifier_from_token must be one or two tokens, not {names}")
         return {"task": "score", "score_tokens": tuple(ids[name] for name in reversed(names))}
-    labels = len(model.get("id2label", dict[str, Any], {})) or model.get("num_labels", int, 2)
-    if labels != 1:
-        raise CheckpointError(
-            f"the classifier has {labels} labels, and only a reranker's one is supported; "
-            "--convert embed serves its embeddings"
-        )
-    mode = model.get("classifier_pooling", Mode, "cls") if is_encoder else "lasttoken"
-    return {"task": "score", "has_classifier": True, "modes": (mode,)}
+    named = model.get("id2label", dict[str, str], {})
+    count = len(named) or model.get("num_labels", Annotated[int, Meta(ge=1, le=2**20)], 2)
+    if named and named.keys() != {*map(str, range(count))}:
+        raise CheckpointError(f"the keys of id2label must be 0 to {count - 1}")
+    return {
+        "task": "token_classify" if of_tokens else "classify" if count > 1 else "score",
+        "labels": tuple(named.get(str(label), f"LABEL_{label}") for label in range(count)),
+        "problem": model.get("problem_type", _Problem, Pooling.problem),
+        "activates": True,
+        "modes": (model.get("classifier_pooling", Mode, "cls") if is_encoder else "lasttoken",),
+    }
 
 
 def _module(
@@ -165,11 +192,13 @@ def _has_sigmoid(model: ModelConfig, shared: ModelConfig) -> bool:
 
 def _overrides(given: Mapping[str, Any]) -> dict[str, Any]:
     switches, kinds = ("use_activation", "normalize"), ("pooling_type", "seq_pooling_type")
-    refuse_unknown(given, [*switches, *kinds], "key of --pooler-config")
+    refuse_unknown(given, [*switches, *kinds, "task"], "key of --pooler-config")
     values: dict[str, Any] = {}
     for key, value in given.items():
         if key in switches:
             values["activates"] = convert(value, bool, key)
+        elif key == "task":
+            values["default_task"] = convert(value, Task, key)
         else:
             values["modes"] = (_FLAG_MODES[convert(value, Literal["CLS", "MEAN", "LAST"], key)],)
     return values

@@ -109,6 +109,8 @@ class EngineRequest:
     """Where the second text of a pair begins, if its tokens have a type of their own."""
     unpooled_tokens: int = 0
     """The first so many are left out of a mean."""
+    pools_each_token: bool = False
+    """Whether each token has a vector, and not only the whole text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +144,8 @@ class TokenEvent:
     """When it first left the queue, by `time.monotonic`."""
     failure: Failure | None = None
     vector: Any = None
-    """From a model that pools, an array of floats in place of a token."""
+    """From a model that pools, an array of floats in place of a token, or a list of one for each
+    token of the prompt."""
 
 
 @dataclass(frozen=True, slots=True)

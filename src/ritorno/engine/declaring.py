@@ -83,7 +83,7 @@ def declare(
         else:
             config = replace(config, kv_cache_memory_bytes=config.cpu_cache_bytes)
     if target.pooler:
-        defaults = replace(defaults, scored_tokens=0)
+        defaults = replace(defaults, scored_tokens=None)
     if target.model.is_bidirectional:
         config = _for_encoder(config, target, defaults)
     costs = memory_costs(backend, target, drafter, config.block_size)

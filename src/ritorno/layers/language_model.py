@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 
+from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -11,7 +12,7 @@ from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
-from ritorno.layers.linear import Layer
+from ritorno.layers.linear import Layer, dense_layer
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.vision import VisionEncoder
@@ -38,9 +39,11 @@ class Model(ABC):
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         """Compute every token's final hidden state. A pass drops the rows that nobody reads."""
 
-    def classifier(self, weights: Weights) -> list[Layer]:
-        """The layers from a pooled state to one logit, unless they are the usual single matrix."""
-        return []
+    def classifier(self, weights: Weights, labels: int, of_tokens: bool) -> list[Layer]:
+        """The layers from a pooled state, or from a token's, to the labels' logits."""
+        name = "score" if weights.has("score.weight") else "classifier"
+        last = Dense(name, self.hidden_size, labels, weights.has(f"{name}.bias"))
+        return [dense_layer(weights, last)]
 
 
 class LanguageModel(Model):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ritorno.checkpoint.lora import AdapterSite
+from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -62,3 +63,10 @@ def exact_linear(
     """Make one that is never quantized, since it is small and decides much."""
     matrix = weights.matrix(MatrixSpec(matrices, is_exact=True, dtype=dtype))
     return Linear(matrix, site=weights.adapter_site(matrices) if takes_adapters else None)
+
+
+def dense_layer(weights: Weights, spec: Dense) -> Layer:
+    """Make one of a head's layers, which are never quantized."""
+    with weights.exactly():
+        product = linear(weights, {spec.name: spec.outputs}, spec.inputs, spec.bias)
+    return lambda ops, source: ops.activate(product(ops, source), spec.activation)

@@ -1,5 +1,6 @@
 """The feed-forward block."""
 
+import math
 from dataclasses import dataclass
 
 from ritorno.checkpoint.tensors import Tensor
@@ -7,7 +8,7 @@ from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
-from ritorno.layers.linear import Linear, linear, linear_of
+from ritorno.layers.linear import Layer, Linear, linear, linear_of
 
 NUMBERED_MLPS = [(".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2.")]
 """The renames for a family that numbers an MLP's matrices."""
@@ -22,6 +23,11 @@ class Mlp:
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:
         activate = ops.glu if self.up.gated else ops.activate
         return self.down(ops, activate(self.up(ops, source), self.activation))
+
+
+def relu(weights: Weights) -> Layer:
+    bounds = weights.constant([0, math.inf])
+    return lambda ops, source: ops.clamp(source, bounds)
 
 
 def gated_mlp(

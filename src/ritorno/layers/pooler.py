@@ -1,22 +1,15 @@
-"""Turns the hidden states of a text into one row: its vector, or the logits of its score."""
+"""Turns the hidden states of a text into one row: its vector, or its logits."""
 
 import functools
 from dataclasses import replace
 
-from ritorno.checkpoint.pooling import Dense, Pooling
+from ritorno.checkpoint.pooling import Pooling
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.layers.language_model import LanguageModel, Model
-from ritorno.layers.linear import Layer, exact_linear, linear
-
-
-def dense_layer(weights: Weights, spec: Dense) -> Layer:
-    with weights.exactly():
-        product = linear(weights, {spec.name: spec.outputs}, spec.inputs, spec.bias)
-    return lambda ops, source: ops.activate(product(ops, source), spec.activation)
+from ritorno.layers.linear import Layer, dense_layer, exact_linear
 
 
 class Pooler:
@@ -27,10 +20,9 @@ class Pooler:
             raise CheckpointError(f"a decoder can pool only its last token, and not by {modes}")
         self.width = model.hidden_size * len(pooling.modes)
         self._layers: list[Layer] = []
-        if pooling.has_classifier:
-            last = Dense("score", self.width, 1, False, Activation.NONE)
-            self._layers = model.classifier(weights) or [dense_layer(weights, last)]
-            self.width = 1
+        if labels := len(pooling.labels):
+            self._layers = model.classifier(weights, labels, pooling.task == "token_classify")
+            self.width = labels
         elif tokens := pooling.score_tokens:
             if not isinstance(model, LanguageModel) or max(tokens) >= model.vocab_size:
                 raise CheckpointError(f"the model has no logits for the score's tokens {tokens}")

@@ -20,6 +20,7 @@ _HEADS = (
     "ForMaskedLM",
     "ForPreTraining",
     "ForSequenceClassification",
+    "ForTokenClassification",
     "Model",
 )
 
@@ -73,6 +74,7 @@ FAMILIES = {
 }
 ENCODERS = {
     "bert": "encoders.bert:BERT",
+    "distilbert": "encoders.bert:DISTILBERT",
     "modernbert": "encoders.modernbert:FAMILY",
     "mpnet": "encoders.bert:MPNET",
     "roberta": "encoders.bert:ROBERTA",

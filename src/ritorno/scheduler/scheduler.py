@@ -296,7 +296,7 @@ class Scheduler:
             return self._fail(sequence, _NOT_FINITE)
         elif result.vectors is not None:
             event = sequence.event(None, None, reason := "stop")
-            event.vector = result.vectors[entry]
+            event.vector = sequence.token_vectors or result.vectors[entry]
         else:
             reason = sequence.append(token := result.tokens[entry])
             event = sequence.event(token, result.logprobs.get(entry), reason)

@@ -17,10 +17,14 @@ def waits_for_scores(sequence: Sequence, group: SequenceGroup) -> bool:
 
 
 def take_scores(sequence: Sequence, chunk: Chunk, result: StepResult, first: int) -> bool:
-    """Keep the log probabilities of the chunk's prompt tokens. False if one is not finite."""
+    """Keep the log probabilities or the vectors of the chunk's prompt tokens. False if one is not
+    finite."""
     end = min(chunk.logit_positions.stop, len(sequence.request.prompt) - 1)
     entries = range(first, first + end - chunk.logit_positions.start)
     if any(entry in result.not_finite for entry in entries):
         return False
-    sequence.prompt_logprobs += (result.logprobs[entry] for entry in entries)
+    if sequence.request.pools_each_token:
+        sequence.token_vectors += [*result.vectors[first : first + len(chunk.logit_positions)]]
+    else:
+        sequence.prompt_logprobs += (result.logprobs[entry] for entry in entries)
     return True

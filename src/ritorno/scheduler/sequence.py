@@ -4,6 +4,7 @@ import hashlib
 import sys
 from array import array
 from functools import cached_property
+from typing import Any
 
 from ritorno.core.messages import EngineRequest, FinishReason, MediaItem, TokenEvent, TokenLogprobs
 from ritorno.core.step import NO_SLOT
@@ -25,7 +26,8 @@ class Sequence:
         """Positions whose keys and values are cached, or will be once submitted steps have run."""
         self.prefill_end = 0
         self.owes_prompt_logprobs = request.params.prompt_logprobs is not None
-        self.next_logit = 0 if self.owes_prompt_logprobs else len(self.tokens) - 1
+        needs_all = self.owes_prompt_logprobs or request.pools_each_token
+        self.next_logit = 0 if needs_all else len(self.tokens) - 1
         """The first position whose logits are still owed. No prefix hit may skip it."""
         self.row: int | None = None
         self.held: list[HeldBlocks] = []
@@ -44,6 +46,7 @@ class Sequence:
         """Those that its reply has yet to pass. Only the first of each keeps a snapshot."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.token_vectors: list[Any] = []
         self.admitted_at = 0.0
         self.finished = False
         self.asks_tiers = self.awaits_tiers = False

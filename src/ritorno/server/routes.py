@@ -56,7 +56,8 @@ class ServerRoute:
 
 
 _SCORING = ("score", "embed")
-_ANY_TASK = ("generate", *_SCORING)
+_POOLING = ("embed", "classify", "token_classify", "score")
+_ANY_TASK = ("generate", *_POOLING)
 _MODEL_ROUTES = (
     ModelRoute("/v1/chat/completions", bodies.ChatBody, ChatAnswer, ("messages",)),
     ModelRoute("/v1/completions", bodies.CompletionBody, CompletionAnswer, ("prompt",)),
@@ -69,6 +70,10 @@ _MODEL_ROUTES = (
     ModelRoute("/tokenize", bodies.TokenizeBody, tokens.tokenize, tasks=_ANY_TASK),
     ModelRoute("/detokenize", bodies.DetokenizeBody, tokens.detokenize, tasks=_ANY_TASK),
     ModelRoute("/v1/embeddings", pooling.EmbeddingBody, pooling.EmbeddingAnswer, tasks=("embed",)),
+    ModelRoute(
+        "/classify", pooling.ClassifyBody, pooling.ClassifyAnswer, tasks=("classify", "score")
+    ),
+    ModelRoute("/pooling", pooling.PoolingBody, pooling.PoolingAnswer, tasks=_POOLING),
     *(
         ModelRoute(path, pooling.ScoreBody, pooling.ScoreAnswer, tasks=_SCORING)
         for path in ("/score", "/v1/score")

@@ -1,9 +1,10 @@
-"""BERT, and the encoders that differ from it only in their positions: RoBERTa, XLM-R and MPNet."""
+"""BERT, and the encoders that differ from it only in their positions and their heads: RoBERTa,
+XLM-R, MPNet and DistilBERT."""
 
 import math
 from typing import Literal
 
-from ritorno.checkpoint.model_config import Count, Positive
+from ritorno.checkpoint.model_config import Count, ModelConfig, Positive
 from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -12,11 +13,10 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.segment_attention import Distances
 from ritorno.layers.blueprint import Blueprint
-from ritorno.layers.configs import ACTIVATIONS, ActivationName
-from ritorno.layers.linear import Layer, exact_linear, linear
-from ritorno.layers.mlp import plain_mlp
+from ritorno.layers.configs import ACTIVATIONS, ActivationName, Layers, respelled
+from ritorno.layers.linear import Layer, dense_layer, exact_linear, linear
+from ritorno.layers.mlp import plain_mlp, relu
 from ritorno.layers.norms import LayerNorm
-from ritorno.layers.pooler import dense_layer
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.text_encoder import EncoderConfig, TextEncoder
 from ritorno.models.family import Family
@@ -70,6 +70,21 @@ class MpnetConfig(RobertaConfig):
         return Distances(biases=weights.vector(table), buckets=buckets)
 
 
+class DistilBertConfig(BertConfig):
+    num_hidden_layers: Layers = 6
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        return respelled(
+            given.replace(type_vocab_size=0, layer_norm_eps=None),
+            hidden_size="dim",
+            intermediate_size="hidden_dim",
+            num_hidden_layers="n_layers",
+            num_attention_heads="n_heads",
+            hidden_act="activation",
+        )
+
+
 class BertLayer:
     def __init__(self, config: BertConfig, weights: Weights, name: str) -> None:
         hidden, epsilon = config.hidden_size, config.layer_norm_eps
@@ -113,11 +128,19 @@ class Bert(TextEncoder):
             hidden = step.tap(layer.mlp_norm(ops, ops.add(hidden, layer.mlp(ops, hidden))))
         return hidden
 
-    def classifier(self, weights: Weights) -> list[Layer]:
+    def classifier(self, weights: Weights, labels: int, of_tokens: bool) -> list[Layer]:
+        last = dense_layer(weights, Dense("classifier", self.hidden_size, labels))
+        return [last] if of_tokens else [*self._before_classifier(weights), last]
+
+    def _before_classifier(self, weights: Weights) -> list[Layer]:
         hidden = self.hidden_size
-        first = Dense("pooler.dense", hidden, hidden, True, Activation.TANH)
-        last = Dense("classifier", hidden, 1, True, Activation.NONE)
-        return [dense_layer(weights, first), dense_layer(weights, last)]
+        return [dense_layer(weights, Dense("pooler.dense", hidden, hidden, True, Activation.TANH))]
+
+
+class DistilBert(Bert):
+    def _before_classifier(self, weights: Weights) -> list[Layer]:
+        hidden = self.hidden_size
+        return [dense_layer(weights, Dense("pre_classifier", hidden, hidden)), relu(weights)]
 
 
 def _renames(prefix: str) -> list[tuple[str, str]]:
@@ -132,6 +155,15 @@ _MPNET_NAMES = [
     ("attention.output.dense", "attention.attn.o"),
     ("attention.output.LayerNorm", "attention.LayerNorm"),
 ]
+_DISTILBERT_NAMES = [
+    ("encoder.layer", "transformer.layer"),
+    *((f"self.{part}", f"{part[0]}_lin") for part in ("query", "key", "value")),
+    ("attention.output.dense", "attention.out_lin"),
+    ("attention.output.LayerNorm", "sa_layer_norm"),
+    ("intermediate.dense", "ffn.lin1"),
+    ("output.dense", "ffn.lin2"),
+    ("output.LayerNorm", "output_layer_norm"),
+]
 
 BERT = Family(BertConfig, Bert, renames=_renames("bert"), unstated_dtype="float32")
 ROBERTA = Family(
@@ -141,5 +173,11 @@ MPNET = Family(
     MpnetConfig,
     Bert,
     renames=_ROBERTA_HEAD + _MPNET_NAMES + _renames("mpnet"),
+    unstated_dtype="float32",
+)
+DISTILBERT = Family(
+    DistilBertConfig,
+    DistilBert,
+    renames=_DISTILBERT_NAMES + _renames("distilbert"),
     unstated_dtype="float32",
 )

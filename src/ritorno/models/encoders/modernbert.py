@@ -6,15 +6,13 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
-from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.segment_attention import Distances
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ACTIVATIONS, ActivationName
-from ritorno.layers.linear import Layer, linear, linear_of
+from ritorno.layers.linear import Layer, dense_layer, linear, linear_of
 from ritorno.layers.mlp import Mlp
 from ritorno.layers.norms import LayerNorm
-from ritorno.layers.pooler import dense_layer
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.text_encoder import EncoderConfig, TextEncoder
 from ritorno.layers.vision import require_heads
@@ -105,11 +103,11 @@ class ModernBert(TextEncoder):
             hidden = step.tap(ops.add(hidden, layer.mlp(ops, layer.mlp_norm(ops, hidden))))
         return self._last_norm(ops, hidden)
 
-    def classifier(self, weights: Weights) -> list[Layer]:
+    def classifier(self, weights: Weights, labels: int, of_tokens: bool) -> list[Layer]:
         config, hidden = self._config, self.hidden_size
         activation = ACTIVATIONS[config.classifier_activation]
         first = Dense("head.dense", hidden, hidden, config.classifier_bias, activation)
-        last = Dense("classifier", hidden, 1, True, Activation.NONE)
+        last = Dense("classifier", hidden, labels)
         norm = config.norm(weights, "head.norm")
         return [dense_layer(weights, first), norm, dense_layer(weights, last)]
 

@@ -57,9 +57,11 @@ class PoolingHead(Head):
         spans: list[int] = []
         start = 0
         for chunk in layout.chunks:
+            request = requests[chunk.row]
             for position in chunk.logit_positions:
                 end = start + position - chunk.start + 1
-                first = min(start + requests[chunk.row].unpooled_tokens, end - 1)
+                skipped = position if request.pools_each_token else request.unpooled_tokens
+                first = min(start + skipped, end - 1)
                 spans += first, end, first - start
             start += chunk.end - chunk.start
         return {

@@ -1,4 +1,4 @@
-"""/v1/embeddings, and the routes that score and rerank."""
+"""The routes that embed, classify, score and rerank."""
 
 import base64
 import functools
@@ -9,10 +9,17 @@ from typing import Any, Literal, cast
 
 from pydantic import AliasChoices, Field, StrictInt
 
+from ritorno.api.outputs import ClassificationOutput
 from ritorno.api.pooling import PoolingModel, Text, paired
 from ritorno.api.requests import Prompt
+from ritorno.checkpoint.pooling import Task
 from ritorno.core.errors import RequestError
-from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES, MAX_POOLED_TEXTS, require_at_most
+from ritorno.core.request_limits import (
+    MAX_BODY_TEXT_BYTES,
+    MAX_ECHOED_VALUES,
+    MAX_POOLED_TEXTS,
+    require_at_most,
+)
 from ritorno.server.answer import Answer, Json, encoded
 from ritorno.server.protocols.bodies import Items, TruncationFields
 from ritorno.server.served_model import ServedModel
@@ -30,13 +37,20 @@ class _PoolingBody(TruncationFields):
     use_activation: bool | None = None
 
 
-class EmbeddingBody(_PoolingBody):
+class ClassifyBody(_PoolingBody):
     input: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    add_special_tokens: bool = True
+
+
+class EmbeddingBody(ClassifyBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None
     input_type: str | None = None
-    add_special_tokens: bool = True
+
+
+class PoolingBody(EmbeddingBody):
+    task: Task | None = None
 
 
 class _PairsBody(_PoolingBody):
@@ -65,9 +79,11 @@ def _pooling_of(model: ServedModel) -> PoolingModel:
 
 
 class _PoolingAnswer(Answer):
-    def __init__(self, body: _PoolingBody, model: ServedModel, prompts: Sequence[Prompt]) -> None:
+    def __init__(
+        self, body: _PoolingBody, model: ServedModel, prompts: Sequence[Prompt], task: str = ""
+    ) -> None:
         self._pooling, self._activates = _pooling_of(model), body.use_activation
-        self.replies = self._pooling.replies(prompts, model.builder, body.priority)
+        self.replies = self._pooling.replies(prompts, model.builder, body.priority, task)
         self._model = model.name(body.model)
 
     def _envelope(self, prefix: str) -> Json:
@@ -81,21 +97,39 @@ class _PoolingAnswer(Answer):
         }
 
 
+def _prompts_of(body: ClassifyBody, model: ServedModel, name: str | None = None) -> list[Prompt]:
+    is_one = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
+    texts = cast(list[Text], [body.input] if is_one else body.input)
+    require_at_most("input", len(texts), MAX_POOLED_TEXTS, "texts")
+    most, truncation = model.builder.max_model_len, body.truncation_rule("right")
+    return _pooling_of(model).text_prompts(texts, most, truncation, name, body.add_special_tokens)
+
+
+class ClassifyAnswer(_PoolingAnswer):
+    def __init__(self, body: ClassifyBody, model: ServedModel) -> None:
+        super().__init__(body, model, _prompts_of(body, model))
+
+    def whole(self) -> Json:
+        each = self._pooling.vectors(self.replies, activate=self._activates)
+        outputs = (ClassificationOutput.of(probs, self._pooling.labels) for probs in each)
+        data = [
+            {"index": at, "label": one.label, "probs": one.probs, "num_classes": one.num_classes}
+            for at, one in enumerate(outputs)
+        ]
+        return self._envelope("classify") | {"data": data}
+
+
 class EmbeddingAnswer(_PoolingAnswer):
-    def __init__(self, body: EmbeddingBody, model: ServedModel) -> None:
-        is_one = isinstance(body.input, str) or not body.input or isinstance(body.input[0], int)
-        texts = cast(list[Text], [body.input] if is_one else body.input)
-        require_at_most("input", len(texts), MAX_POOLED_TEXTS, "texts")
-        pooling = _pooling_of(model)
-        pooling.check_dimensions(body.dimensions, model.builder.vector_size or 0)
-        prompts = pooling.embedding_prompts(
-            texts,
-            model.builder.max_model_len,
-            body.truncation_rule("right"),
-            body.prompt_name or pooling.prompt_for(body.input_type),
-            body.add_special_tokens,
-        )
-        super().__init__(body, model, prompts)
+    _prefix, _kind, _key = "embd", "embedding", "embedding"
+
+    def __init__(self, body: EmbeddingBody, model: ServedModel, task: Task = "embed") -> None:
+        pooling, width = _pooling_of(model), model.builder.vector_size or 0
+        pooling.check_dimensions(body.dimensions, width)
+        prompts = _prompts_of(body, model, body.prompt_name or pooling.prompt_for(body.input_type))
+        if task.startswith("token_"):
+            values = width * sum(len(prompt.tokens) for prompt in prompts)
+            require_at_most("input", values, MAX_ECHOED_VALUES, "values over all its tokens")
+        super().__init__(body, model, prompts, task)
         self._dimensions, self._is_base64 = body.dimensions, body.encoding_format == "base64"
 
     def whole(self) -> Json:
@@ -104,8 +138,15 @@ class EmbeddingAnswer(_PoolingAnswer):
             base64.b64encode(one.tobytes()).decode() if self._is_base64 else encoded(one.tolist())
             for one in vectors
         )
-        data = [{"object": "embedding", "index": at, "embedding": v} for at, v in enumerate(values)]
-        return self._envelope("embd") | {"data": data}
+        data = [{"object": self._kind, "index": at, self._key: v} for at, v in enumerate(values)]
+        return self._envelope(self._prefix) | {"data": data}
+
+
+class PoolingAnswer(EmbeddingAnswer):
+    _prefix, _kind, _key = "pool", "pooling", "data"
+
+    def __init__(self, body: PoolingBody, model: ServedModel) -> None:
+        super().__init__(body, model, _pooling_of(model).checked_task(body.task))
 
 
 class ScoreAnswer(_PoolingAnswer):
