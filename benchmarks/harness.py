@@ -49,8 +49,8 @@ def encoding_seconds(engine: Engine, side_tokens: int) -> float:
     pixels = random.randbytes(tokens * shape.token_patches * shape.patch_values)
     encoding = Encoding(MediaItem(0, side_tokens, side_tokens, pixels, b""), tuple(range(tokens)))
     started = time.perf_counter()
-    runner.images.encode([encoding], runner.executor)
-    runner.backend.read(runner.images.cache.slice(0, 1))()
+    runner.encoders.encode([encoding], runner.executor)
+    runner.backend.read(runner.encoders.cache.slice(0, 1))()
     return time.perf_counter() - started
 
 

@@ -36,7 +36,7 @@ def tiny_family(tmp_path_factory):
     @functools.cache
     def saved(name):
         save = save_tiny_checkpoint
-        if name in ("idefics3", "qwen2_5_vl"):
+        if name in ("idefics3", "qwen2_5_vl", "smolvlm"):
             save = pytest.importorskip("tests.support.vision").save_tiny_vision_checkpoint
         return save(tmp_path_factory.mktemp(name), name)
 
@@ -59,7 +59,7 @@ def tiny_windowed(tmp_path_factory):
 def cuda_llm(tiny_family, monkeypatch):
     """Loads with small steps and few graphs, since the interpreter spends time on padding too."""
     pytest.importorskip("triton")
-    monkeypatch.setattr("ritorno.engine.image_capacity._MIN_CACHE_TOKENS", 1)
+    monkeypatch.setattr("ritorno.engine.media_capacity._MIN_CACHE_TOKENS", 1)
     if not HAS_GPU:  # The interpreter compiles nothing, and a warm-up would take it seconds.
         monkeypatch.setattr("ritorno.graphs.executor.GraphExecutor._warm_up", lambda *_: None)
 

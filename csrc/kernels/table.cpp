@@ -6,13 +6,13 @@
 #define RITORNO_NAME_OF(name) RITORNO_QUOTE(name)
 
 // A new kernel is a file of its own, and a name in the first list.
-#define RITORNO_BASE_KERNELS                                                                       \
-  kAllGather, kCausalConv, kChecksum, kClamp, kClampedGlu, kCombineExperts, kConcatenate,          \
-      kDeltaRule, kElementwise, kEmbed, kGather, kGatherOwned, kGroupDots, kHashNgrams,            \
-      kLayerNorm, kLookup, kLowRank, kOwnIndices, kPack, kPack12, kPackCodes, kPagedAttention,     \
-      kPlace, kPoolRows, kPositionScales, kQuantize, kRmsNorm, kRopeAndCache, kRopeAngles, kRoute, \
-      kSample, kScaleBytes, kScatter, kSegmentAttention, kSelectiveScan, kSelectKeys, kSpread,     \
-      kTableRows
+#define RITORNO_BASE_KERNELS                                                                    \
+  kAllGather, kCausalConv, kChecksum, kClamp, kClampedGlu, kCombineExperts, kConcatenate,       \
+      kDeltaRule, kElementwise, kEmbed, kGather, kGatherOwned, kGroupDots, kHashNgrams,         \
+      kLayerNorm, kLookup, kLowRank, kOwnIndices, kPack, kPack12, kPackCodes, kPagedAttention,  \
+      kPlace, kPoolRows, kPositionScales, kQuantize, kRecentAttention, kRmsNorm, kRopeAndCache, \
+      kRopeAngles, kRoute, kSample, kScaleBytes, kScatter, kSegmentAttention, kSelectiveScan,   \
+      kSelectKeys, kSpread, kTableRows
 #ifdef RITORNO_PROBES
 #define RITORNO_PRODUCT_KERNELS kGroupedLinear, kLinear, kMultiplyProbe, kReadProbe
 #else

@@ -12,9 +12,9 @@ from PIL import Image
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
-from ritorno.media.image import sources
+from ritorno.media import sources
 from ritorno.media.image.decoding import ImageFile
-from ritorno.media.image.sources import ImageSources
+from ritorno.media.sources import MediaSources
 from tests.support.models import exact, fingerprints, small_llm
 from tests.support.vision import asking, data_url, file_bytes, picture
 
@@ -121,7 +121,7 @@ def test_a_bad_image_is_refused_with_the_cause(data, message):
 
 
 def read(url, **flags):
-    return ImageSources(EngineConfig.from_flags("model", **flags)).read(url)
+    return MediaSources(EngineConfig.from_flags("model", **flags)).read(url)
 
 
 def test_a_data_url_may_be_wrapped_escaped_or_unpadded():
@@ -198,7 +198,7 @@ def test_only_allowed_hosts_are_fetched_from_even_by_a_redirect(image_host, monk
             read(target, **flags)
     assert asked == ["/to/localhost", "/missing"]
     assert read(f"{url}/to/127.0.0.1", **allowed) == b"pixels"
-    monkeypatch.setattr(sources, "MAX_IMAGE_BYTES", 5)
+    monkeypatch.setattr(sources, "MAX_MEDIA_BYTES", 5)
     with pytest.raises(RequestError, match="over 5 bytes"):
         read(f"{url}/image", **allowed)
 
@@ -260,7 +260,7 @@ def test_a_limit_of_no_images_leaves_the_encoder_unloaded(llm, tiny_family):
         text_only.chat(asking(picture(8, 8)))
 
 
-def test_image_options_on_a_text_model_get_a_log_line(tiny, caplog):
+def test_media_options_on_a_text_model_get_a_log_line(tiny, caplog):
     llm = small_llm(tiny, limit_mm_per_prompt={"image": 1})
     assert caplog.messages == ["--limit-mm-per-prompt has no effect: the model takes no images"]
     with pytest.raises(RequestError, match="the model takes no images"):

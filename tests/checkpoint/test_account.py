@@ -30,14 +30,15 @@ HARMLESS = {
         in_channels kv_channels mamba_d_head mamba_headdim num_channels num_local_experts seed
         num_query_groups number_of_conv_states out_hidden_size output_proj_dims qk_head_dim""",
     "transformers' model does not read it": "mamba_proj_bias n_shared_experts use_conv_bias",
-    "it is for another head, or for audio or video": """
+    "it is for another head": """
         classifier_pooling decoder_bias id2label label2id summary_.* mtp_layer_types num_mtp_layers
-        audio_config tokens_per_second vision_use_head""",
+        token_classification_bias vision_use_head""",
     "the tokenizer and the processor place these tokens": ".*_token_(id|index)",
     "it is refused unless it is neutral": "add_cross_attention",
 }
 HARMLESS_IN = {
     "gpt2": "intermediate_size",
+    "qwen3_asr": "max_position_embeddings output_dim scale_embedding",  # None is used.
     "mamba2": "head_dim intermediate_size num_attention_heads num_key_value_heads",
     # Their images are refused.
     **dict.fromkeys(("mistral3", "muse_glimmer"), ".*(projector|vision|spatial).*"),
@@ -49,7 +50,11 @@ HARMLESS_IN = {
 def keys_in(values, read):
     for key, value in values.items():
         yield key
-        if key in read and key in ("text_config", "vision_config", "rope_parameters") and value:
+        if (
+            key in read
+            and key in ("text_config", "vision_config", "audio_config", "rope_parameters")
+            and value
+        ):
             yield from keys_in(value, read)
 
 

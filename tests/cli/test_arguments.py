@@ -95,7 +95,7 @@ def test_a_value_that_looks_like_a_flag_is_left_alone():
         ("--spec-tokens 2 -sc.num_speculative_tokens 3", "--spec-tokens contradicts"),
         ("--apikey=s3cret", "did you mean --api-key?"),
         ("a/b --trust-remote-code s3cret", "2 arguments follow no flag"),
-        ("--kv-transfer-config.password s3cret", "--kv-transfer-config is not supported"),
+        ("--kv-transfer-config.password s3cret", "unknown key of --kv-transfer-config"),
         ("--ssl-keyfile key", "need --ssl-certfile"),
     ],
 )

@@ -10,7 +10,7 @@ from ritorno.checkpoint.pooling import Pooling
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.tensors import Coding
 from ritorno.checkpoint.weights import DeviceWeights
-from ritorno.core.config import Limits, MediaLimits
+from ritorno.core.limits import Limits, MediaLimits
 from ritorno.core.speculation import DraftStyle
 from ritorno.devices.cuda.backend import CudaBackend
 from ritorno.devices.cuda.calls import Gpu

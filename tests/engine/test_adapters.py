@@ -91,12 +91,12 @@ def test_room_for_adapters_changes_no_bit_of_the_base(tiny, modules):
     assert reply(enable_lora=True, lora_modules=modules) == reply()
 
 
-def test_a_prefix_is_shared_only_within_one_load_of_an_adapter(tiny, modules):
-    llm, path = small_llm(tiny, enable_lora=True), modules[0].partition("=")[2]
-    first, second = LoRARequest("a", 1, path), LoRARequest("a", 2, path)
+def test_a_prefix_is_shared_only_by_adapters_of_the_same_contents(tiny, modules):
+    llm, paths = small_llm(tiny, enable_lora=True), [one.partition("=")[2] for one in modules]
+    first, second, again = (LoRARequest("a", at + 1, paths[at % 2]) for at in range(3))
     cached = [
         llm.generate(random_prompt(70), exact(1), lora_request=one)[0].num_cached_tokens
-        for one in (None, first, second, first, None)
+        for one in (None, first, second, again, None)
     ]
     assert cached == [0, 0, 0, 64, 64]
 

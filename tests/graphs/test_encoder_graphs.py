@@ -12,7 +12,7 @@ from ritorno.core.messages import MediaItem
 from ritorno.core.step import Encoding
 from ritorno.devices.base.host import collector_paused
 from ritorno.devices.cpu.backend import CpuBackend
-from ritorno.engine import image_capacity
+from ritorno.engine import media_capacity
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.layers.vision import EncoderShape
 from ritorno.runner import image_layout
@@ -114,7 +114,7 @@ def test_the_same_answer_always(tiny_family, plainly, monkeypatch, family):
         for _ in range(2):  # The second time, from cached prefixes and images.
             assert fingerprints(llm.chat(CHATS, exact())) == expected
     monkeypatch.setattr(CpuBackend, "steps_in_flight", 2)
-    monkeypatch.setattr(image_capacity, "_MIN_CACHE_TOKENS", 1)
+    monkeypatch.setattr(media_capacity, "_MIN_CACHE_TOKENS", 1)
     llm = small_llm(tiny_family(family), **small_steps(20), max_model_len=700)
     assert fingerprints(llm.chat(CHATS * 2, exact())) == expected * 2
 

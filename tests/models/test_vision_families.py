@@ -82,10 +82,10 @@ def test_a_step_too_small_for_an_image_that_is_seen_whole_is_refused(tiny_family
 
 
 @pytest.mark.parametrize("kind", ["input_audio", "audio_url", "video_url"])
-def test_audio_and_video_are_refused_by_name(tiny_family, kind):
+def test_media_that_a_family_does_not_take_are_refused_by_name(tiny_family, kind):
     messages = [{"role": "user", "content": [{"type": kind, kind: {"url": "x"}}]}]
     with pytest.raises(RequestError, match=f"'{kind}' is not supported"):
-        small_llm(tiny_family("gemma4")).chat(messages)
+        small_llm(tiny_family("gemma3")).chat(messages)
 
 
 def test_qwens_published_flat_config_and_transformers_own_names_mean_the_same(
@@ -170,7 +170,7 @@ def test_generate_takes_an_image(capsys, tmp_path):
 def test_smolvlms_prompt_is_that_of_transformers(smolvlm, size, tiles):
     image = picture(*size)
     ours = smolvlm._text.chat.prompt(
-        Conversation(asking(image), image_options={"do_image_splitting": True}), 8192
+        Conversation(asking(image), media_options={"do_image_splitting": True}), 8192
     )
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
     assert ours.tokens == processor(text=ours.text, images=[image])["input_ids"][0]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ritorno import SamplingParams
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.messages import EngineRequest, TokenLogprobs
 from ritorno.core.speculation import Method, Speculation, StepCost
 from ritorno.core.step import NO_SLOT, StepResult

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from ritorno.graphs.plan import Fallback
 from tests.support import scripted
 from tests.support.adapters import save_adapter
+from tests.support.audio import WHISPER, recordings
 from tests.support.checkpoints import edited_copy
 from tests.support.command import patched, serving, wait_for
 from tests.support.scripted import script
@@ -22,6 +23,7 @@ OFFLINE = [
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 SLOW_AND_SCRIPTED = patched("time.sleep(0.004)", scripted.PROGRAM)
 LONG = script("</think>" + "a line\n" * 400)
 
@@ -33,7 +35,7 @@ def browser():
         pytest.skip("chromium is not installed")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE + MICROPHONE)
 
 
 @pytest.fixture
@@ -253,3 +255,21 @@ def test_a_hung_server_shows_no_speed_and_a_new_one_shows_its_model(page, tiny, 
     with serving(tmp_path / "log", tiny, "--served-model-name", "new", port=port):
         expect(page.get_by_label("Model")).to_have_value("new")
         expect(page.get_by_role("status")).to_be_empty()
+
+
+def test_a_speech_model_takes_a_file_and_the_microphone(page, tmp_path):
+    with serving(tmp_path / "log", WHISPER) as (url, _):
+        page.goto(url)
+        expect(page.get_by_label("Message")).to_be_hidden()
+        page.locator("#audio").set_input_files(
+            {"name": "a", "mimeType": "audio/wav", "buffer": b"x"}
+        )
+        expect(page.get_by_role("alert")).to_contain_text("it is damaged")
+        page.locator("#audio").set_input_files(recordings()[1])
+        expect(page.locator(".assistant")).to_contain_text("young man")
+        page.get_by_role("button", name="Record").click()
+        page.wait_for_timeout(700)
+        with page.expect_response("**/transcriptions") as response:
+            page.get_by_role("button", name="Finish recording").click()
+        assert response.value.status == 200
+        expect(page.locator(".user").last).to_have_text("A recording")

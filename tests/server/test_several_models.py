@@ -186,7 +186,7 @@ def test_a_bad_request_names_its_cause(several, path, body, status, message):
 
 def test_an_adapter_is_loaded_replaced_and_unloaded_with_no_capture(several, tiny, folder):
     def complete():
-        body = GREEDY | {"model": "new", "return_token_ids": True}
+        body = GREEDY | {"model": "new", "return_token_ids": True, "cache_salt": "unused so far"}
         reply = fetch_json(f"{several}/v1/completions", body)[1]
         return reply["choices"][0]["token_ids"], reply["usage"]["prompt_tokens_details"]
 

@@ -110,7 +110,7 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
     llm = small_llm(folder)
     prompt = llm._text.chat.prompt(Conversation(asking(picture(16, 16))), 99)
     monkeypatch.setattr(
-        engine_client, "MAX_QUEUED_PIXEL_BYTES", 2 * len(prompt.media[0].encoder_input)
+        engine_client, "MAX_QUEUED_MEDIA_BYTES", 2 * len(prompt.media[0].encoder_input)
     )
     idle = SimpleNamespace(
         **dict.fromkeys(("attach", "add", "abort"), lambda *given, **named: None)
@@ -127,7 +127,7 @@ def test_queued_images_are_bounded_in_bytes(folder, monkeypatch):
             )
 
         first, _ = start(), start()
-        with pytest.raises(RequestError, match="bytes of images is full") as refusal:
+        with pytest.raises(RequestError, match="bytes of media is full") as refusal:
             start()
         assert refusal.value.status == 503
         client.abort(first)

@@ -39,23 +39,29 @@ _IMAGE_TEMPLATE = (
 _BEFORE_IMAGE, _AFTER_IMAGE = "<fake_token_around_image>", "<global-img>"
 
 
-def save_tiny_checkpoint(folder, model_type, /, seed=0, **overrides):
+def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
+    """`outer` has settings for a wrapper, and the others are for its language model."""
     torch.manual_seed(seed)
     text = settings = copy.deepcopy(USUAL | SETTINGS.get(model_type, {}) | overrides)
     if model_type in WRAPPERS:
         is_tied = text.setdefault("tie_word_embeddings", model_type.startswith("gemma"))
         settings = copy.deepcopy(WRAPPERS[model_type])
-        settings |= {"text_config": text, "tie_word_embeddings": is_tied}
+        settings |= {"text_config": text, "tie_word_embeddings": is_tied, **dict(outer)}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     save_with_random_weights(_auto_class(config).from_config(config, dtype=torch.float32), folder)
     if model_type in PROCESSORS:
         add_image_files(folder, model_type)
+    if model_type == "qwen3_asr":
+        transformers.Qwen3ASRFeatureExtractor(feature_size=21).save_pretrained(folder)
+        add_media_tokens(folder, model_type)
     if model_type in QWEN_3_5_LINE or text.get("num_nextn_predict_layers"):
         add_mtp_head(folder / "model.safetensors", model_type, text["num_hidden_layers"])
     return folder
 
 
 def _auto_class(config):
+    if config.model_type == "qwen3_asr":
+        return transformers.AutoModelForMultimodalLM
     is_wrapper = hasattr(config, "vision_config")
     return (
         transformers.AutoModelForImageTextToText
@@ -76,11 +82,16 @@ def image_processor(family, **options):
 
 def add_image_files(folder, family):
     image_processor(family).save_pretrained(folder)
+    add_media_tokens(folder, family)
+
+
+def add_media_tokens(folder, family):
     marker = _BEFORE_IMAGE if family == "gemma3" else "<image>"
     (folder / "chat_template.jinja").write_text(_IMAGE_TEMPLATE.replace("<image>", marker))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    spare = [f"<spare {n}>" for n in range(IMAGE_TOKEN - 2 - tokenizer.get_vocab_size())]
-    tokenizer.add_special_tokens([*spare, _BEFORE_IMAGE, _AFTER_IMAGE, "<image>"])
+    spare = [f"<spare {n}>" for n in range(IMAGE_TOKEN - 4 - tokenizer.get_vocab_size())]
+    video = "<|video|>" if family.startswith("gemma") else "<|video_pad|>"
+    tokenizer.add_special_tokens([*spare, "<audio>", video, _BEFORE_IMAGE, _AFTER_IMAGE, "<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
 
 

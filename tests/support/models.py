@@ -7,7 +7,7 @@ from ritorno.models.registry import FAMILIES
 DISTINCT_FAMILIES = sorted(
     FAMILIES.keys()
     - {"gemma3_text", "gemma4_unified_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"}
-    - {"qwen4_text", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text"}
+    - {"qwen4_text", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text", "smolvlm"}
 )
 NO_IMAGES = {"limit_mm_per_prompt": {"image": 0}}
 

@@ -3,6 +3,7 @@
 VOCAB_SIZE = 331
 EOS = 2
 IMAGE_TOKEN = VOCAB_SIZE - 1  # The two before it open and close an image.
+VIDEO_TOKEN, AUDIO_TOKEN = IMAGE_TOKEN - 3, IMAGE_TOKEN - 4
 
 USUAL = {
     "vocab_size": VOCAB_SIZE,
@@ -272,6 +273,21 @@ _GEMMA4_TOKENS = {
 
 # The settings around a wrapper's language model.
 WRAPPERS = {
+    "qwen3_asr": {
+        "audio_config": {
+            "num_mel_bins": 21,
+            "d_model": 42,
+            "encoder_layers": 2,
+            "encoder_attention_heads": 3,
+            "encoder_ffn_dim": 77,
+            "downsample_hidden_size": 7,
+            "n_window_infer": 200,
+            "output_dim": 96,
+        },
+        "audio_token_id": AUDIO_TOKEN,
+        "eos_token_id": EOS,
+        "pad_token_id": 0,
+    },
     **dict.fromkeys(
         ["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"], _QWEN3_5_WRAPPER
     ),
@@ -312,19 +328,18 @@ WRAPPERS = {
 }
 
 _QWEN_PROCESSOR = "Qwen2VL", {"patch_size": 4, "min_pixels": 256, "max_pixels": 20_000}
+_TILES = {
+    "size": {"longest_edge": 110},
+    "max_image_size": {"longest_edge": 40},
+    "image_mean": [0.4, 0.5, 0.6],
+}
 _GEMMA4_BUDGET = {"max_soft_tokens": 70}
 # For the families that take images, transformers' class of image processor and its settings.
 PROCESSORS = {
     **dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"], _QWEN_PROCESSOR),
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN_PROCESSOR),
-    "idefics3": (
-        "Idefics3",
-        {
-            "size": {"longest_edge": 110},
-            "max_image_size": {"longest_edge": 40},
-            "image_mean": [0.4, 0.5, 0.6],
-        },
-    ),
+    "idefics3": ("Idefics3", _TILES),
+    "smolvlm": ("SmolVLM", _TILES),
     "gemma3": ("Gemma3", {"size": {"height": 72, "width": 72}, "image_mean": [0.4, 0.5, 0.6]}),
     "gemma4": ("Gemma4", _GEMMA4_BUDGET | {"patch_size": 4, "pooling_kernel_size": 2}),
     # Its own processor needs torchvision, and gives what Gemma 4's does for patches of a token.

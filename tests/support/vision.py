@@ -18,7 +18,7 @@ from tests.support.checkpoints import (
 from tests.support.shapes import EOS, IMAGE_TOKEN, PROCESSORS, VOCAB_SIZE
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-VISION_FAMILIES = tuple(PROCESSORS)
+VISION_FAMILIES = tuple(family for family in PROCESSORS if family != "smolvlm")
 
 _TEXT = {
     "vocab_size": VOCAB_SIZE,
@@ -63,7 +63,7 @@ _CONFIGS = {
 
 def save_tiny_vision_checkpoint(folder, family):
     torch.manual_seed(0)
-    settings = json.loads(json.dumps(_CONFIGS[family]))
+    settings = json.loads(json.dumps(_CONFIGS[family.replace("smolvlm", "idefics3")]))
     config = transformers.AutoConfig.for_model(family, image_token_id=IMAGE_TOKEN, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     save_with_random_weights(model, folder)

@@ -65,9 +65,11 @@ struct Arguments {
   int64_t reports_margin;
   int64_t reports_processed;  // For a token that is drawn: the scores that it was drawn from.
   int64_t reports_logits;     // And not log probabilities.
+  int64_t first_timestamp;    // 0 for a model that has none.
   float* scratch;
   RITORNO_FIELDS(rows, logits, vocabulary, table_rows, indices, settings, history, results,
-                 mask_rows, masks, reports_margin, reports_processed, reports_logits, scratch)
+                 mask_rows, masks, reports_margin, reports_processed, reports_logits,
+                 first_timestamp, scratch)
 };
 
 int64_t scratch_row_floats(const Arguments& arguments) {
@@ -120,6 +122,15 @@ Scores apply_mask(Scores scores, const uint32_t* mask, float* masked) {
           (bits & 1) != 0 ? (values > lowest ? values : lowest) : broadcast(-kInfinity));
   });
   return {masked, scores.size};
+}
+
+// Bars all other tokens if the timestamps together are more probable than each of them.
+void prefer_timestamps(float* scores, int64_t size, int64_t first_timestamp) {
+  const Scores texts{scores, first_timestamp}, times{scores + texts.size, size - texts.size};
+  const float peak = times.peak();
+  if (peak > -kInfinity && peak + std::log(times.mass_above(-kInfinity, peak)) > texts.peak()) {
+    std::fill_n(scores, texts.size, -kInfinity);
+  }
 }
 
 // MurmurHash3's 32-bit finaliser.
@@ -248,6 +259,8 @@ void sample_row(const Arguments& arguments, int64_t row, const Worker& worker) {
     Scores scores = adjust(settings, logits, history, index, first, second);
     if (arguments.mask_rows && arguments.mask_rows[row] >= 0) {
       scores = apply_mask(scores, arguments.masks[arguments.mask_rows[row]], first);
+      if (arguments.first_timestamp)
+        prefer_timestamps(first, scores.size, arguments.first_timestamp);
     }
     const bool is_processed = arguments.reports_processed && listed >= 0;
     const float peak = is_processed ? scores.peak() : 0;

@@ -14,7 +14,7 @@ from ritorno.core.errors import RequestError
 from ritorno.core.messages import FinishReason, TokenEvent
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.text.chat.conversation import Conversation, Message
-from ritorno.text.chat.messages import Image, Turn, checked_turns
+from ritorno.text.chat.messages import Media, Turn, checked_turns
 from ritorno.text.chat.template import ChatTemplate
 from ritorno.text.chat.template_input import TemplateInput
 from ritorno.text.chat.template_traits import TemplateTraits
@@ -37,13 +37,13 @@ class _Form:
     def __init__(self, template: ChatTemplate, prompts: Prompts, config: EngineConfig) -> None:
         self.template = template
         self.traits = TemplateTraits(
-            template, prompts.has_image_tokens, config.chat_template_content_format
+            template, bool(prompts.markers), config.chat_template_content_format
         )
         # Earlier calls must suit the template, whatever a flag says about new ones.
         dialect = choose_dialect(template.source, None, None).calls
         if not dialect.signs and (own := config.tool_call_parser):
             dialect = choose_dialect("", own, None).calls
-        self.input = TemplateInput(self.traits, dialect, prompts.image_marker)
+        self.input = TemplateInput(self.traits, dialect, prompts.markers)
 
 
 class ChatModel:
@@ -96,8 +96,8 @@ class ChatModel:
         client: int | None = None,
     ) -> Prompt:
         """`reply_tokens` is the room that truncation leaves. A `template` replaces the model's."""
-        turns = checked_turns(conversation.messages, self._prompts.has_image_tokens)
-        images = [part.source for turn in turns for part in turn.parts if isinstance(part, Image)]
+        turns = checked_turns(conversation.messages, self._prompts.markers)
+        media = [part for turn in turns for part in turn.parts if isinstance(part, Media)]
         form = self._for_tools if conversation.tools else self._plain
         if template:
             form = _Form(self.template.with_source(template), self._prompts, self._config)
@@ -108,8 +108,8 @@ class ChatModel:
             text,
             max_model_len,
             conversation.add_special_tokens,
-            images,
-            conversation.image_options,
+            media,
+            conversation.media_options,
             only_counts or conversation.truncation is not None,
             self._token_cache,
             salt_for(client, conversation.cache_salt),
@@ -261,7 +261,7 @@ class ChatModel:
         return {"rewrite_positions": tuple(points), "rewrite_tokens": frozenset(markers)}
 
 
-def _marked(parts: Sequence[str | Image]) -> list[str | Image]:
+def _marked(parts: Sequence[str | Media]) -> list[str | Media]:
     if parts and isinstance(parts[-1], str):
         return [*parts[:-1], parts[-1] + _CONTINUATION_MARK]
     return [*parts, _CONTINUATION_MARK]

@@ -16,9 +16,9 @@ def check_text_flags(config: EngineConfig) -> None:
 
         choose_dialect("", config.tool_call_parser, config.reasoning_parser)
     if config.allowed_local_media_path:
-        from ritorno.media.image.sources import ImageSources
+        from ritorno.media.sources import MediaSources
 
-        ImageSources(config)
+        MediaSources(config)
 
 
 def checked_checkpoint(config: EngineConfig) -> Checkpoint:

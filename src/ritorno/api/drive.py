@@ -1,9 +1,13 @@
 """Runs an engine on the caller's thread until some replies are finished."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from ritorno.engine.engine import Engine
 from ritorno.text.replies.reply import Delta, Reply
+
+if TYPE_CHECKING:
+    from ritorno.api.transcription import Transcription
 
 
 def drive(engine: Engine, replies: Sequence[Reply], on_delta: Callable[[Delta], object]) -> None:
@@ -28,3 +32,27 @@ def drive(engine: Engine, replies: Sequence[Reply], on_delta: Callable[[Delta], 
     except BaseException:
         engine.clear()
         raise
+
+
+def drive_transcriptions(
+    engine: Engine, each: Iterator["Transcription"], on_round: Callable[["Transcription"], object]
+) -> None:
+    """Short recordings share their rounds. Only those of the next round are in memory."""
+    running: dict[Transcription, Sequence[Reply]] = {}
+
+    def go_on(transcription: "Transcription") -> None:
+        running[transcription] = transcription.next_replies()
+        if not running[transcription]:
+            del running[transcription]
+        on_round(transcription)
+
+    while True:
+        while sum(map(len, running.values())) < engine.limits.max_num_seqs:
+            if not (new := next(each, None)):
+                break
+            go_on(new)
+        if not running:
+            return
+        drive(engine, [reply for own in running.values() for reply in own], lambda delta: None)
+        for transcription in [*running]:
+            go_on(transcription)

@@ -1,14 +1,15 @@
-"""The Python interface: load a model, then generate or chat."""
+"""The Python interface: load a model, then generate, chat, embed, classify or transcribe."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from ritorno.api.adapters import LoRARequest
-from ritorno.api.drive import drive
+from ritorno.api.drive import drive, drive_transcriptions
 from ritorno.api.local_model import GivenPrompt, LocalModel, content_in
 from ritorno.api.outputs import (
     ClassificationOutput,
@@ -27,10 +28,12 @@ from ritorno.core.sampling_params import SamplingParams
 from ritorno.text.chat.conversation import Conversation, Message, Tool, Truncation
 from ritorno.text.chat.template import given_template
 from ritorno.text.replies.reply import Reply, new_replies
+from ritorno.text.speech.transcript import Transcript
 
 T = TypeVar("T")
 Params = SamplingParams | Sequence[SamplingParams] | None
 Lora = LoRARequest | str | Sequence[LoRARequest | str | None] | None
+Audio = str | Path | bytes | tuple[Any, float]
 
 _POOLED_AT_ONCE = 256
 
@@ -79,7 +82,7 @@ class LLM(LocalModel):
                 [*map(Tool.parse, tools or ())],
                 variables=variables,
                 continues_last_message=continue_final_message,
-                image_options=mm_processor_kwargs,
+                media_options=mm_processor_kwargs,
             )
             for one in conversations
         ]
@@ -184,6 +187,42 @@ class LLM(LocalModel):
                 tokens = replies[number].request.prompt if pooling.task == "score" else []
                 outputs.append(PoolingRequestOutput(str(at + number), ScoringOutput(score), tokens))
         return outputs
+
+    def transcribe(
+        self,
+        audio: Audio | list[Audio],
+        *,
+        language: str | None = None,
+        task: Literal["transcribe", "translate"] = "transcribe",
+        prompt: str = "",
+        word_timestamps: bool = False,
+        lora_request: LoRARequest | str | None = None,
+        **sampling: Any,
+    ) -> list[Transcript]:
+        """Transcribe each recording: a file's path or bytes, or a pair of samples and their rate.
+        `sampling` has `temperature`, `seed` and the like."""
+        if not (speech := self._text.speech):
+            raise RequestError("the model does not transcribe; Whisper does")
+        from ritorno.api.speech_model import SpeechOptions
+        from ritorno.api.transcription import Transcription
+
+        options = SpeechOptions(task, language, prompt, word_timestamps, sampling)
+        sources = audio if isinstance(audio, list) else [audio]
+        builder, numbers, done = self._builder_for(lora_request), {}, {}
+
+        def start(number: int) -> Transcription:
+            source = Path(given) if isinstance(given := sources[number], str) else given
+            begin = partial(Transcription, speech, builder, options=options)
+            numbers[new := _each(begin, [source], number, len(sources))[0]] = number
+            return new
+
+        def collect(transcription: Transcription) -> None:
+            if transcription.is_done:
+                done[numbers.pop(transcription)] = transcription.transcript()
+
+        with self._one_call_at_a_time:
+            drive_transcriptions(self._engine, map(start, range(len(sources))), collect)
+        return [done[number] for number in range(len(sources))]
 
     def _pooling(self) -> PoolingModel:
         if not self._text.pooling:

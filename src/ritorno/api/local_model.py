@@ -19,6 +19,7 @@ from ritorno.core.errors import ConfigError, RequestError
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.profiling import Profiler
 from ritorno.engine.startup import load_engine
+from ritorno.text.chat.messages import Media
 
 GivenPrompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -108,12 +109,15 @@ class LocalModel:
     def _encode(self, given: GivenPrompt) -> Prompt:
         fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"prompt": given}
         content = content_in(fields, *_OPTIONAL_PROMPT_KEYS)
-        images = _images_of(fields.get("multi_modal_data") or {})
+        media = _media_of(fields.get("multi_modal_data") or {})
         if isinstance(content, str):
             most, options = self._builder.max_model_len, fields.get("mm_processor_kwargs")
-            prompt = self._text.prompts.of_text(content, most, images=images, image_options=options)
-        elif images:
-            raise RequestError("a prompt with images must be a text", "prompt")
+            if speech := self._text.speech:
+                prompt = speech.plain_prompt(content, media, most, options)
+            else:
+                prompt = self._text.prompts.of_text(content, most, True, media, options)
+        elif media:
+            raise RequestError("a prompt with media must be a text", "prompt")
         elif hasattr(content, "__len__"):
             prompt = Prompt(content)
         else:
@@ -129,8 +133,14 @@ def content_in(fields: Mapping[str, Any], *other_keys: str) -> Any:
     return fields.get("prompt_token_ids", fields.get("prompt", ""))
 
 
-def _images_of(data: Mapping[str, Any]) -> list[object]:
-    for kind in data.keys() - {"image"}:
-        raise RequestError(f"{kind} is not supported in multi_modal_data, only image", "prompt")
-    images = data.get("image", [])
-    return list(images) if isinstance(images, list | tuple) else [images]
+def _media_of(data: Mapping[str, Any]) -> list[Media]:
+    """A tuple is several images, but one piece of audio or one video with its rate."""
+    media = []
+    for kind, given in data.items():
+        if kind not in ("image", "video", "audio"):
+            raise RequestError(
+                f"multi_modal_data has {kind!r}, not image, video or audio", "prompt"
+            )
+        is_several = isinstance(given, list) or (kind == "image" and isinstance(given, tuple))
+        media += [Media(kind, one) for one in (given if is_several else [given])]
+    return media

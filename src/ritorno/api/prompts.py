@@ -1,4 +1,4 @@
-"""Turns a text, and any images, into a prompt's tokens."""
+"""Turns a text, and any media, into a prompt's tokens."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -6,15 +6,18 @@ from typing import Any
 
 from ritorno.api.requests import Prompt, context_error
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import RequestError
+from ritorno.core.limits import Limits
 from ritorno.core.request_limits import (
     LEAST_TEXT_LIMIT,
     MAX_CHARACTERS_PER_TOKEN,
     MAX_COUNTED_TOKENS,
 )
+from ritorno.media.prompts import KindPrompts, MediaPrompts
 from ritorno.models.registry import family_of
 from ritorno.text.chat.conversation import Truncation
+from ritorno.text.chat.messages import Media
 from ritorno.text.tokenizer.cache import TokenCache
 from ritorno.text.tokenizer.tokenizer import Tokenizer, require_unicode
 
@@ -32,57 +35,70 @@ def max_characters(max_model_len: int) -> int:
     return max(LEAST_TEXT_LIMIT, MAX_CHARACTERS_PER_TOKEN * max_model_len)
 
 
+def _media_kinds(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, KindPrompts]:
+    """Each import is made only for a model that needs it, since its libraries delay the start."""
+    family, kinds = family_of(checkpoint.config), dict[str, KindPrompts]()
+    config = family.config.parse(checkpoint.config)
+    if family.images and (images := family.images(config, checkpoint.image_settings)):
+        from ritorno.media.image.prompts import ImagePrompts
+        from ritorno.media.video.prompts import VideoPrompts
+
+        kinds["image"] = own = ImagePrompts(images, tokenizer)
+        if family.video:
+            videos = family.video(config, checkpoint.video_settings)
+            kinds["video"] = VideoPrompts(videos, own, checkpoint.image_settings, tokenizer)
+    audio = family.audio and family.audio(config, checkpoint.audio_settings)
+    if audio and not audio.shape.is_one_token:
+        from ritorno.media.audio.prompts import AudioPrompts
+
+        kinds["audio"] = AudioPrompts(audio, tokenizer)
+    return kinds
+
+
 class Prompts:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         self.tokenizer, self._trusts_options = tokenizer, config.trust_request_mm_kwargs
-        self._images, family = None, family_of(checkpoint.config)
-        spec = family.images and family.images(
-            family.config.parse(checkpoint.config), checkpoint.image_settings
-        )
-        self.has_image_tokens = bool(spec)
-        self.takes_images = bool(spec and config.max_images)
-        self.image_marker = ""
-        """What stands for an image in a text."""
-        if spec:
-            # Only here, since importing Pillow would delay every other model's start.
-            from ritorno.media.image.prompts import ImagePrompts
+        kinds = _media_kinds(checkpoint, tokenizer)
+        self._media = MediaPrompts(config, kinds, tokenizer) if kinds else None
+        self.markers = {kind: prompts.marker_in_text for kind, prompts in kinds.items()}
+        """What stands for each kind of media in a text."""
 
-            self._images = ImagePrompts(config, spec, tokenizer)
-            self.image_marker = self._images.marker_in_text
+    def takes(self, kind: str) -> bool:
+        return bool(self._media and self._media.most.get(kind))
 
-    def limit_images(self, limits: Limits) -> None:
-        if self._images:
-            self._images.limit_items(limits)
+    def limit_media(self, limits: Limits) -> None:
+        if self._media:
+            self._media.limit_items(limits)
 
     def of_text(
         self,
         text: str,
         max_model_len: int,
         add_special_tokens: bool = True,
-        images: Sequence[object] = (),
-        image_options: Mapping[str, Any] | None = None,
+        media: Sequence[Media] = (),
+        media_options: Mapping[str, Any] | None = None,
         only_counts: bool = False,
         cache: TokenCache | None = None,
         cache_salt: str | None = None,
     ) -> Prompt:
         """A prompt that is far too long is refused before it is all tokenized. If the caller
         `only_counts` its tokens, or will cut them, it may be longer than the context."""
-        if image_options and not self._trusts_options:
+        if media_options and not self._trusts_options:
             name = "mm_processor_kwargs"
             raise RequestError(f"{name} is refused by --no-trust-request-mm-kwargs", name)
         self._refuse_characters(text, max_model_len)
         check = partial(self._refuse_tokens, max_model_len, only_counts)
-        if cache and not images and not add_special_tokens:
+        if cache and not media and not add_special_tokens:
             require_unicode(text)
             return Prompt(cache.encode(text, cache_salt, check), text, cache_salt=cache_salt)
         check(text)
-        if not images:
+        if not media:
             tokens = self.tokenizer.encode(text, add_special_tokens)
             return Prompt(tokens, text, cache_salt=cache_salt)
-        if not self._images:
-            raise RequestError("the model takes no images", "prompt")
-        tokens, items = self._images.encode(
-            text, images, image_options or {}, add_special_tokens, max_model_len
+        if not self._media:
+            raise RequestError(f"the model takes no {media[0].kind} in a prompt", "prompt")
+        tokens, items = self._media.encode(
+            text, media, media_options or {}, add_special_tokens, max_model_len
         )
         return Prompt(tokens, text, items, cache_salt)
 

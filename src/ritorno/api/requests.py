@@ -8,8 +8,8 @@ import operator
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ritorno.core.config import Limits
 from ritorno.core.errors import RequestError
+from ritorno.core.limits import Limits
 from ritorno.core.messages import Adapter, EngineRequest, Guide, MediaItem
 from ritorno.core.request_limits import (
     MAX_ECHOED_VALUES,
@@ -54,7 +54,7 @@ class Prompt:
             return self
         name = "truncate_prompt_tokens"
         if self.media:
-            raise RequestError("a prompt with images cannot be truncated", name)
+            raise RequestError("a prompt with media cannot be truncated", name)
         tokens, (lead, trail) = self.tokens, tokenizer.added_to(self.tokens)
         if kept <= lead + trail:
             raise RequestError(f"{name} leaves no room beside {lead + trail} special tokens", name)
@@ -90,12 +90,13 @@ class RequestBuilder:
         self.max_logprobs = vocab_size if max_logprobs < 0 else max_logprobs
         self.client: int | None = None
         """The number of the API key that the requests came with."""
-        self.max_model_len = limits.max_model_len
+        self.max_model_len, self.max_num_seqs = limits.max_model_len, limits.max_num_seqs
         self._vocab_size = vocab_size
         self._eos_tokens = frozenset(eos_tokens)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
         self.vector_size = limits.vector_size
+        self._needs_clips = bool(limits.media and limits.media.is_cross_attended)
         self._adapter: Adapter | None = None
 
     def with_adapter(self, adapter: Adapter | None) -> "RequestBuilder":
@@ -216,6 +217,8 @@ class RequestBuilder:
             require_at_most(name, sum(each), MAX_ECHOED_VALUES, "values in all, with max_tokens")
 
     def _tokens(self, prompt: Prompt) -> list[int]:
+        if self._needs_clips and not prompt.media:
+            raise RequestError("the model transcribes, so each prompt needs audio", "prompt")
         salt = prompt.cache_salt or ""
         require_at_most("cache_salt", len(salt), MAX_SALT_CHARACTERS, "characters")
         return self.checked_ids(prompt.tokens, "prompt")

@@ -1,8 +1,8 @@
-"""The user's side of a checkpoint: its tokenizer, chat template, images and sampling defaults."""
+"""The user's side of a checkpoint: its tokenizer, chat template, media and sampling defaults."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ritorno.api.chat_model import ChatModel
 from ritorno.api.guides import Guides
@@ -17,8 +17,11 @@ from ritorno.core.fields import read_json_object, refuse_unknown
 from ritorno.core.request_limits import MAX_STOP_TOKENS
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.engine.engine import Engine
-from ritorno.models.registry import pooling_of
+from ritorno.models.registry import TRANSCRIBERS, family_of, pooling_of
 from ritorno.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from ritorno.api.speech_model import SpeechModel
 
 # The keys of generation_config.json that are defaults, with their names in SamplingParams.
 _DEFAULTED = {
@@ -42,6 +45,7 @@ class TextModel:
         self.chat = ChatModel(config, texts, self.prompts)
         pooling = pooling_of(config, checkpoint)
         self.pooling = PoolingModel(pooling, self.prompts, self.chat.template) if pooling else None
+        self.speech = _speech_model(config, checkpoint, self.prompts)
         self._seed, self._always_reasons = config.seed, config.reasoning_parser is not None
         generation = checkpoint.generation_defaults
         self._defaults, self._config = _defaults(config, checkpoint), config
@@ -65,7 +69,7 @@ class TextModel:
         eos_tokens = frozenset(
             token for token in self._eos_tokens if 0 <= token < engine.vocab_size
         )
-        self.prompts.limit_images(engine.limits)
+        self.prompts.limit_media(engine.limits)
         guides = Guides(
             self.tokenizer,
             engine.vocab_size,
@@ -100,6 +104,18 @@ class TextModel:
         if "max_tokens" not in chosen and "min_tokens" in chosen and self.default_max_tokens:
             values["max_tokens"] = max(self.default_max_tokens, chosen["min_tokens"])
         return SamplingParams(**values)
+
+
+def _speech_model(
+    config: EngineConfig, checkpoint: Checkpoint, prompts: Prompts
+) -> "SpeechModel | None":
+    family = family_of(checkpoint.config)
+    if checkpoint.config.get("model_type", str) not in TRANSCRIBERS or not family.audio:
+        return None
+    from ritorno.api.speech_model import SpeechModel  # Its libraries would delay any other start.
+
+    processor = family.audio(family.config.parse(checkpoint.config), checkpoint.audio_settings)
+    return SpeechModel(config, checkpoint, processor, prompts) if processor else None
 
 
 def _defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def read_lines(source: BatchInput, seed: int | None) -> Iterator[Line | Result]:
         try:
             if len(text) > MAX_BODY_BYTES:
                 raise RequestError(f"it is over {MAX_BODY_BYTES:,} bytes, the limit", status=413)
-            given = parse_json(text, may_hold_images=True)
+            given = parse_json(text, may_hold_media=True)
             if not isinstance(given.get("custom_id"), str):
                 raise RequestError("custom_id must be a string", "custom_id")
             if (first := first_lines.setdefault(custom_id := given["custom_id"], number)) != number:

@@ -103,6 +103,16 @@ def answer_lines(
     most_choices = 2 * sum(engine.limits.max_num_seqs for engine, _ in served)
     choices: dict[tuple[Engine, int], tuple[Line, Answer, int]] = {}  # By request id.
     unfinished: dict[int, int] = {}  # For each line that is running, how many of its choices are.
+
+    def begin_round(engine: Engine, line: Line, answer: Answer) -> Iterator[Result]:
+        if not answer.replies:
+            yield Result(line.number, line.custom_id, 200, answer.whole())
+            return
+        for index, reply in enumerate(answer.replies):
+            choices[engine, reply.request.id] = line, answer, index
+        unfinished[line.number] = len(answer.replies)
+        engine.add(*(reply.request for reply in answer.replies))
+
     while True:
         while len(choices) < most_choices or len(unfinished) < _LEAST_LINES:
             if not (line := next(lines, None)):
@@ -116,14 +126,10 @@ def answer_lines(
                     logger.exception("line %d could not be prepared", line.number)
                 yield Result(line.number, line.custom_id, *describe(problem, route.errors))
                 continue
-            if not isinstance(answer, Answer):
+            if isinstance(answer, Answer):
+                yield from begin_round(engine, line._replace(body={}), answer)
+            else:
                 yield Result(line.number, line.custom_id, 200, answer)
-                continue
-            line = line._replace(body={})
-            for index, reply in enumerate(answer.replies):
-                choices[engine, reply.request.id] = line, answer, index
-            unfinished[line.number] = len(answer.replies)
-            engine.add(*(reply.request for reply in answer.replies))
         if not choices:
             return
         events = ((one, event) for one, _ in served if one.is_busy for event in one.step())
@@ -140,6 +146,10 @@ def answer_lines(
                     unfinished[owner.number] -= 1
             if not unfinished[owner.number]:
                 del unfinished[owner.number]
+                if answer.held_bytes and not reply.failure:
+                    answer.next_round()
+                    yield from begin_round(engine, owner, answer)
+                    continue
                 errors, failure = MODEL_ROUTES[owner.route].errors, reply.failure
                 outcome = describe(failure.as_error(), errors) if failure else (200, answer.whole())
                 yield Result(owner.number, owner.custom_id, *outcome)

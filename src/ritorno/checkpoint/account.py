@@ -53,12 +53,11 @@ _HARMLESS_TENSORS = re.compile(
             r"(^|\.)(mtp\w*|nextn|medusa_head|pooler|v_head|value_head)\.|^(cls|score)\.",
             # What a drafter is trained with, or judges its own drafts by.
             r"^t2d$|^verifier_|^confidence_head\.",
-            # Encoders of what Ritorno does not take.
-            r"audio|^a\.|^mm\.a\.",
         )
     )
 )
 _VISION = re.compile(r"vis(ion|ual)|multi_?modal|connector|image_|^(v|mm)\.")
+_AUDIO = re.compile(r"audio|^a\.|^mm\.a\.")
 _HEADS = re.compile(r"^(lm_head|output|(pre_)?classifier|decoder|head|vocab_\w+)\.")
 _SHARED_KV = re.compile(r"\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\.")
 _HEAD_NORMS = re.compile(r"\.attn_[qk]_norm\.")  # Constants that a converter makes from the config.
@@ -89,6 +88,7 @@ def check_tensors(
     source: TensorSource,
     config: ModelConfig,
     has_encoder: bool,
+    has_audio_encoder: bool,
     pools: bool,
     drops_layers: bool,
 ) -> None:
@@ -102,6 +102,7 @@ def check_tensors(
         if (
             _HARMLESS_TENSORS.search(name)
             or (_VISION.search(name) and not has_encoder)
+            or (_AUDIO.search(name) and not has_audio_encoder)
             or (_HEADS.match(name) and pools)
             or (_SHARED_KV.search(name) and text.get("num_kv_shared_layers", int, 0))
             or (_HEAD_NORMS.search(name) and config.unchecked("model_type") == "muse_glimmer")

@@ -83,3 +83,17 @@ class Checkpoint(ABC):
     @abstractmethod
     def image_settings(self) -> ModelConfig:
         """The settings of the image processor."""
+
+    @property
+    def video_settings(self) -> ModelConfig:
+        """The settings of the video processor. Older checkpoints have none of its own."""
+        return self._processor_part("video_processor", "video_preprocessor_config.json")
+
+    @property
+    def audio_settings(self) -> ModelConfig:
+        """The settings of the feature extractor."""
+        return self._processor_part("feature_extractor", "preprocessor_config.json")
+
+    def _processor_part(self, key: str, older_file: str) -> ModelConfig:
+        processor = self.settings_in("processor_config.json")  # Where transformers 5 puts them.
+        return processor.section(key) if processor.has(key) else self.settings_in(older_file)

@@ -33,6 +33,7 @@ OPTIONAL_FILES = [
     "processor_config.json",
     "sentence_bert_config.json",
     "special_tokens_map.json",
+    "video_preprocessor_config.json",
 ]
 
 
@@ -160,10 +161,7 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def image_settings(self) -> ModelConfig:
-        processor = self.settings_in("processor_config.json")  # Where transformers 5 puts them.
-        if processor.has("image_processor"):
-            return processor.section("image_processor")
-        return self.settings_in("preprocessor_config.json")
+        return self._processor_part("image_processor", "preprocessor_config.json")
 
     def settings_in(self, name: str) -> ModelConfig:
         path = self.folder / name

@@ -25,7 +25,8 @@ def is_coded(source: TensorSource, tensor: Tensor) -> bool:
 def common_coding(source: TensorSource, tensors: Sequence[Tensor], experts: int) -> Coding | None:
     """Return the coding that holds all of a matrix's tensors as they are, if there is one."""
     # A scale is for a group of one saved row, so it does not outlast a change of the rows' length.
-    if any(one.transposed_rows or one.saved_columns != one.shape[-1] for one in tensors):
+    is_reshaped = (one.transposed_rows or one.saved_columns != one.shape[-1] for one in tensors)
+    if any(is_reshaped) or any(one.taps > 1 for one in tensors):
         return None
     coding, *others = {source.coding(one.name, one.shape) for one in tensors}
     if others or not (coding and coding.groups.is_permuted):
@@ -66,6 +67,11 @@ def _shaped_runs(
     runs = _wanted_runs(source, tensor, as_codes, spans)
     if rows := tensor.transposed_rows:
         runs = ((values.T, dtype, None) for values, dtype, _ in _in_sheets(runs, rows))
+    if tensor.is_zeroed:
+        runs = ((np.zeros_like(values), dtype, None) for values, dtype, _ in runs)
+    if (taps := tensor.taps) > 1:
+        by_tap = np.arange(tensor.saved_columns).reshape(-1, taps).T.ravel()
+        runs = ((values.take(by_tap, 1), dtype, None) for values, dtype, _ in runs)
     if order := list(tensor.order):
         runs = (
             (values[order], dtype, None if scales is None else scales[order])

@@ -35,6 +35,11 @@ class Tensor:
     """If set, each run of so many rows is then put in this order."""
     padding: tuple[int, int] = (0, 0)
     """The rows and the columns of zeros that are added after its own."""
+    taps: int = 1
+    """For a convolution's kernel, whose rows have so many values for each input. They are read tap
+    by tap."""
+    is_zeroed: bool = False
+    """If so, it only lends its shape to a part of a vector that the checkpoint does not have."""
 
     @property
     def saved_columns(self) -> int:

@@ -31,7 +31,7 @@ from ritorno.ir.buffers import (
     WeightFormat,
     unplaced,
 )
-from ritorno.ir.host_arrays import HostArray
+from ritorno.ir.host_arrays import HostArray, from_float32
 from ritorno.ir.ops.low_rank import AdapterSlots
 from ritorno.ir.splits import WHOLE, Place
 
@@ -107,6 +107,10 @@ class Weights:
 
     def constant(self, *rows: Sequence[float]) -> Buffer:
         return unplaced(len(rows), len(rows[0]), DType.FLOAT32)
+
+    def activations(self, *rows: Sequence[float]) -> Buffer:
+        """Make constants that ops take as they take another op's output."""
+        return self.constant(*rows)
 
     def _vector(self, spec: VectorSpec) -> Buffer:
         return unplaced(*spec.shape, DType.FLOAT32)
@@ -259,6 +263,12 @@ class DeviceWeights(Weights):
     def constant(self, *rows: Sequence[float]) -> Buffer:
         buffer = self._backend.allocate(len(rows), len(rows[0]), DType.FLOAT32)
         self._backend.write(buffer, np.array(rows, np.float32))
+        return buffer
+
+    def activations(self, *rows: Sequence[float]) -> Buffer:
+        dtype = self._backend.activation_dtype
+        buffer = self._backend.allocate(len(rows), len(rows[0]), dtype)
+        self._backend.write(buffer, from_float32(np.array(rows, np.float32), dtype))
         return buffer
 
     def table(self, *parts: Tensor) -> RowTable | Matrix:

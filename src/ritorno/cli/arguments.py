@@ -160,7 +160,8 @@ def normalize(arguments: Sequence[str], command: Any) -> list[str]:
             "the last word after --api-key may be a key or the model; put the model before the "
             "flags, or give it with --model"
         )
-    if len(line.words) > 1:  # The parser would quote them, and one may be a secret.
+    takes_files = any(one.name == "files" for one in command.params)
+    if line.words[1:] and not takes_files:  # The parser would quote them, and one may be a secret.
         raise ConfigError(f"{len(line.words)} arguments follow no flag; only one, the model, may")
     return [*path, *_written(line.values), "--", *line.words]
 

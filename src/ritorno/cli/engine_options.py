@@ -19,8 +19,11 @@ Command = Callable[..., None]
 _LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
-def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
-    """The command's first parameter receives an EngineConfig."""
+def loads_model(
+    log_level: str = "warning", default_model: str = DEFAULT_MODEL
+) -> Callable[[Command], Command]:
+    """The command's first parameter receives an EngineConfig. If the command takes `files`, they
+    are its arguments, and only --model names the model."""
 
     def decorate(command: Command) -> Command:
         _, *own = inspect.signature(command).parameters.values()
@@ -29,15 +32,16 @@ def loads_model(log_level: str = "warning") -> Callable[[Command], Command]:
         def run(**given: Any) -> None:
             arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
             _configure_logging(given.pop("log_level") or log_level)
-            names = {given.pop("model"), given.pop("model_option")} - {None}
+            names = {given.pop("model", None), given.pop("model_option")} - {None}
             if len(names) > 1:
                 raise ConfigError("the model is given twice, as an argument and with --model")
-            model = names.pop() if names else DEFAULT_MODEL
+            model = names.pop() if names else default_model
             given |= json_object(given.pop("foreign_flags") or {}, FOREIGN_OPTION)
             command(EngineConfig.from_flags(model, **given), **arguments)
 
         taken = {parameter.name for parameter in own}
-        parameters = own + [one for one in _shared_parameters(log_level) if one.name not in taken]
+        shared = _shared_parameters(log_level, default_model, "files" in taken)
+        parameters = own + [one for one in shared if one.name not in taken]
         return standing_for(command, run, parameters)
 
     return decorate
@@ -51,13 +55,12 @@ def standing_for(command: Command, run: Command, parameters: list[inspect.Parame
     return run
 
 
-def _shared_parameters(log_level: str) -> list[inspect.Parameter]:
-    model_help = f"A hub name, a folder or a GGUF file.  [default: {DEFAULT_MODEL}]"
+def _shared_parameters(log_level: str, model: str, takes_files: bool) -> list[inspect.Parameter]:
+    model_help = f"A hub name, a folder or a GGUF file.  [default: {model}]"
     level_help = f"{', '.join(_LOG_LEVELS)}.  [default: {log_level}]"
-    parameters = [
-        _parameter("model", str, typer.Argument(help=model_help)),
-        _parameter("model_option", str, typer.Option("--model", help="The same as MODEL.")),
-    ]
+    option = typer.Option("--model", help=model_help if takes_files else "The same as MODEL.")
+    parameters = [] if takes_files else [_parameter("model", str, typer.Argument(help=model_help))]
+    parameters.append(_parameter("model_option", str, option))
     for flag in fields(EngineFlags):
         help, metavar = flag.metadata["help"], flag.metadata["metavar"]
         if flag.default is not None:

@@ -83,7 +83,7 @@ def show(
     config: EngineConfig,
     size: Annotated[int, Option(min=1, help="The graph that a step of so many tokens takes.")] = 1,
     kind: Annotated[
-        Literal["decode", "mixed", "draft", "encoder"] | None,
+        Literal["decode", "mixed", "draft", "encoder", "audio"] | None,
         Option(help="By default, decode if it has that size."),
     ] = None,
     dot: Annotated[bool, Option("--dot", help="Write Graphviz instead of a table.")] = False,

@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from ritorno.cli import bench, bench_serve, cache, chat, generate, graphs, run_batch, serve
+from ritorno.cli import (
+    bench,
+    bench_serve,
+    cache,
+    chat,
+    generate,
+    graphs,
+    run_batch,
+    serve,
+    transcribe,
+)
 from ritorno.cli.arguments import normalize
 from ritorno.cli.help_groups import GroupedCommand
 from ritorno.core.errors import RitornoError
@@ -44,7 +54,13 @@ def _root(
 def build_app() -> typer.Typer:
     app = _group(_root.__doc__ or "")
     app.callback()(_root)
-    for command in (serve.serve, chat.chat, generate.generate, run_batch.run_batch):
+    for command in (
+        serve.serve,
+        chat.chat,
+        generate.generate,
+        transcribe.transcribe,
+        run_batch.run_batch,
+    ):
         app.command(cls=GroupedCommand)(command)
     benchmarks = _group("Measure latency and throughput.")
     for command in (bench.latency, bench.throughput, bench_serve.serve):

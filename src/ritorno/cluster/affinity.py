@@ -26,8 +26,10 @@ class Wishes(NamedTuple):
 def wishes_of(path: str, body: bytes | bytearray) -> Wishes:
     if path not in MODEL_ROUTES:
         return Wishes([], engine_of(path.removeprefix("/v1/responses/").partition("/")[0]))
+    if MODEL_ROUTES[path].takes_forms:
+        return Wishes([])
     try:
-        given = parse_json(body, may_hold_images=True)
+        given = parse_json(body, may_hold_media=True)
     except RequestError:
         return Wishes([])  # A replica will say what is wrong.
     stored = [given.get("previous_response_id")]

@@ -30,10 +30,14 @@ class Asked(NamedTuple):
     query: bytes
     client: int | None
     body: bytes
+    headers: list[tuple[bytes, bytes]]
+    """Only the content's type, which says where a form's parts end."""
 
     @classmethod
     def of(cls, scope: Scope, body: bytes) -> "Asked":
-        return cls(scope["method"], scope["path"], scope["query_string"], client_of(scope), body)
+        headers = [header for header in scope["headers"] if header[0] == b"content-type"]
+        path, query = scope["path"], scope["query_string"]
+        return cls(scope["method"], path, query, client_of(scope), body, headers)
 
 
 class Fleet:

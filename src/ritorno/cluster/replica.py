@@ -65,8 +65,8 @@ class Replica:
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": asked.body})
-        scope: Scope = {"type": "http", "method": asked.method, "path": asked.path, "headers": []}
-        scope.update({"query_string": asked.query, CLIENT: asked.client})
+        scope: Scope = {"type": "http", "method": asked.method, "path": asked.path}
+        scope.update({"query_string": asked.query, "headers": asked.headers, CLIENT: asked.client})
         task = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -27,7 +28,7 @@ from ritorno.core.vllm_flags import FOREIGN_FLAGS, check_environment
 logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEFAULT_MAX_IMAGES = 32
+_DEFAULT_MAX_MEDIA = {"image": 32, "video": 4, "audio": 8}
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 StepCount = Annotated[int, Meta(ge=1, le=2**20)]
@@ -170,17 +171,19 @@ class EngineFlags:
         None, 'Choose the drafter, as in {"method": "ngram"}.', "JSON"
     )
     limit_mm_per_prompt: JsonObject | None = _flag(
-        None, 'Most images in a prompt, as {"image": 32}. 0 leaves the encoder unloaded.', "JSON"
+        None,
+        'Most in a prompt, as {"image": 32, "video": 4, "audio": 8}. 0 leaves an encoder unloaded.',
+        "JSON",
     )
     mm_processor_kwargs: JsonObject | None = _flag(
-        None, "Defaults for min_pixels, max_pixels or do_image_splitting.", "JSON"
+        None, "Defaults for images and video, such as max_pixels or fps.", "JSON"
     )
     trust_request_mm_kwargs: bool = _flag(True, "Let requests set mm_processor_kwargs.", None)
     allowed_media_domains: str | list[str] | None = _flag(
-        None, "Hosts that images may be fetched from, with commas between.", "HOSTS"
+        None, "Hosts that media may be fetched from, with commas between.", "HOSTS"
     )
     allowed_local_media_path: str | None = _flag(
-        None, "A folder that file:// images may be read from.", "FOLDER"
+        None, "A folder that file:// media may be read from.", "FOLDER"
     )
     chat_template: str | None = _flag(None, "A Jinja chat template, or its file.", "TEXT")
     chat_template_content_format: Literal["auto", "string", "openai"] = _flag(
@@ -236,7 +239,8 @@ class EngineFlags:
 class EngineConfig(EngineFlags):
     model: str = DEFAULT_MODEL
     graphs: GraphConfig = field(default_factory=GraphConfig)
-    max_images: int = DEFAULT_MAX_IMAGES
+    max_media: Mapping[str, int] = field(default_factory=_DEFAULT_MAX_MEDIA.copy)
+    """In one prompt, by kind."""
     speculation: Speculation | None = None
     """Unless the flags choose it, it is set once the model and the device are known."""
     tiers: TierSettings = TierSettings()
@@ -255,6 +259,10 @@ class EngineConfig(EngineFlags):
     """This process's number among the ranks on its host."""
     first_device: int = 0
     """The accelerator of the first of those, among the ones that the process can see."""
+
+    @property
+    def loads_vision_encoder(self) -> bool:
+        return bool(self.max_media["image"] or self.max_media["video"])
 
     @property
     def ranks(self) -> int:
@@ -311,7 +319,7 @@ class EngineConfig(EngineFlags):
             checks or graphs != GraphConfig(GraphMode.NONE, passes=graphs.passes)
         ):
             logger.warning("graphs are off, so the other graph options have no effect")
-        max_images = _max_images(values.get("limit_mm_per_prompt", {}))
+        max_media = _max_media(values.get("limit_mm_per_prompt", {}))
         values |= _grammar_settings(values)
         if "speculative_config" in values:
             if values.get("speculate") is False:
@@ -330,7 +338,7 @@ class EngineConfig(EngineFlags):
                 f"this --logprobs-mode needs --max-logprobs of {MAX_TOP_LOGPROBS} at most"
             )
         values["tiers"] = TierSettings.parse(values, ranks)
-        config = cls(model=str(model), graphs=graphs, max_images=max_images, **values)
+        config = cls(model=str(model), graphs=graphs, max_media=max_media, **values)
         _check_ranks(config)
         return config
 
@@ -395,93 +403,11 @@ def _adapters(modules: list[str | JsonObject]) -> dict[str, str]:
     return paths
 
 
-def _max_images(limits: JsonObject) -> int:
-    refuse_unknown(limits, ["image", "video", "audio"], "key of --limit-mm-per-prompt")
-    for kind in ("video", "audio"):
-        if limits.get(kind):
-            raise ConfigError(f"{kind} is not supported, so its --limit-mm-per-prompt must be 0")
-    given = limits.get("image", DEFAULT_MAX_IMAGES)
-    return int(convert(given, Annotated[int, Meta(ge=0)], "image in --limit-mm-per-prompt"))
-
-
-@dataclass(frozen=True)
-class MediaLimits:
-    """The limits on media items, in tokens as the language model sees them."""
-
-    item_tokens: int
-    """The most in one image or tile."""
-    step_tokens: int
-    """The most that one step encodes, unless its first item alone has more."""
-    cache_tokens: int
-    budgets: tuple[int, ...]
-    """The sizes of the encoder's graphs, ascending."""
-    batch_items: int
-    """The most items in one run of the encoder."""
-    is_seen_whole: bool = False
-    """Whether an item's tokens see each other, so that no chunk may end inside one."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The engine's capacities, once the model and the machine are known."""
-
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    block_size: int
-    num_blocks: int
-    """In the pool of the layers that keep most of a sequence."""
-    state_snapshots: int | None = None
-    """None if the model has no recurrent state."""
-    media: MediaLimits | None = None
-    draft_tokens: int = 0
-    windows: tuple[int | None, ...] = (None,)
-    """Layers that keep the same window form a cache group, which has its own pool of blocks. The
-    widest comes first, and None keeps every token."""
-    scored_tokens: int | None = None
-    """The most tokens that a step scores for `prompt_logprobs`, beyond one for each request."""
-    window_rows: int | None = None
-    """Where memory is short, how many requests' windows the narrower groups hold."""
-    adapter_slots: int = 0
-    chunk_tokens: int | None = None
-    """The most tokens of one prompt in a step."""
-    vector_size: int | None = None
-    """Set for a model that pools, and so never decodes."""
-    takes_whole_texts: bool = False
-    """Set for an encoder, whose prompts cannot be cut into chunks."""
-    short_rope_length: int | None = None
-    """For LongRoPE: a sequence that grows past it is computed again, with the long factors."""
-    keeps_logits: bool = False
-    """Whether a request may list more tokens than the sampler does, which the host then finds."""
-    logprobs_mode: LogprobsMode = "raw_logprobs"
-
-    @property
-    def sampled_rows(self) -> int:
-        """The most rows of logits in a step that scores no prompt."""
-        return self.max_num_seqs * (self.draft_tokens + 1)
-
-    def logit_rows(self, tokens: int) -> int:
-        """Return the most rows of logits in a step of so many tokens."""
-        scored = tokens if self.scored_tokens is None else self.scored_tokens
-        return min(tokens, self.sampled_rows + scored)
-
-    @property
-    def state_slots(self) -> int:
-        """A request's own slot has the number of its row. The snapshots' come after those."""
-        return 0 if self.state_snapshots is None else self.max_num_seqs + self.state_snapshots
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
-    def window_blocks(self, window: int, tokens: int) -> int:
-        """The most blocks that a chunk of so many tokens can reach through a window."""
-        return self.blocks_for(max(window, 2) + tokens - 2) + 1
-
-    def pool_blocks(self, window: int | None) -> int:
-        """A narrower group gets what all the rows could hold, and as much again for prefixes,
-        unless `window_rows` leaves it less."""
-        if window is None or window == self.windows[0]:
-            return self.num_blocks
-        rows, copies = (self.window_rows, 1) if self.window_rows else (self.max_num_seqs, 2)
-        held = rows * self.window_blocks(window, 1 + self.draft_tokens)
-        return min(self.num_blocks, copies * (held + self.blocks_for(self.max_num_batched_tokens)))
+def _max_media(limits: JsonObject) -> dict[str, int]:
+    """Images and video share an encoder, which a limit of no images leaves unloaded."""
+    refuse_unknown(limits, _DEFAULT_MAX_MEDIA, "key of --limit-mm-per-prompt")
+    usual = _DEFAULT_MAX_MEDIA | ({"video": 0} if limits.get("image") == 0 else {})
+    return {
+        kind: convert(count, Annotated[int, Meta(ge=0)], f"{kind} in --limit-mm-per-prompt")
+        for kind, count in (usual | limits).items()
+    }

@@ -21,7 +21,7 @@ from ritorno.core.request_limits import (
 _SCAN_BYTES = 1 << 16
 _DEPTH_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in _DEPTH_CHANGES)
-_DATA_URL = re.compile(rb'"data:[^"]{1024,}', re.IGNORECASE)
+_DATA_URL = re.compile(rb'"data(?::|"\s*:\s*")[^"]{1024,}', re.IGNORECASE)
 
 
 class JsonAllowance:
@@ -58,14 +58,14 @@ class JsonAllowance:
             raise RequestError(f"{name} {problem}")
 
 
-def parse_json(data: bytes | bytearray, may_hold_images: bool = False) -> dict[str, Any]:
+def parse_json(data: bytes | bytearray, may_hold_media: bool = False) -> dict[str, Any]:
     """A request's body, or a line of a batch file."""
     text_bytes = len(data)
-    if may_hold_images and text_bytes > MAX_BODY_TEXT_BYTES:
+    if may_hold_media and text_bytes > MAX_BODY_TEXT_BYTES:
         text_bytes -= sum(url.end() - url.start() for url in _DATA_URL.finditer(data))
     if text_bytes > MAX_BODY_TEXT_BYTES:
         raise RequestError(
-            f"the body has {text_bytes:,} bytes that are not an image for this model; "
+            f"the body has {text_bytes:,} bytes that are not media for this model; "
             f"the limit is {MAX_BODY_TEXT_BYTES:,}",
             code="context_length_exceeded",
         )

@@ -52,8 +52,9 @@ class Guide(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class MediaItem:
-    """What an encoder takes in one piece, such as an image or one tile of it. The scheduler and the
-    language model know it only by its digest and its placeholder tokens."""
+    """What an encoder takes in one piece, such as an image, a tile, a frame or some seconds of
+    audio. The scheduler and the language model know it only by its digest and its placeholder
+    tokens."""
 
     start: int
     """Where its placeholder tokens begin in the prompt."""
@@ -61,8 +62,12 @@ class MediaItem:
     columns: int
     """The placeholders form a grid, which has one row if they follow each other in time."""
     encoder_input: bytes = field(repr=False)
-    """An equal share for each token in reading order. An image's is that token's patches."""
+    """An image's is each token's patches, in reading order. Audio's is frames of float32."""
     digest: bytes
+    is_audio: bool = False
+    later_time: int | None = None
+    """Set if it shares its rotary rows and columns with the item before it. It is then so many
+    positions later than the first that has them."""
 
     @property
     def tokens(self) -> int:
@@ -111,6 +116,7 @@ class EngineRequest:
     """The first so many are left out of a mean."""
     pools_each_token: bool = False
     """Whether each token has a vector, and not only the whole text."""
+    wants_alignment: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +130,16 @@ class TokenLogprobs:
     """The most probable tokens, best first, or else those that the request named by id."""
     is_ranked: bool = True
     """False if `top` has named tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Alignment:
+    """What shows where in a clip a speech model heard a token. Each array has the columns of the
+    model's alignment heads side by side."""
+
+    query: Any
+    keys: Any = None
+    """With a reply's first token: a row for each of the clip's positions."""
 
 
 @dataclass(slots=True)
@@ -146,6 +162,7 @@ class TokenEvent:
     vector: Any = None
     """From a model that pools, an array of floats in place of a token, or a list of one for each
     token of the prompt."""
+    alignment: Alignment | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,17 +47,23 @@ MAX_GRAMMAR_CPU_SECONDS = 2
 MAX_GRAMMAR_HEAP_BYTES = 128 << 20
 MAX_GRAMMAR_STACK_BYTES = 32 << 20
 
-# Images.
-MAX_IMAGE_BYTES = 48 << 20
-MAX_IMAGE_FETCH_SECONDS = 20
+# Images, video and audio.
+MAX_MEDIA_BYTES = 48 << 20
+MAX_MEDIA_FETCH_SECONDS = 20
 MAX_IMAGE_PIXELS = 80_000_000  # Above the photos of phones, and below Pillow's own warning.
 MAX_IMAGE_TOKENS = 16_384  # The most that Qwen2.5-VL's published settings give one image.
+MAX_VIDEO_FRAMES = 1 << 20
+MAX_VIDEO_PIXELS = 1 << 36  # Over all its frames, which must be decoded to reach the chosen ones.
+MAX_SAMPLED_FRAMES = 2048
+MAX_AUDIO_SECONDS = 3 * 3600
+MAX_AUDIO_VALUES = 1 << 32  # Over all its channels, at its own rate.
+MAX_FORM_FIELDS = 64
 
 # All of a server's unfinished requests together.
 MAX_QUEUED_REQUESTS = 4096
 MAX_QUEUED_BODY_BYTES = 512 << 20
 MAX_QUEUED_TEXT_BYTES = 2 << 30
-MAX_QUEUED_PIXEL_BYTES = 4 << 30
+MAX_QUEUED_MEDIA_BYTES = 4 << 30
 
 MAX_STORED_RESPONSE_BYTES = 256 << 20
 

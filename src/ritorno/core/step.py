@@ -5,11 +5,11 @@ A step is plain data that never changes, so it could as well be sent to another 
 
 import math
 from bisect import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ritorno.core.messages import EngineRequest, MediaItem, TokenLogprobs
+from ritorno.core.messages import Alignment, EngineRequest, MediaItem, TokenLogprobs
 
 
 class Admission(NamedTuple):
@@ -76,6 +76,8 @@ class Chunk(NamedTuple):
     drafter_start: int = 0
     """The first position that the drafter has yet to compute. In a drafter's own pass, the
     position of the last certain token."""
+    clip_slot: int = 0
+    """Where the cross-attention cache has its clip."""
 
     @property
     def span(self) -> range:
@@ -147,3 +149,5 @@ class StepResult:
     """From a model that pools, an array with a row for each entry. It then has no tokens."""
     timings: Sequence[tuple[int, float]] = ()
     """The tokens and the host's seconds of each pass of a drafter, and last of the target."""
+    alignments: Mapping[int, Alignment] = field(default_factory=dict)
+    """By entry, for those that asked."""

@@ -28,11 +28,15 @@ logger = logging.getLogger(__name__)
 
 
 def blueprint_for(config: EngineConfig, checkpoint: Checkpoint, weights: Weights) -> Blueprint:
-    """Return the blueprint of a model that sees the requests' images, and verifies no drafts."""
+    """Return the blueprint of a model that takes the requests' media, and verifies no drafts."""
     blueprint = Blueprint(weights, max_model_len=config.max_model_len)
     blueprint.needs_logits = not pooling_of(config, checkpoint)
-    if family_of(checkpoint.config).images and config.max_images and blueprint.needs_logits:
+    family = family_of(checkpoint.config)
+    if family.images and config.loads_vision_encoder and blueprint.needs_logits:
         blueprint.image_settings = checkpoint.image_settings
+    if family.audio and config.max_media["audio"] and blueprint.needs_logits:
+        blueprint.audio_settings = checkpoint.audio_settings
+        blueprint.generation_settings = checkpoint.generation_defaults
     return blueprint
 
 
@@ -80,8 +84,8 @@ def require_place_for_tensors(
     configs = checkpoint.config.text(), checkpoint.saved_config.text()
     keys = "num_hidden_layers", "n_layer"
     drops_layers = any(configs[0].unchecked(key) != configs[1].unchecked(key) for key in keys)
-    has_encoder, pools = bool(built.model.encoder), bool(built.pooler)
-    check_tensors(weights.source, checkpoint.config, has_encoder, pools, drops_layers)
+    encoders = bool(built.model.encoder), bool(built.model.audio_encoder)
+    check_tensors(weights.source, checkpoint.config, *encoders, bool(built.pooler), drops_layers)
 
 
 def device_weights(

@@ -6,8 +6,9 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.core.limits import Limits
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.units import readable_bytes
 from ritorno.devices.base.interface import Defaults
@@ -72,9 +73,17 @@ def _share_out(
     share = defaults.cache_share_beside_states if slot_bytes else defaults.cache_share
     for choice in _window_choices(config, limits):
         blocks = _blocks(config, choice, costs, available_bytes, share * config.memory_share)
+        if costs.clip_bytes and not (
+            config.kv_cache_memory_bytes or config.num_gpu_blocks_override
+        ):
+            # Its prompts are short, and no two clips share one.
+            blocks = min(blocks, limits.clip_slots * limits.blocks_for(max_positions))
         limits = replace(choice, num_blocks=blocks)
         if blocks >= _blocks_for_length(limits, config.max_model_len or 0):
             break
+    if costs.clip_bytes and not config.max_num_seqs:
+        clips = int(available_bytes * _DEFAULT_STATE_SHARE) // costs.clip_bytes
+        limits = replace(limits, max_num_seqs=min(max(clips, 1), limits.max_num_seqs))
     if slot_bytes:
         spare_bytes = available_bytes - costs.cache_bytes(limits)
         sequences, snapshots = _state_slots(
@@ -212,7 +221,7 @@ def _warn_of_changes(
             "--max-num-seqs is lowered from %d to %d, since each request's state takes %.1f MB",
             defaults.sequences,
             limits.max_num_seqs,
-            (costs.state_bytes + costs.drafter_state_bytes) / 1e6,
+            (costs.state_bytes + costs.drafter_state_bytes + costs.clip_bytes) / 1e6,
         )
     if limits.window_rows and limits.window_rows < limits.max_num_seqs:
         logger.warning(

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.weights import DeviceWeights
-from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
+from ritorno.core.limits import Limits
 from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend, Defaults
 from ritorno.engine.capacity import usual_limits
 from ritorno.engine.default_drafting import with_default_speculation
-from ritorno.engine.image_capacity import (
+from ritorno.engine.media_capacity import (
+    MOST_AUDIO_ITEMS,
+    defaults_for_clips,
     defaults_for_images,
-    image_limits,
-    warn_of_image_options,
+    warn_of_media_options,
+    with_media,
 )
 from ritorno.engine.models import build_models
 from ritorno.engine.stages import cut_into_stages
@@ -46,7 +49,9 @@ class Declared:
         limits = for_pooling(usual_limits(config, self.costs, self.defaults), target)
         if encoder := target.model.encoder:
             item_tokens = item_tokens or encoder.shape.tile_tokens or 1
-            limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
+        if self.costs.clip_bytes:  # It allocates a slot for each, and few may fit.
+            limits = replace(limits, max_num_seqs=min(limits.max_num_seqs, MOST_AUDIO_ITEMS))
+        limits = with_media(config, limits, target.model, item_tokens)
         return Runner(self.backend, target, self.drafter, limits, config.graphs.passes)
 
     def step_bytes(self, item_tokens: int = 0) -> int:
@@ -75,8 +80,10 @@ def declare(
     defaults = backend.defaults
     if encoder := target.model.encoder:
         defaults = defaults_for_images(config, encoder.shape, defaults)
-    else:
-        warn_of_image_options(config)
+    elif target.blueprint.cross_caches:
+        defaults = defaults_for_clips(config, defaults)
+    elif not target.model.audio_encoder:
+        warn_of_media_options(config)
     if config.cpu_cache_bytes:
         if backend.has_own_memory or config.kv_cache_memory_bytes:
             logger.warning("VLLM_CPU_KVCACHE_SPACE has no effect: it is only a CPU's default")

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.weights import DeviceWeights
-from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, RitornoError
+from ritorno.core.limits import Limits
 from ritorno.core.speculation import Method, Speculation
 from ritorno.devices.base.interface import Backend
 from ritorno.engine.drafters import MtpDrafter, SelfDrafter

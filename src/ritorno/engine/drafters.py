@@ -88,7 +88,7 @@ class SelfDrafter(Drafter):
 
 class ModelDrafter(Drafter):
     """Another checkpoint: a language model with the same tokens, or a head that was trained for the
-    target. It sees no images."""
+    target. It takes no media."""
 
     def check(self) -> None:
         with self._naming_it():

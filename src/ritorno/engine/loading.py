@@ -10,11 +10,11 @@ from ritorno.engine.cache_identity import maker_of
 from ritorno.engine.capacity import resolve_limits
 from ritorno.engine.declaring import Declared, for_pooling, max_positions
 from ritorno.engine.default_drafting import default_head, expects_late_drafter
-from ritorno.engine.image_capacity import (
+from ritorno.engine.media_capacity import (
     fitting_item_tokens,
-    image_limits,
     most_item_tokens,
     usual_item_tokens,
+    with_media,
 )
 from ritorno.runner.runner import Runner
 from ritorno.runner.tiered_memory import TieredMemory
@@ -45,12 +45,18 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
     limits = for_pooling(limits, target)
     limits = replace(limits, short_rope_length=target.blueprint.short_rope_length)
     spare_bytes = available_bytes - costs.total_bytes(limits)
+    item_tokens = 0
     if encoder:
         most = most_item_tokens(limits, encoder.shape)
         item_tokens = fitting_item_tokens(encoder.shape, most, plan, spare_bytes)
         if item_tokens < min(most, usual_item_tokens(config, encoder.shape)):
             logger.warning("images of over %d tokens are refused, for lack of memory", item_tokens)
-        limits = replace(limits, media=image_limits(config, limits, encoder.shape, item_tokens))
+    limits = with_media(config, limits, target.model, item_tokens)
+    if costs.clip_bytes and spare_bytes < 0:
+        raise ConfigError(
+            f"the memory does not hold {limits.clip_slots:,} clips of "
+            f"{readable_bytes(costs.clip_bytes)}; lower --max-num-seqs"
+        )
 
     tiers = open_tiers(config.tiers, config.ranks_per_host)  # Before the slow reading of weights.
     head, is_late = None, expects_late_drafter(config)

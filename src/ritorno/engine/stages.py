@@ -23,7 +23,8 @@ def cut_into_stages(
             f"--pipeline-parallel-size is {stages}, and for this model it can be 1 to {most}: a "
             "stage has whole layers, and those that share a cache or read images stay together"
         )
-    others = [*whole.images.launches] if whole.images else []
+    encoders = whole.encoders.by_kind.values() if whole.encoders else ()
+    others = [launch for encoder in encoders for launch in encoder.launches]
     if whole.drafter and not whole.drafter.built.is_self_drafter:
         others += whole.drafter.all_stages.launches
     cuts = whole.target.all_stages.even_cuts(possible, stages, others)

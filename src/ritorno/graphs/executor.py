@@ -14,6 +14,7 @@ from ritorno.devices.base.host import collector_paused
 from ritorno.graphs.arena import allocate_arenas
 from ritorno.graphs.dispatch import StepShape, choose
 from ritorno.graphs.plan import (
+    ENCODER_KINDS,
     TARGET_KINDS,
     CapturePlan,
     Fallback,
@@ -167,7 +168,7 @@ class GraphExecutor:
             steps=statistics.steps(TARGET_KINDS),
             histogram=statistics.sorted_histogram(self._limits.kinds),
             draft_steps=self._side_steps(Kind.DRAFT),
-            encoder_steps=self._side_steps(Kind.ENCODER),
+            encoder_steps=self._side_steps(*ENCODER_KINDS),
             kernel_notes=self._kernel_notes,
         )
 
@@ -175,8 +176,8 @@ class GraphExecutor:
         self._load_warm_up(key)
         self.recorders[key.kind].run_eagerly(key.size)
 
-    def _side_steps(self, kind: Kind) -> StepCounts | None:
-        return self.statistics.steps([kind]) if kind in self.recorders else None
+    def _side_steps(self, *kinds: Kind) -> StepCounts | None:
+        return self.statistics.steps(kinds) if self.recorders.keys() & kinds else None
 
     def _is_check_due(self) -> bool:
         every = self._verify_every

@@ -18,10 +18,14 @@ class Kind(StrEnum):
     DRAFT = "draft"
     """A pass of a drafter, whether it catches up or drafts."""
     ENCODER = "encoder"
+    """A run of the vision encoder."""
+    AUDIO = "audio"
+    """A run of the audio encoder."""
 
 
 TARGET_KINDS = (Kind.DECODE, Kind.MIXED)
 """The steps of the language model that is served."""
+ENCODER_KINDS = (Kind.ENCODER, Kind.AUDIO)
 
 
 class Fallback(StrEnum):
@@ -56,20 +60,27 @@ class StepLimits:
     max_context: int = 0
     usual_sizes: tuple[int, ...] = ()
     """The device's own candidates for the capture list, if it has any."""
+    audio_budgets: tuple[int, ...] = ()
+
+    @property
+    def budgets(self) -> dict[Kind, tuple[int, ...]]:
+        """The sizes of the graphs of each encoder that there is."""
+        each = zip(ENCODER_KINDS, (self.encoder_budgets, self.audio_budgets), strict=True)
+        return {kind: sizes for kind, sizes in each if sizes}
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
         drafter = (Kind.DRAFT,) * self.has_drafter
         target = TARGET_KINDS if self.decodes else (Kind.MIXED,)
-        return target + drafter + (Kind.ENCODER,) * bool(self.encoder_budgets)
+        return (*target, *drafter, *self.budgets)
 
     def smallest(self, kind: Kind) -> int:
-        return self.encoder_budgets[0] if kind is Kind.ENCODER else 1
+        return self.budgets.get(kind, [1])[0]
 
     def largest(self, kind: Kind) -> int:
         """The most tokens that a step of this kind can have, or an encoder's graph."""
-        if kind is Kind.ENCODER:
-            return self.encoder_budgets[-1]
+        if kind in ENCODER_KINDS:
+            return self.budgets[kind][-1]
         if kind is not Kind.DECODE:
             return self.max_tokens
         return min(self.max_sequences * (self.draft_tokens + 1), self.max_tokens)
@@ -91,7 +102,7 @@ class CapturePlan:
     support: Support
 
     def is_piecewise(self, kind: Kind) -> bool:
-        if kind is Kind.ENCODER:
+        if kind in ENCODER_KINDS:
             return self.support < Support.ALWAYS
         if kind is Kind.DRAFT and self.support < Support.ALWAYS:
             return True
@@ -118,15 +129,14 @@ def make_plan(config: GraphConfig, limits: StepLimits, support: Support) -> Capt
             without_graphs[Kind.DECODE] = Fallback.UNSUPPORTED_OP
     elif config.only_prefill:
         without_graphs = dict.fromkeys((Kind.DECODE, Kind.DRAFT), Fallback.MODE)
-    if limits.encoder_budgets and config.encoder_graphs is False:
-        without_graphs[Kind.ENCODER] = Fallback.DISABLED
+    if config.encoder_graphs is False:
+        without_graphs |= dict.fromkeys(limits.budgets, Fallback.DISABLED)
 
     # A model that pools has little but large steps.
     ceiling = DEFAULT_MAX_SIZE if limits.decodes else limits.max_tokens
     sizes = {
-        kind: limits.encoder_budgets
-        if kind is Kind.ENCODER
-        else capture_sizes(config, limits.largest(kind), ceiling, limits.usual_sizes)
+        kind: limits.budgets.get(kind)
+        or capture_sizes(config, limits.largest(kind), ceiling, limits.usual_sizes)
         for kind in limits.kinds
         if kind not in without_graphs
     }

@@ -25,3 +25,11 @@ def as_float32(values: HostArray, dtype: DType) -> HostArray:
     if dtype is DType.BFLOAT16:
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32)
+
+
+def from_float32(values: HostArray, dtype: DType) -> HostArray:
+    """Round finite values to the nearest, and ties to even."""
+    if dtype is DType.BFLOAT16:
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return values.astype(HOST_DTYPES[dtype], copy=False)

@@ -4,14 +4,18 @@ from dataclasses import dataclass, field
 
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.weights import Weights
-from ritorno.layers.caches import KvSpec, PooledSpec, StateSpec
+from ritorno.ir.buffers import CacheShape
+from ritorno.layers.caches import CrossSpec, KvSpec, PooledSpec, StateSpec
 
 
 @dataclass
 class Blueprint:
     weights: Weights
     image_settings: ModelConfig | None = None
-    """None if the model is to be built without its encoder."""
+    """None if the model is to be built without its vision encoder."""
+    audio_settings: ModelConfig | None = None
+    """The same for its audio encoder."""
+    generation_settings: ModelConfig = field(default_factory=lambda: ModelConfig({}))
     draft_tokens: int = 0
     """The most that a sequence has in a step."""
     max_model_len: int | None = None
@@ -28,6 +32,7 @@ class Blueprint:
     """They all have groups of one size."""
     has_shared_caches: bool = False
     states: list[StateSpec] = field(default_factory=list)
+    cross_caches: list[CrossSpec] = field(default_factory=list)
     most_heads: int = 0
 
     def add_heads(self, groups: int, heads: int) -> int:
@@ -49,3 +54,7 @@ class Blueprint:
     def add_state(self, floats: int) -> StateSpec:
         self.states.append(StateSpec(floats))
         return self.states[-1]
+
+    def add_cross_cache(self, heads: int, head_size: int) -> CrossSpec:
+        self.cross_caches.append(CrossSpec(CacheShape(heads, head_size, head_size)))
+        return self.cross_caches[-1]

@@ -51,3 +51,10 @@ class StateSpec:
     """A recurrent state: so many float32 values for a sequence, however long it is."""
 
     floats: int
+
+
+@dataclass(frozen=True, eq=False)
+class CrossSpec:
+    """The keys and values of a clip, which the encoder writes once and every token reads."""
+
+    shape: CacheShape

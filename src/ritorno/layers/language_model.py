@@ -10,6 +10,7 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.ops import Ops
+from ritorno.layers.audio import AudioEncoder
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
 from ritorno.layers.linear import Layer, dense_layer
@@ -32,8 +33,17 @@ class Model(ABC):
     is_bidirectional = False
     token_types = 0
     encoder: VisionEncoder | None = None
-    image_stand_in: int | None = None
-    """The token that an image's positions count as, if it is not the prompt's own."""
+    audio_encoder: AudioEncoder | None = None
+    first_timestamp = 0
+    """For a speech model: the tokens from this one on are times."""
+    media_stand_in: int | None = None
+    """The token that a media item's positions count as, if it is not the prompt's own."""
+
+    @property
+    def embeds_media(self) -> bool:
+        """Whether an encoder's outputs take the places of tokens."""
+        audio = self.audio_encoder
+        return bool(self.encoder or (audio and not audio.shape.is_one_token))
 
     @abstractmethod
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
@@ -78,7 +88,7 @@ class LanguageModel(Model):
         return self._rope.angles(ops, step) if self._rope else None
 
     def embed(self, ops: Ops, step: StepInputs, scale: float = 1) -> Buffer:
-        """An image's tokens take the encoder's outputs, which are not scaled."""
+        """A media item's tokens take the encoder's outputs, which are not scaled."""
         hidden = ops.scale(ops.embed(step.tokens, self.embedding), scale)
         if not step.media:
             return hidden

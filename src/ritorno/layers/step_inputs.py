@@ -1,11 +1,12 @@
 """The buffers through which a model sees a step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ritorno.ir.buffers import Buffer, KVCache, PooledKeys, Recurrence, Sequences
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.paged_attention import Visibility
-from ritorno.layers.caches import KvSpec, PooledSpec, StateSpec
+from ritorno.layers.caches import CrossSpec, KvSpec, PooledSpec, StateSpec
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,19 @@ class PooledCache:
     """For a token that ends a group, the position of the group's first."""
 
 
+@dataclass(frozen=True)
+class Clips:
+    """Where each sequence's clip is in the cross-attention caches."""
+
+    caches: Mapping[CrossSpec, KVCache]
+    sequences: Sequences
+    visible: Visibility
+
+    def attend(self, ops: Ops, spec: CrossSpec, queries: Buffer) -> Buffer:
+        scale = spec.shape.key_size**-0.5
+        return ops.paged_attention(queries, self.sequences, self.caches[spec], scale, self.visible)
+
+
 @dataclass
 class StepInputs:
     """The runner's components each fill their own part."""
@@ -43,6 +57,9 @@ class StepInputs:
     """The media cache, and for each token the row of it that replaces its embedding, or -1."""
     later_image_tokens: Buffer | None = None
     """For each token of an image, how many of that image follow it, if they may see each other."""
+    clips: Clips | None = None
+    alignment_queries: Buffer | None = None
+    """A model that has alignment heads leaves their queries here."""
     previous_hidden: Buffer | None = None
     """For a draft head: what it has read of the target at the token before each."""
     later_block_tokens: Buffer | None = None

@@ -165,9 +165,8 @@ class EncoderBlock:
     windowed: bool = False
 
     def __call__(
-        self, ops: Ops, hidden: Buffer, inputs: EncoderInputs, angles: Buffer | None
+        self, ops: Ops, hidden: Buffer, offsets: Buffer, angles: Buffer | None = None
     ) -> Buffer:
-        offsets = inputs.window_offsets if self.windowed else inputs.item_offsets
         projected = self.qkv(ops, self.attention_norm(ops, hidden))
         attended = ops.segment_attention(
             projected, angles, offsets, self.heads, self.qkv.weight.dtype
@@ -197,7 +196,8 @@ class VisionTransformer:
         if table:
             hidden = ops.add(hidden, inputs.positions(ops, table))
         for number, block in enumerate(self.blocks):
-            hidden = block(ops, hidden, inputs, angles)
+            offsets = inputs.window_offsets if block.windowed else inputs.item_offsets
+            hidden = block(ops, hidden, offsets, angles)
             if merger := self.side_mergers.get(number):
                 sides.append(merger(ops, inputs.by_token(hidden)))
         merged = self.merger(ops, inputs.by_token(self.norm(ops, hidden)))

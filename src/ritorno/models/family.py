@@ -6,10 +6,12 @@ from typing import Generic, TypeVar
 
 from ritorno.checkpoint.model_config import Config, ModelConfig
 from ritorno.checkpoint.weights import Renames
+from ritorno.layers.audio_processor import AudioProcessor
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.draft_heads import DraftHead
 from ritorno.layers.image_processor import ImageProcessor
 from ritorno.layers.language_model import Model
+from ritorno.layers.video_processor import VideoProcessor
 
 C = TypeVar("C", bound=Config)
 
@@ -24,3 +26,6 @@ class Family(Generic[C]):
     renames: Renames = ()
     unstated_dtype: str = "bfloat16"
     """It stands for a config that names no dtype."""
+    video: Callable[[C, ModelConfig], VideoProcessor] | None = None
+    audio: Callable[[C, ModelConfig], AudioProcessor | None] | None = None
+    """These two are like `images`, with the settings of their own processors."""

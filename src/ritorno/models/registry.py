@@ -60,6 +60,7 @@ FAMILIES = {
     "qwen3_5_moe": "qwen.qwen3_5:MOE",
     "qwen3_5_moe_text": "qwen.qwen3_5:MOE",
     "qwen3_5_text": "qwen.qwen3_5:DENSE",
+    "qwen3_asr": "speech.qwen3_asr:FAMILY",
     "qwen3_moe": "qwen.qwen3_moe:FAMILY",
     "qwen3_next": "qwen.qwen3_next:FAMILY",
     "qwen3_vl": "qwen.qwen3_vl:DENSE",
@@ -70,6 +71,7 @@ FAMILIES = {
     "qwen4_moe": "qwen.qwen4:MOE",
     "qwen4_moe_text": "qwen.qwen4:MOE",
     "qwen4_text": "qwen.qwen4:DENSE",
+    "smolvlm": "dense.idefics3:FAMILY",
     "zamba2": "hybrid.zamba2:FAMILY",
 }
 ENCODERS = {
@@ -80,6 +82,7 @@ ENCODERS = {
     "roberta": "encoders.bert:ROBERTA",
     "xlm-roberta": "encoders.bert:ROBERTA",
 }
+TRANSCRIBERS = {"whisper": "speech.whisper:FAMILY"}
 # By a GGUF file's architecture, with that of its vision file's projector after a plus sign.
 GGUF_FILES = {
     "deepseek2": "moe.deepseek_v3:GGUF",
@@ -134,7 +137,7 @@ def gguf_catalog() -> Catalog:
 def family_of(config: ModelConfig) -> Family[Any]:
     model_type = config.get("model_type", str)
     architectures = config.get("architectures", list[str], [])
-    place = FAMILIES.get(model_type) or ENCODERS.get(model_type)
+    place = (FAMILIES | ENCODERS | TRANSCRIBERS).get(model_type)
     if not place and (plugin := plugins("families").get(model_type)):
         added: Family[Any] = plugin.load()
         return added
@@ -142,7 +145,7 @@ def family_of(config: ModelConfig) -> Family[Any]:
         raise CheckpointError(
             f"the architecture {', '.join(architectures) or model_type} (model_type {model_type}) "
             f"is not supported, only causal language models of the types {', '.join(FAMILIES)}, "
-            f"and encoders of the types {', '.join(ENCODERS)}"
+            f"encoders of the types {', '.join(ENCODERS)}, and {', '.join(TRANSCRIBERS)}"
         )
     family: Family[Any] = pkgutil.resolve_name(f"{__package__}.{place}")
     return family

@@ -1,5 +1,6 @@
 """Any rank but the first. It does what the leader orders, and ends when that does."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -81,6 +82,9 @@ class Follower(Member):
         self._join_threads(2)
         self._children.close()
         self._has_left.set()
+        if self.failure and self._store:
+            # A thread that returns from torch while the interpreter ends would abort the process.
+            atexit.register(os._exit, 1)
 
     def _next(self) -> bytes | None:
         self.require_whole()

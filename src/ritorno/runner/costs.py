@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.runner.tables import table_bytes
 
 
@@ -17,6 +17,8 @@ class Costs:
     """For one request: the drafter's state, and a second one to draft on."""
     vocab_size: int = 0
     """That of the request tables, or 0 to leave them out."""
+    clip_bytes: int = 0
+    """For a slot of the cross-attention caches."""
 
     def __add__(self, other: "Costs") -> "Costs":
         return Costs(
@@ -24,6 +26,7 @@ class Costs:
             self.state_bytes + other.state_bytes,
             self.drafter_state_bytes + other.drafter_state_bytes,
             self.vocab_size or other.vocab_size,
+            self.clip_bytes + other.clip_bytes,
         )
 
     @classmethod
@@ -33,7 +36,7 @@ class Costs:
         for one in each:
             block_bytes |= Counter(one.block_bytes)
         states = max(one.state_bytes for one in each), max(one.drafter_state_bytes for one in each)
-        return cls(block_bytes, *states, each[0].vocab_size)
+        return cls(block_bytes, *states, each[0].vocab_size, max(one.clip_bytes for one in each))
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -51,7 +54,8 @@ class Costs:
         states = (
             limits.state_slots * self.state_bytes + limits.max_num_seqs * self.drafter_state_bytes
         )
-        return self.cache_bytes(limits) + states + self.table_bytes(limits)
+        clips = limits.clip_slots * self.clip_bytes
+        return self.cache_bytes(limits) + states + clips + self.table_bytes(limits)
 
     def describe(self, limits: Limits) -> str:
         parts = [
@@ -65,6 +69,8 @@ class Costs:
                 f"{limits.max_num_seqs} recurrent states and {limits.state_snapshots} snapshots "
                 f"of {self.state_bytes / 1e6:.1f} MB"
             )
+        if self.clip_bytes:
+            parts.append(f"{limits.clip_slots} clips of {self.clip_bytes / 1e6:.1f} MB")
         if limits.adapter_slots:
             parts.append(f"{limits.adapter_slots} adapter slots")
         return ", ".join([*parts, f"context of {limits.max_model_len}"])

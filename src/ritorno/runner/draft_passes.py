@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.step import NO_SLOT, Chunk, StateMove
 from ritorno.layers.draft_heads import BlockDrafter
 from ritorno.runner.components.component import BuiltModel
@@ -59,4 +59,5 @@ def _catching_up(chunks: Sequence[Chunk], most_tokens: int) -> Iterator[list[Chu
 
 
 def _piece(chunk: Chunk, start: int, end: int, logits: range, move: StateMove) -> Chunk:
-    return Chunk(chunk.row, start, end, False, logits, state=move, drafter_start=chunk.start)
+    piece = Chunk(chunk.row, start, end, False, logits, state=move, drafter_start=chunk.start)
+    return piece._replace(clip_slot=chunk.clip_slot) if chunk.clip_slot else piece

@@ -1,11 +1,11 @@
-"""Runs the vision encoder, from pixels to rows of the image cache."""
+"""Runs the vision encoder, from pixels to rows of the media cache."""
 
 import math
 import random
 from collections.abc import Sequence
 from functools import partial
 
-from ritorno.core.config import MediaLimits
+from ritorno.core.limits import MediaLimits
 from ritorno.core.messages import MediaItem
 from ritorno.core.step import NO_SLOT, Encoding
 from ritorno.devices.base.interface import Backend
@@ -67,26 +67,24 @@ class ImageRunner:
         backend: Backend,
         encoder: VisionEncoder,
         limits: MediaLimits,
+        cache: Buffer,
         passes: bool,
         place: Place,
     ) -> None:
         self._passes, self._place = passes, place
         self._backend, self._encoder, self._limits = backend, encoder, limits
-        self.cache = backend.allocate(
-            limits.cache_tokens, encoder.outputs, backend.activation_dtype
-        )
+        self._cache = cache
         self._batcher = _Batcher(
-            backend, encoder, self.cache, limits.budgets[-1], limits.batch_items, passes, place
+            backend, encoder, self._cache, limits.budgets[-1], limits.batch_items, passes, place
         )
         self.recorder = self._batcher.recorder
         self.launches = self._batcher.launches
         """As they were traced, even on a stage that runs none."""
 
-    def most_bytes(self) -> int:
-        """Beside the arena: the cache, and about what the largest image would borrow."""
+    def borrowed_bytes(self) -> int:
+        """About what the largest image would take beside the arena."""
         times = self._limits.item_tokens / self.recorder.max_tokens
-        borrowed = int(self.recorder.arena.nbytes * times) if times > 1 else 0
-        return self.cache.rows * self.cache.row_bytes + borrowed
+        return int(self.recorder.arena.nbytes * times) if times > 1 else 0
 
     def encode(
         self, encodings: Sequence[Encoding], executor: GraphExecutor
@@ -98,7 +96,7 @@ class ImageRunner:
             if tokens > most_tokens:
                 # It borrows memory for this run alone, so nothing that a graph uses has to grow.
                 batcher = _Batcher(
-                    self._backend, self._encoder, self.cache, tokens, 1, self._passes, self._place
+                    self._backend, self._encoder, self._cache, tokens, 1, self._passes, self._place
                 )
                 allocate_arenas(self._backend, [batcher.recorder.arena])
             batcher.load(batch)
@@ -119,7 +117,7 @@ class ImageRunner:
             rows = math.isqrt(tokens // 2) + 1
             columns = tokens * 3 // 4 // rows
             grids = [grid for grid in [(rows, columns), (1, tokens - rows * columns)] if all(grid)]
-        free_rows = rng.sample(range(self.cache.rows), budget)
+        free_rows = rng.sample(range(self._cache.rows), budget)
         batch = []
         for rows, columns in grids[: self._limits.batch_items]:
             pixels = rng.randbytes(rows * columns * shape.token_patches * shape.patch_values)
@@ -130,7 +128,7 @@ class ImageRunner:
 
     def _footprint(self, batch: Sequence[Encoding]) -> Footprint:
         rows = [row for encoding in batch for row in encoding.cache_rows]
-        return Footprint([State("image cache row", self.cache, rows)])
+        return Footprint([State("media cache row", self._cache, rows)])
 
 
 def _tokens(batch: Sequence[Encoding]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ritorno.graphs.plan import GraphKey, Kind
+from ritorno.graphs.plan import ENCODER_KINDS, GraphKey
 from ritorno.graphs.self_check import Footprint, Mismatch
 from ritorno.ir.buffers import DType
 from ritorno.ir.host_arrays import HOST_DTYPES, HostArray
@@ -42,8 +42,8 @@ def check_graph(runner: Runner, key: GraphKey, tokens: int) -> Mismatch | None:
 def _load_random_step(runner: Runner, key: GraphKey, tokens: int) -> tuple[int, Footprint]:
     """Returns its live tokens too. Its context is random keys, values and states, which costs far
     less than computing one."""
-    if runner.images and key.kind is Kind.ENCODER:
-        return runner.images.load_random(tokens, key.size)
+    if runner.encoders and key.kind in ENCODER_KINDS:
+        return runner.encoders.by_kind[key.kind].load_random(tokens, key.size)
     network, limits = runner.network(key.kind), runner.limits
     slots = state_slots(network.built, limits)
     chunks = random_chunks(key.kind, tokens, limits, network.model.vocab_size, slots)

@@ -21,6 +21,7 @@ from ritorno.layers.draft_heads import BlockDrafter, DraftHead
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.runner.components.adapters import Adapters
 from ritorno.runner.components.blocks import BlockContext, MaskedBlock
+from ritorno.runner.components.clips import Alignments, CrossCaches
 from ritorno.runner.components.component import BuiltModel, Component, Rows, Shared
 from ritorno.runner.components.heads import Head
 from ritorno.runner.components.hidden_states import (
@@ -46,7 +47,9 @@ def components_of(built: BuiltModel, drafter: BuiltModel | None = None) -> list[
         RecurrentStates: built.blueprint.states,
         Adapters: not built.is_drafter and built.blueprint.weights.adapter_sites,
         WholeTexts: built.model.is_bidirectional,
-        MediaEmbeddings: built.model.encoder,
+        CrossCaches: built.blueprint.cross_caches,
+        Alignments: built.blueprint.cross_caches and not built.is_drafter,
+        MediaEmbeddings: built.model.embeds_media,
         LaterImageTokens: built.model.encoder and built.model.encoder.shape.is_seen_whole,
         GridPositions: built.model.position_axes > 1,
         LongRopePositions: built.blueprint.short_rope_length,
@@ -176,7 +179,7 @@ class Network:
             views["token_rows"],
             views["positions"],
         )
-        stand_in = self.model.image_stand_in
+        stand_in = self.model.media_stand_in
         images = None if stand_in is None else views.get("media_rows")
         tokens = ops.lookup(history, rows, positions, images, stand_in or 0)
         step = StepInputs(tokens, positions, history, rows)

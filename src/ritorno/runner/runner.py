@@ -11,26 +11,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ritorno.core.config import EngineConfig, Limits
+from ritorno.core.config import EngineConfig
+from ritorno.core.limits import Limits
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import MEDIA, Chunk, Step, StepResult
 from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.dispatch import StepShape
 from ritorno.graphs.executor import GraphExecutor
-from ritorno.graphs.plan import TARGET_KINDS, GraphKey, Kind, StepLimits
+from ritorno.graphs.plan import ENCODER_KINDS, TARGET_KINDS, GraphKey, Kind, StepLimits
 from ritorno.graphs.self_check import Mismatch
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.host_arrays import HostArray, as_float32
 from ritorno.ir.sampling import decode_logprobs, decode_margin, decode_tokens, not_finite_rows
 from ritorno.layers.draft_heads import BlockDrafter
 from ritorno.runner.components.blocks import ChainHead
+from ritorno.runner.components.clips import Alignments
 from ritorno.runner.components.component import BuiltModel, Shared
 from ritorno.runner.components.heads import SamplingHead
 from ritorno.runner.components.pooling import PoolingHead
 from ritorno.runner.costs import Costs
 from ritorno.runner.draft_passes import draft_passes
-from ritorno.runner.images import ImageRunner
+from ritorno.runner.encoders import Encoders, allocate_media_cache
 from ritorno.runner.long_lists import lengthened
 from ritorno.runner.network import Network, components_of
 from ritorno.runner.orders import Draft, Masks, Recapture, Submit
@@ -95,12 +97,8 @@ class Runner:
         self._passes, self._timed = passes, list[tuple[int, float]]()
         self._shared = shared = Shared(backend, limits, self._tables, drafter=served)
         shared.lends_states = served.is_self_drafter if served else expects_drafter
-        self.images: ImageRunner | None = None
-        if target.model.encoder and limits.media:
-            self.images = ImageRunner(
-                backend, target.model.encoder, limits.media, passes, target.place
-            )
-            shared.media_cache = self.images.cache
+        if limits.media:
+            shared.media_cache = allocate_media_cache(backend, target.model, limits.media)
         self._head = (PoolingHead if target.pooler else SamplingHead)(shared, target)
         self.target = Network(shared, target, components_of(target, served), self._head, passes)
         self.recorders = recorders = dict.fromkeys(
@@ -110,18 +108,21 @@ class Runner:
         if drafter:
             self.drafter = self._drafter_network(drafter)
             recorders[Kind.DRAFT] = self.drafter.recorder
-        if self.images:
-            recorders[Kind.ENCODER] = self.images.recorder
+        self.encoders = Encoders(shared, target, passes) if limits.media else None
+        if self.encoders:
+            recorders |= {kind: one.recorder for kind, one in self.encoders.by_kind.items()}
+        each = (one for one in self.target.components if isinstance(one, Alignments))
+        self._alignments = next(each, None)
 
     def step_bytes(self) -> int:
-        """The arena, and what images take beside it."""
+        """The arena, and what the encoders take beside it."""
         arena_bytes = max(recorder.arena.nbytes for recorder in self.recorders.values())
-        return arena_bytes + (self.images.most_bytes() if self.images else 0)
+        return arena_bytes + (self.encoders.nbytes if self.encoders else 0)
 
     def cached(self) -> list[tuple[int, Buffer]]:
         """List the buffers that a prefix hit reuses, each with its kind of CachedItem."""
         own = [one for component in self.target.components for one in component.cached()]
-        return [*own, (MEDIA, self.images.cache)] if self.images else own
+        return [*own, (MEDIA, self.encoders.cache)] if self.encoders else own
 
     def working_memory(self) -> list[Buffer]:
         """List the large buffers that hold nothing of worth while no request or prefix is kept."""
@@ -139,6 +140,7 @@ class Runner:
             limits.max_num_batched_tokens,
             limits.draft_tokens,
             encoder_budgets=limits.media.budgets if limits.media else (),
+            audio_budgets=limits.media.audio_budgets if limits.media else (),
             has_drafter=bool(self.drafter),
             decodes=limits.vector_size is None,
             max_context=limits.max_model_len,
@@ -203,6 +205,7 @@ class Runner:
         mismatches.append(self._run(self.target, chunks, shape_of(chunks, self.limits)))
         listed, read = self._logprobs_wanted(chunks), self.target.read_results(chunks)
         long_lists, timed = self._read_long_lists(listed), self._timed
+        alignments = self._alignments.read(chunks) if self._alignments else dict
 
         def collect() -> StepResult:
             entries, vocab_size = read(), self.target.model.vocab_size
@@ -224,6 +227,7 @@ class Runner:
                 not_finite,
                 unmasked_drafts,
                 timings=timed,
+                alignments=alignments(),
             )
 
         return collect
@@ -231,7 +235,7 @@ class Runner:
     def _draft(self, step: Step) -> _Drafted:
         self._timed = []
         self._tables.update(step.chunks)
-        mismatches = self.images.encode(step.encodings, self.executor) if self.images else []
+        mismatches = self.encoders.encode(step.encodings, self.executor) if self.encoders else []
         if not (drafter := self.drafter):
             return _Drafted(step, mismatches, dict)
         passes, margins = [], []
@@ -310,8 +314,8 @@ class Runner:
         ]
 
     def _load_warm_up(self, key: GraphKey) -> None:
-        if self.images and key.kind is Kind.ENCODER:
-            self.images.load_random(key.size, key.size, writes=False)
+        if self.encoders and key.kind in ENCODER_KINDS:
+            self.encoders.by_kind[key.kind].load_random(key.size, key.size, writes=False)
         else:
             self.load(
                 warm_up_chunks(key, self.limits, self._tables.spare_row), self.network(key.kind)

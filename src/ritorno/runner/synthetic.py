@@ -2,7 +2,7 @@
 
 import random
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.messages import EngineRequest
 from ritorno.core.sampling_params import SamplingParams
 from ritorno.core.step import NO_SLOT, Admission, Chunk, NewBlocks, StateMove
@@ -74,7 +74,9 @@ def random_chunks(
                 rng.randint(1 - accepted, count - drafts),
             )
             chunk = chunk._replace(state=move)
-        if limits.media and kind is Kind.MIXED:
+        if limits.media and limits.media.is_cross_attended:
+            chunk = chunk._replace(clip_slot=index % 2 * (limits.media.cache_tokens - 1))
+        elif limits.media and kind is Kind.MIXED:
             rows = rng.choices([NO_SLOT, 0, limits.media.cache_tokens - 1], k=count)
             chunk = chunk._replace(media_rows=tuple(rows))
         chunks.append(chunk)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.messages import EngineRequest
 from ritorno.core.request_limits import MAX_TOP_LOGPROBS
 from ritorno.core.step import NO_SLOT, Chunk

@@ -7,7 +7,7 @@ recurrent kind.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.step import NewBlocks
 from ritorno.scheduler.block_pool import BlockPool
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.step import NewBlocks, OnCached
 from ritorno.scheduler.allocators import FullAllocator, HeldBlocks, WindowAllocator
 from ritorno.scheduler.sequence import Sequence

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterable
 
-from ritorno.core.config import MediaLimits
+from ritorno.core.limits import MediaLimits
 from ritorno.core.messages import MediaItem
-from ritorno.core.step import MEDIA, NO_SLOT, Encoding, OnCached
+from ritorno.core.step import MEDIA, NO_SLOT, Chunk, Encoding, OnCached
 from ritorno.scheduler.sequence import Sequence
 
 
@@ -22,7 +23,7 @@ class MediaCache:
         self._encoded_tokens = 0
         self.forget()
 
-    def begin_step(self) -> None:
+    def begin_step(self, running: Iterable[Sequence]) -> None:
         self._in_step.clear()
         self._encoded_tokens = 0
 
@@ -52,12 +53,19 @@ class MediaCache:
         """Move the end of a chunk out of an item whose tokens see each other: back to its start, or
         if the chunk would then be empty, on to its end. If that is past `limit`, it is empty."""
         items = sequence.media_in(end, end) if self._limits.is_seen_whole and end > start else ()
-        if not items:
+        if not items or items[0].is_audio:
             return end
         (item,) = items
         return item.end if item.start <= start and item.end <= limit else max(item.start, start)
 
-    def claim(
+    def attach(self, sequence: Sequence, chunk: Chunk) -> tuple[Chunk, list[Encoding]]:
+        """Tell a chunk where its items are, and list those that must be encoded first."""
+        if not chunk.is_prefill:
+            return chunk, []
+        rows, encodings = self._claim(sequence, chunk.start, chunk.end)
+        return chunk._replace(media_rows=rows), encodings
+
+    def _claim(
         self, sequence: Sequence, start: int, end: int
     ) -> tuple[tuple[int, ...], list[Encoding]]:
         """For positions within reach, return their rows and what must be encoded for them."""
@@ -95,6 +103,28 @@ class MediaCache:
         while len(self._free_rows) < tokens:
             self._free_rows += self._rows_of.popitem(last=False)[1]
         return [self._free_rows.pop() for _ in range(tokens)]
+
+
+class ClipCache(MediaCache):
+    """The allocator of the cross-attention cache. A row is a slot, which holds a whole clip. There
+    are more of them than running requests, so only a clip that none reads makes way."""
+
+    def begin_step(self, running: Iterable[Sequence]) -> None:
+        super().begin_step(running)
+        for sequence in running:
+            if (key := key_of(sequence, *sequence.request.media)) in self._rows_of:
+                self._rows_of.move_to_end(key)
+
+    def reach(self, sequence: Sequence, start: int, end: int) -> int:
+        return end if super().reach(sequence, 0, 1) else start
+
+    def attach(self, sequence: Sequence, chunk: Chunk) -> tuple[Chunk, list[Encoding]]:
+        (slot,), encodings = self._claim(sequence, 0, 1)
+        return chunk._replace(clip_slot=slot), encodings
+
+
+def media_cache_for(limits: MediaLimits, on_cached: OnCached) -> MediaCache:
+    return (ClipCache if limits.is_cross_attended else MediaCache)(limits, on_cached)
 
 
 def key_of(sequence: Sequence, item: MediaItem) -> bytes:

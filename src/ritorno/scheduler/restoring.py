@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ritorno.core.step import MEDIA, NO_SLOT, STATE, CachedItem
 from ritorno.scheduler.block_pool import BlockPool
-from ritorno.scheduler.media_cache import key_of
+from ritorno.scheduler.media_cache import ClipCache, key_of
 from ritorno.scheduler.scheduler import Scheduler
 from ritorno.scheduler.sequence import Sequence
 
@@ -21,7 +21,7 @@ class Prefix:
     first_needed: Mapping[int, Callable[[int], int]]
     """By kind, the first of those that a start at a position reads."""
     media: list[tuple[int, CachedItem]]
-    """Each with the end of its tokens."""
+    """Each with the end of the tokens that read it."""
     on_device: frozenset[CachedItem]
 
     def items(self) -> list[CachedItem]:
@@ -63,8 +63,12 @@ def prefix_of(scheduler: Scheduler, sequence: Sequence, block_size: int) -> Pref
     if scheduler.states:
         first_needed[STATE] = lambda position: position // block_size - 1
     blocks = {kind: [CachedItem(kind, digest) for digest in digests] for kind in first_needed}
+    least_end = sequence.max_length * isinstance(scheduler.media, ClipCache)
     media = [
-        (item.end, CachedItem(MEDIA, key_of(sequence, item), (NO_SLOT,) * item.tokens))
+        (
+            max(item.end, least_end),
+            CachedItem(MEDIA, key_of(sequence, item), (NO_SLOT,) * item.tokens),
+        )
         for item in sequence.request.media
     ]
     every = [*(item for own in blocks.values() for item in own), *(item for _, item in media)]

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.messages import EngineRequest, Failure, FinishReason, Guide, TokenEvent
 from ritorno.core.step import Admission, Chunk, EarlyStop, Encoding, StateMove, Step, StepResult
 from ritorno.scheduler.adapter_slots import AdapterSlots
@@ -16,7 +16,7 @@ from ritorno.scheduler.allocators import HeldBlocks
 from ritorno.scheduler.drafts import DraftPlanner
 from ritorno.scheduler.fairness import FairQueue, SequenceGroup
 from ritorno.scheduler.kv_blocks import KvBlocks
-from ritorno.scheduler.media_cache import MediaCache
+from ritorno.scheduler.media_cache import media_cache_for
 from ritorno.scheduler.scores import take_scores, waits_for_scores
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.states import StatePlanner
@@ -81,7 +81,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # In order of admission.
         self.waiting = FairQueue(limits.max_num_batched_tokens)
         self.states = None if limits.state_snapshots is None else StatePlanner(limits, note)
-        self.media = MediaCache(limits.media, note) if limits.media else None
+        self.media = media_cache_for(limits.media, note) if limits.media else None
         self._adapters = AdapterSlots(limits.adapter_slots)
         self.awaited_guides: dict[Guide, Sequence] = {}
         """The guides whose next mask has yet to come."""
@@ -125,7 +125,7 @@ class Scheduler:
         if self.states:
             self.states.begin_step()
         if self.media:
-            self.media.begin_step()
+            self.media.begin_step(self.running)
         self._adapters.begin_step()
         if self._limits.short_rope_length:
             for sequence in [one for one in self.running if one.length > one.furthest]:
@@ -147,7 +147,7 @@ class Scheduler:
         self._add_decoding(step, decoding)
         step.sequences += prefills.sequences
         step.chunks += prefills.chunks
-        step.encodings = prefills.encodings
+        step.encodings += prefills.encodings
         if self.drafts:
             self._add_drafts(step, self.drafts)
         return step if step.chunks else None
@@ -204,7 +204,8 @@ class Scheduler:
     def _add_decoding(self, step: ScheduledStep, decoding: list[Sequence]) -> None:
         """On a GPU this loop is much of the host's time. Most tokens are inside a block, so they
         take no block and fill none."""
-        block_size, is_plain = self._limits.block_size, not self.states and not self.drafts
+        block_size, media = self._limits.block_size, self._limits.media
+        is_plain = not (self.states or self.drafts or (media and media.is_cross_attended))
         for sequence in decoding:
             start, row = sequence.computed, sequence.row
             if not is_plain or row is None or (start + 1) % block_size < 2:
@@ -300,6 +301,7 @@ class Scheduler:
         else:
             reason = sequence.append(token := result.tokens[entry])
             event = sequence.event(token, result.logprobs.get(entry), reason)
+            event.alignment = result.alignments.get(entry)
         if sequence.owes_prompt_logprobs:
             event.prompt_logprobs, sequence.owes_prompt_logprobs = sequence.prompt_logprobs, False
         if reason:
@@ -414,12 +416,11 @@ class Scheduler:
         self._tokens_left -= end - start
         self._scored_tokens_left -= max(len(logits) - 1, 0)
         state = self.states.move(sequence, row, end) if self.states else StateMove()
-        media_rows: tuple[int, ...] = ()
-        if self.media and is_prefill:
-            media_rows, encodings = self.media.claim(sequence, start, end)
-            step.encodings += encodings
         new_blocks = self.kv.take_new_blocks(sequence)
-        chunk = Chunk(row, start, end, is_prefill, logits, new_blocks, admission, state, media_rows)
+        chunk = Chunk(row, start, end, is_prefill, logits, new_blocks, admission, state)
+        if self.media and sequence.request.media:
+            chunk, encodings = self.media.attach(sequence, chunk)
+            step.encodings += encodings
         step.sequences.append(sequence)
         step.chunks.append(chunk)
         sequence.uncollected += end == sequence.length

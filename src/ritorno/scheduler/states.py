@@ -5,7 +5,7 @@ prefix, one at its prompt's last full block, and a rolling one at each block bou
 Chat templates rewrite parts of earlier turns, so one also stays just before each such part.
 """
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.step import NO_SLOT, STATE, Chunk, OnCached, StateMove
 from ritorno.scheduler.sequence import Sequence
 from ritorno.scheduler.snapshot_pool import SnapshotPool

@@ -23,6 +23,15 @@ class Answer(ABC):
     """If so, a reply's first frames may be large."""
     hands_over = False
     """If so, the response ends only once the tiers have its prompts, for another engine."""
+    held_bytes = 0
+    """Of the media that it keeps for later rounds of replies. With none, it has only one round."""
+    text_type: str | None = None
+    """If set, HTTP sends only the `text` of the whole, as this media type."""
+
+    def next_round(self) -> bytes:
+        """Once `replies` have finished, replace them with the next, or with none at the end.
+        Return what the round adds to the stream. It may take a while."""
+        return b""
 
     @abstractmethod
     def whole(self) -> Json:

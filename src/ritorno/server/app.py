@@ -18,8 +18,9 @@ from ritorno.server.answer import Answer
 from ritorno.server.errors import error_response, json_response
 from ritorno.server.http.authentication import RefuseOtherHosts, RefuseOtherOrigins, RequireApiKey
 from ritorno.server.http.clients import client_of
+from ritorno.server.http.forms import parse_form
 from ritorno.server.http.request_ids import EchoRequestId
-from ritorno.server.http.response import GeneratedResponse
+from ritorno.server.http.response import GeneratedResponse, finished_response
 from ritorno.server.http.root_path import StripRootPath
 from ritorno.server.observability.access_log import AccessLog
 from ritorno.server.openapi import describe_routes
@@ -34,6 +35,7 @@ _PAGE_FILES = {
     "/page/chat.js": ("chat.js", "text/javascript"),
     "/page/graphs.js": ("graphs.js", "text/javascript"),
     "/page/messages.js": ("messages.js", "text/javascript"),
+    "/page/speech.js": ("speech.js", "text/javascript"),
     "/page/server.js": ("server.js", "text/javascript"),
 }
 _PAGE_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
@@ -85,19 +87,25 @@ async def _ask_model(
     server: Server, options: ServerOptions, route: ModelRoute, request: Request
 ) -> Response:
     def prepare(data: bytearray) -> Response:
-        given = parse_json(data, may_hold_images=server.takes_images)
+        content_type = request.headers.get("content-type", "")
+        if route.takes_forms and content_type.lower().startswith("multipart/"):
+            given = parse_form(content_type, data)
+        else:
+            given = parse_json(data, may_hold_media=server.takes_media)
         if issubclass(route.body, GenerationBody):
             if options.names_tokens_by_id and given.get("return_tokens_as_token_ids") is None:
                 given["return_tokens_as_token_ids"] = True
             if options.forces_usage:
                 given["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         model, client = server.pick(given.get("model"), route.tasks)
-        if route.prompt_keys:
+        if route.prompt_keys or route.takes_forms:
             client.require_room()  # Before the work of preparing it.
         answer = route.answer(given, model.for_client(client_of(request.scope)))
-        if isinstance(answer, Answer):
-            return GeneratedResponse(client, answer, route.errors, len(data))
-        return json_response(answer)
+        if not isinstance(answer, Answer):
+            return json_response(answer)
+        if not answer.replies:
+            return finished_response(answer)
+        return GeneratedResponse(client, answer, route.errors, len(data))
 
     return await server.intake.prepare(request, prepare)
 

@@ -12,7 +12,7 @@ from ritorno.core.errors import EngineError, RequestError, RitornoError
 from ritorno.core.messages import PauseMode, TokenEvent
 from ritorno.core.request_limits import (
     MAX_BODY_TEXT_BYTES,
-    MAX_QUEUED_PIXEL_BYTES,
+    MAX_QUEUED_MEDIA_BYTES,
     MAX_QUEUED_REQUESTS,
     MAX_QUEUED_TEXT_BYTES,
 )
@@ -33,19 +33,22 @@ _MAX_TAKEN = 64  # Deltas that a stream turns into frames before the event loop 
 class Generation:
     """The deltas of one HTTP request's choices. They queue here, so a slow reader delays nobody."""
 
-    def __init__(self, replies: Sequence[Reply], body_bytes: int) -> None:
-        self.replies = replies
-        # The choices of one prompt share its images.
-        self.pixel_bytes = sum(len(item.encoder_input) for item in replies[0].request.media)
-        prompts = replies[:: replies[0].request.params.n]
+    def __init__(self, replies: Sequence[Reply], body_bytes: int, held_bytes: int = 0) -> None:
+        prompts = replies[:: replies[0].request.params.n]  # Choices share their prompt and media.
+        items = (item for reply in prompts for item in reply.request.media)
+        self.media_bytes = held_bytes + sum(len(item.encoder_input) for item in items)
         self.text_bytes = _TOKEN_BYTES * sum(len(reply.request.prompt) for reply in prompts)
         self.text_bytes += min(body_bytes, MAX_BODY_TEXT_BYTES)  # Its stop strings and grammar.
-        arrived = time.monotonic()
-        self.times = [Times(arrived) for _ in replies]
-        self._unfinished = len(replies)
+        self.has_rounds = bool(held_bytes)
         self._ready: deque[tuple[int, Delta]] = deque()
         self._changed = asyncio.Event()
-        self._error: RitornoError | None = None
+        self.error: RitornoError | None = None
+        self.begin(replies)
+
+    def begin(self, replies: Sequence[Reply]) -> None:
+        """Begin a round. Any earlier one must have finished."""
+        self.replies, self._unfinished, arrived = replies, len(replies), time.monotonic()
+        self.times = [Times(arrived) for _ in replies]
 
     @property
     def is_finished(self) -> bool:
@@ -58,8 +61,8 @@ class Generation:
         while self._unfinished and not self._ready:
             self._changed.clear()
             await self._changed.wait()
-        if self._error and not self._ready:
-            raise self._error
+        if self.error and not self._ready:
+            raise self.error
         return [self._ready.popleft() for _ in range(min(len(self._ready), _MAX_TAKEN))]
 
     def put(self, index: int, delta: Delta) -> None:
@@ -68,7 +71,7 @@ class Generation:
         self._changed.set()
 
     def end(self, error: RitornoError | None = None) -> None:
-        self._unfinished, self._error = 0, error
+        self._unfinished, self.error = 0, error
         self._changed.set()
 
 
@@ -91,7 +94,7 @@ class EngineClient:
         self._capacity = MAX_QUEUED_REQUESTS + engine.limits.max_num_seqs
         self._choices: dict[int, tuple[Generation, int]] = {}  # By request id.
         self._generations: set[Generation] = set()
-        self._pixel_bytes = self._text_bytes = 0
+        self._media_bytes = self._text_bytes = 0
         loop = asyncio.get_running_loop()
         self._shut_down: asyncio.Future[None] = loop.create_future()
         thread.attach(
@@ -118,36 +121,44 @@ class EngineClient:
     async def drain(self, seconds: float) -> None:
         """Give the running requests so long to finish."""
         deadline = time.monotonic() + seconds
-        while self._choices and time.monotonic() < deadline:
+        while self._has_work() and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         self._end_all(EngineError("the server shut down before the reply was finished"))
         if not self._shut_down.done():
             self._shut_down.set_result(None)
 
-    def start(self, replies: Sequence[Reply], body_bytes: int = 0) -> Generation:
-        """The caller must `abort` it in the end, even if it has finished."""
+    def start(
+        self, replies: Sequence[Reply], body_bytes: int = 0, held_bytes: int = 0
+    ) -> Generation:
+        """The caller must `abort` it in the end, even if it has finished. One that holds bytes
+        does so for later rounds."""
         self.require_room(len(replies))
-        generation = Generation(replies, body_bytes)
+        generation = Generation(replies, body_bytes, held_bytes)
         for held, limit, what in (
-            (self._pixel_bytes + generation.pixel_bytes, MAX_QUEUED_PIXEL_BYTES, "images"),
+            (self._media_bytes + generation.media_bytes, MAX_QUEUED_MEDIA_BYTES, "media"),
             (self._text_bytes + generation.text_bytes, MAX_QUEUED_TEXT_BYTES, "prompts"),
         ):
             if held > limit:
                 raise RequestError(f"the queue of {limit:,} bytes of {what} is full", status=503)
         self._generations.add(generation)
         self.metrics.count_start()
-        self._pixel_bytes += generation.pixel_bytes
+        self._media_bytes += generation.media_bytes
         self._text_bytes += generation.text_bytes
-        for index, reply in enumerate(replies):
-            self._choices[reply.request.id] = generation, index
-        self._thread.add(self._engine, [reply.request for reply in replies])
+        self._add(generation)
         return generation
+
+    def go_on(self, generation: Generation, replies: Sequence[Reply]) -> None:
+        """Start its next round. That needs no room, since the request has been taken."""
+        if generation.error or generation not in self._generations:
+            raise generation.error or RequestError("the client left before the reply was finished")
+        generation.begin(replies)
+        self._add(generation)
 
     def abort(self, generation: Generation, error: RitornoError | None = None) -> None:
         if generation not in self._generations:
             return
         self._generations.remove(generation)
-        self._pixel_bytes -= generation.pixel_bytes
+        self._media_bytes -= generation.media_bytes
         self._text_bytes -= generation.text_bytes
         for reply in generation.replies:
             if self._choices.pop(reply.request.id, None):
@@ -171,12 +182,12 @@ class EngineClient:
 
     async def settle(self, mode: PauseMode) -> None:
         """End the unfinished requests with what they have, or wait for them, or leave them."""
-        while mode == "wait" and self._choices and self._engine.may_step:
+        while mode == "wait" and self._has_work() and self._engine.may_step:
             await asyncio.sleep(0.01)
         if mode != "abort":
             return
-        for generation in [*self._generations] if self.limits.vector_size else ():
-            if not generation.is_finished:
+        for generation in [*self._generations]:
+            if generation.has_rounds or (self.limits.vector_size and not generation.is_finished):
                 self.abort(generation, RequestError("the request was aborted", status=503))
         replies = [generation.replies[index] for generation, index in self._choices.values()]
         for reply in replies:
@@ -192,6 +203,16 @@ class EngineClient:
                 logger.warning("the tiers failed: %r", problem)
                 return False
         return True
+
+    def _add(self, generation: Generation) -> None:
+        for index, reply in enumerate(generation.replies):
+            self._choices[reply.request.id] = generation, index
+        self._thread.add(self._engine, [reply.request for reply in generation.replies])
+
+    def _has_work(self) -> bool:
+        return bool(self._choices) or any(
+            one.has_rounds and not one.error for one in self._generations
+        )
 
     def _deliver(self, events: list[TokenEvent]) -> None:
         for event in events:
@@ -218,6 +239,7 @@ class EngineClient:
         self._on_failure()
 
     def _end_all(self, error: EngineError) -> None:
-        for generation, _ in self._choices.values():
-            generation.end(error)
+        for generation in self._generations:
+            if generation.has_rounds or not generation.is_finished:
+                generation.end(error)
         self._choices.clear()

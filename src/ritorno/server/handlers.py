@@ -47,7 +47,7 @@ def _cards(server: Server) -> Iterator[Json]:
     for model, _ in server.hosted:
         shared = {"object": "model", "created": server.created, "owned_by": "ritorno"}
         shared |= {"max_model_len": model.builder.max_model_len, "task": model.task}
-        shared["takes_images"] = model.text.prompts.takes_images
+        shared["takes_images"] = model.text.prompts.takes("image")
         # Anthropic's clients ask the same route, and need these and `display_name`.
         shared |= {"type": "model", "created_at": datetime.fromtimestamp(server.created, UTC)}
         shared |= {"lifecycle": "active", "max_input_tokens": model.builder.max_model_len}

@@ -21,7 +21,8 @@ def describe_routes(root_path: str, needs_key: bool) -> Json:
     )
     paths: dict[str, Json] = {}
     for path, asked in MODEL_ROUTES.items():
-        content = {"application/json": {"schema": references[asked.body, "validation"]}}
+        types = ["multipart/form-data"] * asked.takes_forms + ["application/json"]
+        content = {kind: {"schema": references[asked.body, "validation"]} for kind in types}
         body = {"required": True, "content": content}
         paths[path] = {"post": {"requestBody": body, "responses": _RESPONSES}}
     for route in SERVER_ROUTES:

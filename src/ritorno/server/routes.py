@@ -11,7 +11,7 @@ from ritorno.core.errors import RequestError
 from ritorno.server import handlers, training
 from ritorno.server.answer import Answer, Json
 from ritorno.server.errors import ANTHROPIC, OPENAI, RESPONSES, ErrorShape
-from ritorno.server.protocols import bodies, pooling, tokens
+from ritorno.server.protocols import audio, bodies, pooling, tokens
 from ritorno.server.protocols.bodies import RequestBody, parse_body
 from ritorno.server.protocols.chat import ChatAnswer
 from ritorno.server.protocols.completions import CompletionAnswer
@@ -36,6 +36,10 @@ class ModelRoute:
     tasks: tuple[str, ...] = ("generate",)
     """What a model must do to answer it."""
 
+    @property
+    def takes_forms(self) -> bool:
+        return "file" in self.body.model_fields
+
     def answer(self, given: Json, model: ServedModel) -> Answer | Json:
         """What needs no step of the engine is answered at once."""
         body = parse_body(given, self.body)
@@ -57,7 +61,7 @@ class ServerRoute:
 
 _SCORING = ("score", "embed")
 _POOLING = ("embed", "classify", "token_classify", "score")
-_ANY_TASK = ("generate", *_POOLING)
+_ANY_TASK = ("generate", "transcribe", *_POOLING)
 _MODEL_ROUTES = (
     ModelRoute("/v1/chat/completions", bodies.ChatBody, ChatAnswer, ("messages",)),
     ModelRoute("/v1/completions", bodies.CompletionBody, CompletionAnswer, ("prompt",)),
@@ -72,6 +76,13 @@ _MODEL_ROUTES = (
     ModelRoute("/v1/embeddings", pooling.EmbeddingBody, pooling.EmbeddingAnswer, tasks=("embed",)),
     ModelRoute(
         "/classify", pooling.ClassifyBody, pooling.ClassifyAnswer, tasks=("classify", "score")
+    ),
+    *(
+        ModelRoute(f"/v1/audio/{name}", body, audio.TranscriptAnswer, tasks=("transcribe",))
+        for name, body in (
+            ("transcriptions", audio.TranscriptionBody),
+            ("translations", audio.TranslationBody),
+        )
     ),
     ModelRoute("/pooling", pooling.PoolingBody, pooling.PoolingAnswer, tasks=_POOLING),
     *(

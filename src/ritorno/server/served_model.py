@@ -53,7 +53,9 @@ class ServedModel:
 
     @property
     def task(self) -> str:
-        return self.text.pooling.task if self.text.pooling else "generate"
+        if self.text.pooling:
+            return self.text.pooling.task
+        return "transcribe" if self.text.speech else "generate"
 
     def serves(self, name: str) -> bool:
         return name in self.names or self.adapters.get(name) is not None

@@ -36,7 +36,9 @@ class Server:
         self.one_update_at_a_time = asyncio.Lock()
         self.draining = asyncio.Event()
         self.intake, self.profiler, self.created = Intake(self.draining), profiler, int(time.time())
-        self.takes_images = any(model.text.prompts.takes_images for _, model in models)
+        self.takes_media = any(
+            model.text.speech or model.text.prompts.markers for _, model in models
+        )
         self._thread = EngineThread()
         self.hosted: list[Hosted] = []
         for engine, model in models:

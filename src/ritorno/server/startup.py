@@ -97,7 +97,7 @@ def load_served_models(
     responses, served = ResponseStore(stored_bytes, engine_number or 0), []
     for at, (engine, text) in enumerate(zip(engines, texts, strict=True)):
         config, names = models[at]
-        logger.info("%s: %s", config.model, (text.pooling or text.chat).describe())
+        logger.info("%s: %s", config.model, (text.pooling or text.speech or text.chat).describe())
         identity = served_identity(identities[at], engine)
         with naming_model(config, len(models)):
             builder, adapters = text.request_builder(engine), Adapters(*located[at], engine)

@@ -26,6 +26,7 @@ from ritorno.ir.ops import (
     paged_attention,
     pool_rows,
     position_scales,
+    recent_attention,
     repeat,
     rms_norm,
     rope,
@@ -72,6 +73,7 @@ class Ops(Trace):
     paged_attention = paged_attention.paged_attention
     pool_rows = pool_rows.pool_rows
     position_scales = position_scales.position_scales
+    recent_attention = recent_attention.recent_attention
     repeat = repeat.repeat
     rms_norm = rms_norm.rms_norm
     rope = rope.rope

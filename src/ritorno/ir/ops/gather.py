@@ -22,10 +22,13 @@ class Gather(Launch):
 
 
 def gather(ops: Trace, source: Buffer, indices: Buffer, otherwise: Buffer | None = None) -> Buffer:
-    """Take source[indices[i]] for each i, or otherwise[i] where the index is negative."""
+    """Take source[indices[i]] for each i, or otherwise[i] where the index is negative. That may be
+    one row for all."""
     expect(source, source.rows, source.columns, ops.dtype)
     expect(indices, indices.rows, 1, DType.INT32)
+    like = otherwise if otherwise and otherwise.live else indices
     if otherwise:
-        expect(otherwise, indices.rows, source.columns, ops.dtype)
-    out = ops.temporary(otherwise or indices, source.columns, ops.dtype)
+        expect(otherwise, indices.rows if otherwise.live else 1, source.columns, ops.dtype)
+        otherwise = otherwise if otherwise.live else otherwise.repeated()
+    out = ops.temporary(like, source.columns, ops.dtype)
     return ops.emit(Gather(out, source, indices, otherwise))

@@ -25,6 +25,8 @@ class Visibility:
     selected: Buffer | None = None
     """For each token, a bit for each group of keys."""
     group_keys: int = 0
+    is_cross: bool = False
+    """Whether the keys are an encoder's, so that the step's extent does not bound them."""
 
 
 CAUSAL = Visibility()
@@ -50,7 +52,8 @@ class PagedAttention(Launch):
         lengths = frame.integers(sequences.context_lengths)[: layout.count, None]
         starts = lengths - layout.lengths[:, None]
         own = (starts + layout.places)[..., None]
-        count = min(frame.extent.context, sequences.block_table.columns * cache.block_size)
+        count = sequences.block_table.columns * cache.block_size
+        count = count if seen.is_cross else min(count, frame.extent.context)
         first = torch.full_like(starts, seen.skipped_keys)
         if seen.window:
             count = min(count, seen.window + layout.width - 1)

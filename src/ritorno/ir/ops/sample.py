@@ -39,6 +39,7 @@ class Sample(Launch):
     mask_rows: Buffer | None
     reports_margin: bool = False
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    first_timestamp: int = 0
 
     def reference(self, frame: Frame) -> Tensor:
         logits, history = frame.floats(self.logits), frame(self.history)
@@ -53,6 +54,10 @@ class Sample(Launch):
             is_allowed = (words[..., None] >> frame.range(32) & 1).flatten(1)[:, : logits.shape[1]]
             # An allowed token outranks every other, even if it is a barred stop token.
             masked = torch.where(is_allowed.bool(), scores.clamp(min=-1e37), -math.inf)
+            if first := self.first_timestamp:
+                is_due = masked[:, first:].logsumexp(1) > masked[:, :first].amax(1)
+                is_text = frame.range(masked.shape[1]) < first
+                masked = torch.where(is_due[:, None] & is_text, -math.inf, masked)
             scores = torch.where(frame(self.mask_rows) >= 0, masked, scores)
         temperature, peak = settings.real("temperature"), scores.amax(1, keepdim=True)
         logs = torch.where(scores == peak, 0, (scores - peak) / temperature)
@@ -182,10 +187,14 @@ def sample(
     mask_rows: Buffer | None = None,
     reports_margin: bool = False,
     logprobs_mode: LogprobsMode = "raw_logprobs",
+    first_timestamp: int = 0,
 ) -> None:
     """Choose history[table_rows[i], indices[i]] from logits[i], or only score it if it is part
     of the prompt. ir/sampling.py lays out the rows of `settings` and `results`. An
-    entry of `mask_rows` may name a row of `masks`, with a bit for each allowed token."""
+    entry of `mask_rows` may name a row of `masks`, with a bit for each allowed token.
+
+    The tokens from any `first_timestamp` on share the chance that a segment of speech ends. If
+    together they beat every other token that a mask allows, one of them is chosen."""
     if masks and mask_rows:
         expect(masks, masks.rows, -(-logits.columns // 32), DType.INT32)
         expect(mask_rows, results.rows, 1, DType.INT32)
@@ -195,4 +204,4 @@ def sample(
     expect(settings, history.rows, SETTINGS_WORDS, DType.INT32)
     expect(results, results.rows, RESULT_WORDS, DType.INT32)
     tables = table_rows, indices, settings, history, masks, mask_rows
-    ops.emit(Sample(results, logits, *tables, reports_margin, logprobs_mode))
+    ops.emit(Sample(results, logits, *tables, reports_margin, logprobs_mode, first_timestamp))

@@ -90,7 +90,7 @@ def _naming_faults() -> Iterator[None]:
 
 def _open(data: bytes) -> Image.Image:
     if data[4:8] == b"ftyp" and data[8:11] in (b"iso", b"mp4", b"qt ", b"M4V"):
-        raise RequestError("video is not supported")
+        raise RequestError("it is a video, which goes in a video_url part")
     return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ritorno.checkpoint.gguf.architecture import Projector
 from ritorno.checkpoint.gguf.header import Settings, VisionHeader
-from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
+from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.layers.blueprint import Blueprint
@@ -20,6 +21,13 @@ from ritorno.layers.image_processor import (
 )
 from ritorno.layers.linear import linear
 from ritorno.layers.siglip import SiglipConfig, siglip
+from ritorno.layers.video_processor import (
+    Footage,
+    FrameCount,
+    VideoLayout,
+    VideoProcessor,
+    clock_time,
+)
 from ritorno.layers.vision import (
     PatchSide,
     VisionEncoder,
@@ -32,6 +40,9 @@ if TYPE_CHECKING:
 
 _FENCE = "<fake_token_around_image>"
 _MAX_TILED_EDGE = 4096
+_ONES = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen
+    fifteen sixteen seventeen eighteen nineteen""".split()  # noqa: SIM905
+_TENS = "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"
 
 
 class _TextConfig(LlamaConfig):
@@ -144,7 +155,55 @@ def _images(config: Idefics3Config, settings: ModelConfig) -> Tiles:
     )
 
 
-FAMILY = Family(Idefics3Config, _model, images=_images)
+class ListedFrames(VideoProcessor):
+    """SmolVLM's way with video: each frame is one tile, in a list that a sentence introduces."""
+
+    marker, marker_fills = "<video>", False
+
+    def layout(
+        self, footage: Footage, options: Mapping[str, Any], images: ImageProcessor
+    ) -> VideoLayout:
+        assert isinstance(images, Tiles)
+        sampling = self.settings.section("video_sampling", is_optional=True)
+        most = sampling.get(
+            "max_frames", FrameCount, self.settings.get("num_frames", FrameCount, 64)
+        )
+        fps = sampling.get("fps", Positive, 1)
+        count = max(round(self.frame_count(footage, options, fps, 1, most)), 1)
+        first, last = 0, footage.frames - 1
+        if footage.seconds - 2 > most * fps:  # A long one loses a second at each end.
+            first, last = int(footage.rate), min(int(footage.frames - footage.rate), last)
+        step = (last - first) / max(count - 1, 1)
+        frames = sorted({int(first + at * step) for at in range(count - 1)} | {last if count > 1 else first})
+        length = timedelta(seconds=int(footage.seconds))
+
+        def text(tile: str) -> str:
+            times = (clock_time(frame / footage.rate) for frame in frames)
+            listed = "".join(
+                f"\nFrame from {at}:{_FENCE}<global-img>{tile}{_FENCE}" for at in times
+            )
+            series = f"series of {_in_words(len(frames))} frames from a {length} [H:MM:SS] video"
+            return f"You are provided the following {series}.\n{listed}\n\n"
+
+        edge = self.settings.section("size", True).size("longest_edge", images.longest_edge)
+        enlarged = _with_long_edge(footage.size, edge, lambda short: max(1, short + short % 2))
+        return VideoLayout(frames, [enlarged, (images.side, images.side)], text)
+
+
+def _in_words(number: int) -> str:
+    for size, name in ((1000, "thousand"), (100, "hundred")):
+        if number >= size:
+            count, rest = divmod(number, size)
+            joint = ", " if rest >= 100 else " and "
+            return f"{_ONES[count]} {name}" + (joint + _in_words(rest) if rest else "")
+    if number < 20:
+        return _ONES[number]
+    return _TENS[number // 10 - 2] + f"-{_ONES[number % 10]}" * bool(number % 10)
+
+
+FAMILY = Family(
+    Idefics3Config, _model, images=_images, video=lambda config, settings: ListedFrames(settings)
+)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:

@@ -17,6 +17,7 @@ from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
+from ritorno.layers.audio_processor import AudioProcessor
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, rope_by_kind, text_settings
@@ -32,9 +33,11 @@ from ritorno.layers.rope import Rope, rope_of_kind
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.family import Family
 from ritorno.models.gemma.gemma3 import GemmaConfig
+from ritorno.models.gemma.gemma4_audio import PROJECTION, ConformerConfig, UnifiedAudioConfig
 from ritorno.models.gemma.gemma4_vision import (
     FilledBudgets,
     Gemma4VisionConfig,
+    TimedFrames,
     TransformerConfig,
     UnifiedConfig,
 )
@@ -111,20 +114,30 @@ class _UnifiedTextConfig(Gemma4TextConfig):
 class Gemma4Config(Config):
     text_config: Gemma4TextConfig
     vision_config: TransformerConfig
+    audio_config: ConformerConfig
     has_encoder: bool
+    has_audio_encoder: bool
     boi_token_id: Count = 255_999
     eoi_token_id: Count = 258_882
     image_token_id: Count = 258_880
+    boa_token_id: Count = 256_000
+    eoa_token_index: Count = 258_883
+    audio_token_id: Count = 258_881
 
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
         text = text_settings(given, is_tied=True)
-        return given.replace(text_config=text, has_encoder=given.has("vision_config"))
+        return given.replace(
+            text_config=text,
+            has_encoder=given.has("vision_config"),
+            has_audio_encoder=given.has("audio_config"),
+        )
 
 
 class Gemma4UnifiedConfig(Gemma4Config):
     text_config: _UnifiedTextConfig
     vision_config: UnifiedConfig  # type: ignore[assignment]
+    audio_config: UnifiedAudioConfig  # type: ignore[assignment]
 
 
 class _Attention:
@@ -282,12 +295,17 @@ class Gemma4(LanguageModel):
         self._layers = Gemma4Layers(text, blueprint, {})
         self._inputs = _PerLayerInputs(text, weights) if text.hidden_size_per_layer_input else None
         self._norm = text.norm(weights, "model.norm")
-        self._logit_cap, self.image_stand_in = text.final_logit_softcapping, text.pad_token_id
+        self._logit_cap, self.media_stand_in = text.final_logit_softcapping, text.pad_token_id
         if config.has_encoder and (settings := blueprint.image_settings):
             vision: Gemma4VisionConfig = config.vision_config
             shape = vision.shape(settings, is_seen_whole=bool(text.use_bidirectional_attention))
             with weights.at_least_8_bits():
                 self.encoder = vision.encoder(weights, settings, shape, self.hidden_size)
+        # Those who quantize a checkpoint often leave this encoder out, and keep its config.
+        has_audio = config.has_audio_encoder and weights.has(f"{PROJECTION}.weight")
+        if has_audio and blueprint.audio_settings:
+            with weights.at_least_8_bits():
+                self.audio_encoder = config.audio_config.encoder(weights, self.hidden_size)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         hidden = self.embed(ops, step, math.sqrt(self.hidden_size))
@@ -305,13 +323,24 @@ def _images(config: Gemma4Config, settings: ModelConfig) -> FilledBudgets | None
     return config.vision_config.images(settings, tokens) if config.has_encoder else None
 
 
+def _video(config: Gemma4Config, settings: ModelConfig) -> TimedFrames:
+    return TimedFrames(settings)
+
+
+def _audio(config: Gemma4Config, settings: ModelConfig) -> AudioProcessor | None:
+    tokens = config.audio_token_id, config.boa_token_id, config.eoa_token_index
+    return config.audio_config.processor(settings, *tokens) if config.has_audio_encoder else None
+
+
 _RENAMES = [
     ("model.", "model.language_model."),
     ("vision_embedder.", "embed_vision."),
     ("embed_vision.embedding_", "embed_vision.multimodal_embedder.embedding_"),
 ]
-FAMILY = Family(Gemma4Config, Gemma4, images=_images, renames=_RENAMES)
-UNIFIED = Family(Gemma4UnifiedConfig, Gemma4, images=_images, renames=_RENAMES)
+FAMILY = Family(Gemma4Config, Gemma4, images=_images, video=_video, audio=_audio, renames=_RENAMES)
+UNIFIED = Family(
+    Gemma4UnifiedConfig, Gemma4, images=_images, video=_video, audio=_audio, renames=_RENAMES
+)
 
 
 def _gguf_settings(header: Header) -> Settings:

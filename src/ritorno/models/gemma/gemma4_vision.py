@@ -12,6 +12,7 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import RequestError
+from ritorno.core.request_limits import MAX_SAMPLED_FRAMES
 from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
@@ -27,6 +28,13 @@ from ritorno.layers.image_processor import (
 from ritorno.layers.linear import exact_linear, linear, linear_of
 from ritorno.layers.norms import LayerNorm, RmsNorm
 from ritorno.layers.rope import patch_frequencies
+from ritorno.layers.video_processor import (
+    Footage,
+    FrameCount,
+    VideoLayout,
+    VideoProcessor,
+    clock_time,
+)
 from ritorno.layers.vision import (
     EncoderInputs,
     EncoderShape,
@@ -41,6 +49,7 @@ SoftTokens = Literal[70, 140, 280, 560, 1120]
 
 _MOST_SOFT_TOKENS = 1120
 _DEFAULT_BUDGET = 280
+_DEFAULT_FRAMES = 32
 _UNIFIED_EPSILON = 1e-5
 
 
@@ -66,6 +75,27 @@ class FilledBudgets(ImageProcessor):
             longer = min(max(size) // min(size), budget)
             grid = [longer, 1] if size[0] > size[1] else [1, longer]
         return self.as_one_item(*grid)
+
+
+class TimedFrames(VideoProcessor):
+    """Each frame is a small image, after a text with its time."""
+
+    option_types: ClassVar[Mapping[str, Any]] = {
+        **VideoProcessor.option_types,
+        **FilledBudgets.option_types,
+    }
+    marker = "<|video|>"
+
+    def layout(
+        self, footage: Footage, options: Mapping[str, Any], images: ImageProcessor
+    ) -> VideoLayout:
+        usual = self.settings.get("num_frames", FrameCount, _DEFAULT_FRAMES)
+        most = MAX_SAMPLED_FRAMES if "fps" in options else usual
+        frames = footage.runs(int(self.frame_count(footage, options, 0, 1, most)))
+        budget = {"max_soft_tokens": self.settings.get("max_soft_tokens", SoftTokens, 70)}
+        size = images.layout(footage.size, {**budget, **options}, _MOST_SOFT_TOKENS).resized
+        times = [clock_time(frame / footage.rate) for frame in frames]
+        return VideoLayout(frames, [size], lambda item: " ".join(f"{at} {item}" for at in times))
 
 
 class Gemma4VisionConfig(Config, ABC):
@@ -174,6 +204,19 @@ class UnifiedConfig(Gemma4VisionConfig):
         return _Embedder(self, weights, settings, shape, outputs)
 
 
+def clipped_linear(
+    weights: Weights, name: str, outputs: int, inputs: int, clips: bool, order: tuple[int, ...] = ()
+) -> Layer:
+    project = linear_of(weights, [Tensor(f"{name}.linear.weight", (outputs, inputs), order=order)])
+    if not clips:
+        return project
+    before, after = (
+        weights.vector(*(Tensor(f"{name}.{side}_{end}", (), 1) for end in ("min", "max")))
+        for side in ("input", "output")
+    )
+    return lambda ops, rows: ops.clamp(project(ops, ops.clamp(rows, before)), after)
+
+
 class _Block:
     def __init__(self, config: TransformerConfig, weights: Weights, name: str) -> None:
         self._config, hidden, size = config, config.hidden_size, config.head_dim
@@ -184,15 +227,7 @@ class _Block:
 
         def clipped(part: str, outputs: int, inputs: int, order: tuple[int, ...] = ()) -> Layer:
             own = f"{name}.{part}_proj"
-            weight = Tensor(f"{own}.linear.weight", (outputs, inputs), order=order)
-            project = linear_of(weights, [weight])
-            if not config.use_clipped_linears:
-                return project
-            before, after = (
-                weights.vector(*(Tensor(f"{own}.{side}_{end}", (), 1) for end in ("min", "max")))
-                for side in ("input", "output")
-            )
-            return lambda ops, rows: ops.clamp(project(ops, ops.clamp(rows, before)), after)
+            return clipped_linear(weights, own, outputs, inputs, config.use_clipped_linears, order)
 
         def head_norm(part: str) -> Buffer:
             return weights.vector(

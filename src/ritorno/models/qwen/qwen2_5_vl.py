@@ -47,6 +47,7 @@ from ritorno.layers.vision import (
 from ritorno.models.dense.llama import Llama
 from ritorno.models.family import Family
 from ritorno.models.qwen.qwen2 import Qwen2Config
+from ritorno.models.qwen.video import OneGrid
 
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
@@ -152,6 +153,7 @@ class QwenVisionConfig(Config):
 class _VisionConfig(QwenVisionConfig):
     window_size: Size = 112
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
+    tokens_per_second: Positive = 4
 
     def check(self) -> None:
         super().check()
@@ -222,9 +224,13 @@ def _images(config: Qwen25VlConfig, settings: ModelConfig) -> WholeImages:
     return config.vision_config.images(settings, config.image_token_id)
 
 
+def _video(config: Qwen25VlConfig, settings: ModelConfig) -> OneGrid:
+    return OneGrid(settings, config.vision_config.tokens_per_second)
+
+
 # As transformers 5 names them in memory.
 _RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
-FAMILY = Family(Qwen25VlConfig, _model, images=_images, renames=_RENAMES)
+FAMILY = Family(Qwen25VlConfig, _model, images=_images, video=_video, renames=_RENAMES)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
@@ -233,6 +239,7 @@ def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
     if period := keys.get("n_wa_pattern", Count, 0):
         own["fullatt_block_indexes"] = [*range(period - 1, min(own["depth"], 1024), period)]
         own["window_size"] = keys.values.get("window_size")
+        own["tokens_per_second"] = 2  # The files do not say, and every size is published so.
     else:
         own["num_position_embeddings"] = vision.file.tensor("v.position_embd.weight").rows
         own["deepstack_visual_indexes"] = vision.deepstack()

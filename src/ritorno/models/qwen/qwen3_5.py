@@ -35,6 +35,7 @@ from ritorno.models.family import Family
 from ritorno.models.qwen import qwen3_vl
 from ritorno.models.qwen.qwen2_5_vl import WholeImages
 from ritorno.models.qwen.qwen3_vl import WRAPPED, Qwen3VisionConfig
+from ritorno.models.qwen.video import timed_pairs
 
 _SECTIONS = 11, 11, 10
 
@@ -280,8 +281,8 @@ def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImages | None:
     return config.vision_config.images(settings, config.image_token_id)
 
 
-DENSE = Family(Qwen35Config, Qwen35, mtp_head, _images, WRAPPED)
-MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, _images, WRAPPED)
+DENSE = Family(Qwen35Config, Qwen35, mtp_head, _images, WRAPPED, video=timed_pairs)
+MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, _images, WRAPPED, video=timed_pairs)
 
 
 def _gguf_settings(header: Header) -> Settings:

@@ -36,6 +36,7 @@ from ritorno.models.qwen import qwen2_5_vl
 from ritorno.models.qwen.qwen2_5_vl import QwenVisionConfig, WholeImages
 from ritorno.models.qwen.qwen3 import Qwen3Config
 from ritorno.models.qwen.qwen3_moe import Qwen3MoeConfig
+from ritorno.models.qwen.video import timed_pairs
 
 _ENCODER_EPSILON = 1e-6
 _SECTIONS = 24, 20, 20
@@ -185,8 +186,8 @@ def _images(config: Qwen3VlConfig, settings: ModelConfig) -> WholeImages:
 
 
 WRAPPED = [("model.", "model.language_model."), ("visual.", "model.visual.")]
-DENSE = Family(Qwen3VlConfig, Qwen3Vl, images=_images, renames=WRAPPED)
-MOE = Family(Qwen3VlMoeConfig, Qwen3Vl, images=_images, renames=WRAPPED)
+DENSE = Family(Qwen3VlConfig, Qwen3Vl, images=_images, video=timed_pairs, renames=WRAPPED)
+MOE = Family(Qwen3VlMoeConfig, Qwen3Vl, images=_images, video=timed_pairs, renames=WRAPPED)
 
 
 GGUF = replace(qwen2_5_vl.GGUF, model_type="qwen3_vl", pixels=(256**2, 4096**2))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.speculation import DraftStyle
 from ritorno.core.step import Chunk
 from ritorno.devices.base.interface import Backend
@@ -78,7 +78,8 @@ class Shared:
     caches: list[KVCache] = field(default_factory=list)
     pooled_keys: list[Buffer] = field(default_factory=list)
     states: list[Buffer] = field(default_factory=list)
-    """These three are the target's, in the order of its blueprint."""
+    cross_caches: list[KVCache] = field(default_factory=list)
+    """These four are the target's, in the order of its blueprint."""
 
     def can_stop_early(self, built: BuiltModel) -> bool:
         """Whether it is a drafter whose margins the host can read between passes, at no cost, and

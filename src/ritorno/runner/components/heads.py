@@ -104,6 +104,7 @@ class SamplingHead(Head):
                 views["mask_rows"].slice(*group),
                 self._shared.can_stop_early(self._built),
                 "raw_logprobs" if self._built.is_drafter else self._shared.limits.logprobs_mode,
+                model.first_timestamp,
             )
 
     def written(self, chunks: Sequence[Chunk]) -> list[State]:

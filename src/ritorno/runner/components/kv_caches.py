@@ -32,11 +32,11 @@ def _group_of(spec: KvSpec, built: BuiltModel) -> int | None:
     return None if built.catches_up else spec.window
 
 
-def _own_heads(spec: KvSpec, built: BuiltModel) -> tuple[CacheShape, Split | None]:
+def own_heads(shape: CacheShape, built: BuiltModel) -> tuple[CacheShape, Split | None]:
     if (group := built.place.group).size == 1:
-        return spec.shape, None
-    split = Split.evenly(spec.shape.heads, group.size)
-    return replace(spec.shape, heads=split.count(group.rank)), split
+        return shape, None
+    split = Split.evenly(shape.heads, group.size)
+    return replace(shape, heads=split.count(group.rank)), split
 
 
 class KvCaches(Component):
@@ -50,7 +50,7 @@ class KvCaches(Component):
 
         def allocate(spec: KvSpec) -> KVCache:
             blocks = 0 if spec in built.elsewhere else limits.pool_blocks(self._groups[spec])
-            shape, split = _own_heads(spec, built)
+            shape, split = own_heads(spec.shape, built)
             cache = shared.backend.allocate_cache(
                 shape, blocks, limits.block_size, built.cache_dtype
             )
@@ -62,7 +62,7 @@ class KvCaches(Component):
     def costs(backend: Backend, built: BuiltModel, block_size: int) -> Costs:
         block_bytes: Counter[int | None] = Counter()
         for spec in () if built.borrows_caches else built.blueprint.caches:
-            shape, _ = _own_heads(spec, built)
+            shape, _ = own_heads(spec.shape, built)
             own = backend.cache_block_bytes(shape, block_size, built.cache_dtype)
             block_bytes[_group_of(spec, built)] += own * (spec not in built.elsewhere)
         return Costs(block_bytes)

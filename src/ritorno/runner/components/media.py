@@ -51,7 +51,7 @@ class LaterImageTokens(Component):
         later = np.zeros_like(layout.positions)
         for number, chunk in enumerate(layout.chunks):
             for item in self._shared.tables.requests[chunk.row].media if chunk.media_rows else ():
-                if chunk.start < item.end <= chunk.end:
+                if chunk.start < item.end <= chunk.end and not item.is_audio:
                     end = layout.query_offsets[number] + item.end - chunk.start
                     count = item.end - max(item.start, chunk.start)
                     later[end - count : end] = np.arange(count)[::-1]
@@ -78,18 +78,20 @@ class GridPositions(Component):
 
 
 def grid_positions(images: Sequence[MediaItem], span: range) -> list[int]:
-    """List M-RoPE's time, row and column of each token. An image takes as many positions as its
-    longer side has tokens, and text goes on from there on all three axes."""
+    """List M-RoPE's time, row and column of each token. Text goes on, on all three axes, after the
+    furthest position that an image or a video has on any."""
     positions: list[int] = []
-    at, saved = span.start, 0
+    at, saved, origin = span.start, 0, 0
     for item in images:
         for text in range(at, min(item.start, span.stop)):
             positions += [text - saved] * 3
-        origin = item.start - saved
+        if item.later_time is None:
+            origin = item.start - saved
+        time = item.later_time or 0
         for token in range(max(at, item.start), min(item.end, span.stop)):
             row, column = divmod(token - item.start, item.columns)
-            positions += origin, origin + row, origin + column
-        at, saved = max(at, item.end), saved + item.tokens - max(item.rows, item.columns)
+            positions += origin + time, origin + row, origin + column
+        at, saved = max(at, item.end), item.end - origin - max(item.rows, item.columns, time + 1)
     for text in range(at, span.stop):
         positions += [text - saved] * 3
     return positions

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ritorno.core.config import Limits
+from ritorno.core.limits import Limits
 from ritorno.core.step import NO_SLOT, STATE, Chunk
 from ritorno.devices.base.interface import Backend
 from ritorno.graphs.self_check import State

@@ -1,7 +1,7 @@
 """Sends an answer as it is generated, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -24,6 +24,20 @@ async def wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
+def whole_response(answer: Answer) -> Response:
+    whole = answer.whole()
+    if answer.text_type:
+        return Response(whole["text"], media_type=answer.text_type)
+    return json_response(whole)
+
+
+def finished_response(answer: Answer) -> Response:
+    """For one that needs no step of the engine."""
+    if answer.streams:
+        return Response(answer.last_frames(), media_type="text/event-stream")
+    return whole_response(answer)
+
+
 class GeneratedResponse(Response):
     """However it ends, by a disconnect too, its requests are aborted."""
 
@@ -36,8 +50,9 @@ class GeneratedResponse(Response):
         self._begun: set[int] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._answer
         try:
-            generation = self._client.start(self._answer.replies, self._body_bytes)
+            generation = self._client.start(answer.replies, self._body_bytes, answer.held_bytes)
         except RitornoError as problem:
             return await error_response(problem, self._errors)(scope, receive, send)
         watcher = asyncio.create_task(self._abort_on_disconnect(receive, generation))
@@ -57,14 +72,14 @@ class GeneratedResponse(Response):
 
     async def _whole(self, generation: Generation) -> Response:
         try:
-            while await generation.take():
+            async for _ in self._pieces(generation):
                 pass
-            if not all(reply.finish_reason for reply in generation.replies):
+            if not self._is_whole():
                 raise RequestError("the client left before the reply was finished")
             if self._answer.hands_over:
                 await self._client.flush_tiers()
             # Log probabilities can be megabytes.
-            return await in_thread(lambda: json_response(self._answer.whole()))
+            return await in_thread(lambda: whole_response(self._answer))
         except RitornoError as problem:
             return error_response(problem, self._errors)
 
@@ -72,20 +87,37 @@ class GeneratedResponse(Response):
         answer = self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while deltas := await generation.take():
-                if answer.repeats_prompt and any(index not in self._begun for index, _ in deltas):
-                    frames = await in_thread(lambda: self._frames(deltas))
-                else:
-                    frames = self._frames(deltas)
+            async for frames in self._pieces(generation):
                 if frames:
                     await send({"type": "http.response.body", "body": frames, "more_body": True})
-            is_whole = all(reply.finish_reason for reply in generation.replies)
+            is_whole = self._is_whole()
             if is_whole and answer.hands_over:
                 await self._client.flush_tiers()
             ending = answer.last_frames() if is_whole else b""  # Or else the client has left.
         except RitornoError as problem:
             ending = answer.failure_frames(problem) or self._errors.last_frames(Problem.of(problem))
         await send({"type": "http.response.body", "body": ending})
+
+    async def _pieces(self, generation: Generation) -> AsyncIterator[bytes]:
+        """Run it to its end, and yield what there is to stream."""
+        answer = self._answer
+        while True:
+            while deltas := await generation.take():
+                if not answer.streams:
+                    continue
+                if answer.repeats_prompt and any(index not in self._begun for index, _ in deltas):
+                    yield await in_thread(lambda: self._frames(deltas))
+                else:
+                    yield self._frames(deltas)
+            if not (answer.held_bytes and self._is_whole()):
+                return
+            yield await in_thread(answer.next_round)
+            if not answer.replies:
+                return
+            self._client.go_on(generation, answer.replies)
+
+    def _is_whole(self) -> bool:
+        return all(reply.finish_reason for reply in self._answer.replies)
 
     def _frames(self, deltas: Sequence[tuple[int, Delta]]) -> bytes:
         frames = []

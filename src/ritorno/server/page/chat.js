@@ -1,14 +1,11 @@
 // The conversation, and the form that adds to it.
 
 import { decodedImages, mark, showFailure, showQuestion, showReply } from "./messages.js";
-import { Failure, byId, element, failureOf, request } from "./server.js";
-
-const BROKEN = "The connection to the server broke during the reply.";
+import { BROKEN, Failure, byId, chunks, element, failureOf, request } from "./server.js";
 
 let conversation = [];
 let attached = [];
 let running = null;
-let retry = null;
 
 function dataUrl(file) {
   return new Promise((resolve, reject) => {
@@ -28,16 +25,6 @@ function attach(files) {
     return chip;
   });
   byId("attached").replaceChildren(...chips);
-}
-
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let held = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const frames = (held + piece.value).split("\n\n");
-    held = frames.pop();
-    for (const frame of frames) if (frame !== "data: [DONE]") yield JSON.parse(frame.slice(6));
-  }
 }
 
 // Returns the mark that the reply needs, if it has not ended by itself.
@@ -108,6 +95,7 @@ async function ask(text, files) {
 // A message that got no answer leaves the history. It returns to the form, or if another is there,
 // it stays in the pane with a mark.
 function giveBack(text, files, question, problem) {
+  let retry;
   if (!byId("prompt").value && !attached.length) {
     question?.remove();
     byId("prompt").value = text;
@@ -121,6 +109,7 @@ function giveBack(text, files, question, problem) {
       ask(text, files);
     };
   }
+  byId("retry").onclick = () => running || retry();
   if (problem) showFailure(problem instanceof Failure ? problem : new Failure(BROKEN));
 }
 
@@ -153,7 +142,6 @@ byId("images").onchange = (event) => {
 };
 
 byId("attach").onclick = () => byId("images").click();
-byId("retry").onclick = () => running || retry();
 byId("stop").onclick = () => running?.abort();
 byId("clear").onclick = () => {
   running?.abort("cleared");

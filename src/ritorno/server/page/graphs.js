@@ -39,7 +39,7 @@ function plot(id, history, value, least) {
 }
 
 function drawModels(cards) {
-  const able = cards.filter((card) => card.task === "generate");
+  const able = cards.filter((card) => ["generate", "transcribe"].includes(card.task));
   const shown = able.length ? able : cards;
   const listed = JSON.stringify(shown.map((card) => [card.id, card.max_model_len, card.takes_images]));
   if (listed === listedModels) return; // Redrawing would close the list under the reader's finger.
@@ -47,10 +47,11 @@ function drawModels(cards) {
   const options = shown.map((card) => {
     const label = card.parent ? `${card.id} (adapter of ${card.parent})` : card.id;
     const option = new Option(label, card.id, false, card.id === byId("model").value);
-    Object.assign(option.dataset, { tokens: card.max_model_len, images: card.takes_images });
+    Object.assign(option.dataset, { tokens: card.max_model_len, images: card.takes_images, task: card.task });
     return option;
   });
   byId("model").replaceChildren(...options);
+  byId("model").dispatchEvent(new Event("input"));
 }
 
 function drawHits(lines, asked) {

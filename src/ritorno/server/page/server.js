@@ -47,3 +47,15 @@ export async function request(path, options = {}) {
   const body = await response.json().catch(() => null); // A proxy's error is not JSON.
   throw failureOf(body?.error, response.status, Boolean(key));
 }
+
+export const BROKEN = "The connection to the server broke during the reply.";
+
+export async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let held = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const frames = (held + piece.value).split("\n\n");
+    held = frames.pop();
+    for (const frame of frames) if (frame !== "data: [DONE]") yield JSON.parse(frame.slice(6));
+  }
+}

@@ -273,7 +273,7 @@ class _TemplateFields(RequestBody):
             variables=variables | self.chat_template_kwargs,
             continues_last_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
-            image_options=self.mm_processor_kwargs,
+            media_options=self.mm_processor_kwargs,
         )
 
 

@@ -54,7 +54,7 @@ class CountTokensBody(AgentBody):
             not choice.get("disable_parallel_tool_use", bool, False),
             self._variables(chat) | self.chat_template_kwargs,
             continues_last_message=last["role"] == "assistant" and not last["tool_calls"],
-            image_options=self.mm_processor_kwargs,
+            media_options=self.mm_processor_kwargs,
             cache_salt=self.cache_salt,
         )
 

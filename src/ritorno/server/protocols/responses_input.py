@@ -84,7 +84,7 @@ class ResponsesBody(AgentBody):
             self.parallel_tool_calls,
             thinking_variables(chat, "reasoning.effort", effort) | self.chat_template_kwargs,
             last.get("role") == "assistant" and last.get("status") in ("in_progress", "incomplete"),
-            image_options=self.mm_processor_kwargs,
+            media_options=self.mm_processor_kwargs,
             cache_salt=self.cache_salt,
             truncation=Truncation(-1) if self.truncation == "auto" else None,
         )

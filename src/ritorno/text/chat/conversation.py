@@ -77,7 +77,7 @@ class Conversation:
     continues_last_message: bool = False
     add_special_tokens: bool = False
     """A template writes its own, so by default the tokenizer adds none."""
-    image_options: Mapping[str, Any] | None = None
+    media_options: Mapping[str, Any] | None = None
     cache_salt: str | None = None
     truncation: Truncation | None = None
 

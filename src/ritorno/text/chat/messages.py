@@ -1,7 +1,7 @@
 """Checks a conversation's messages, and brings their many spellings into one form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +10,19 @@ from ritorno.core.json_input import JsonAllowance
 from ritorno.core.request_limits import MAX_MESSAGES, require_at_most
 from ritorno.text.chat.conversation import Message
 
-_IMAGE_TYPES = ("image_url", "input_image", "image", "image_pil")
+_PART_TYPES = {
+    "image": ("image_url", "input_image", "image", "image_pil"),
+    "video": ("video_url", "video"),
+    "audio": ("audio_url", "input_audio", "audio"),
+}
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _OWN_KEYS = {"role", "content", "tool_calls", "reasoning", "reasoning_content"}
 
 
 @dataclass(frozen=True)
-class Image:
+class Media:
+    kind: str
+    """image, video or audio."""
     source: object
 
 
@@ -30,23 +36,23 @@ class EarlierCall:
 @dataclass
 class Turn:
     role: str
-    parts: list[str | Image]
+    parts: list[str | Media]
     reasoning: str = ""
     calls: list[EarlierCall] = field(default_factory=list)
     other: dict[str, Any] = field(default_factory=dict)
     """The keys that only a template may know, such as `name`."""
 
 
-def checked_turns(messages: Sequence[Message], takes_images: bool) -> list[Turn]:
+def checked_turns(messages: Sequence[Message], kinds: Collection[str]) -> list[Turn]:
     if not messages:
         raise RequestError("messages is empty", "messages")
     require_at_most("messages", len(messages), MAX_MESSAGES)
     allowance = JsonAllowance()  # For all the calls together, as for a body.
-    return [_turn(message, takes_images, allowance) for message in messages]
+    return [_turn(message, kinds, allowance) for message in messages]
 
 
 def plain_content(message: Message) -> str:
-    return "\n".join(part for part in _content(message, True)[0] if isinstance(part, str))
+    return "\n".join(part for part in _content(message, _PART_TYPES)[0] if isinstance(part, str))
 
 
 def arguments_object(text: str) -> dict[str, Any]:
@@ -60,10 +66,10 @@ def arguments_object(text: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": text}
 
 
-def _turn(message: Message, takes_images: bool, allowance: JsonAllowance) -> Turn:
+def _turn(message: Message, kinds: Collection[str], allowance: JsonAllowance) -> Turn:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError("each message must be an object with a role", "messages")
-    parts, thought = _content(message, takes_images)
+    parts, thought = _content(message, kinds)
     reasoning = message.get("reasoning") or message.get("reasoning_content") or thought
     if not isinstance(reasoning, str):
         raise RequestError("a message's reasoning must be a string", "messages")
@@ -92,14 +98,14 @@ def _call(given: Any, allowance: JsonAllowance) -> EarlierCall:
     return EarlierCall(str(given.get("id") or ""), name, arguments)
 
 
-def _content(message: Message, takes_images: bool) -> tuple[list[str | Image], str]:
+def _content(message: Message, kinds: Collection[str]) -> tuple[list[str | Media], str]:
     """The parts, and the reasoning that was among them."""
     content = message.get("content")
     if content is None or isinstance(content, str):
         return [content or ""], ""
     if not isinstance(content, list):
         raise RequestError("a message's content must be a string or a list of parts", "messages")
-    parts: list[str | Image] = []
+    parts: list[str | Media] = []
     thoughts = []
     for part in content:
         kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)
@@ -109,10 +115,10 @@ def _content(message: Message, takes_images: bool) -> tuple[list[str | Image], s
             parts.append(_text_under(part, _TEXT_KEYS[kind]))
         elif kind == "thinking":
             thoughts.append(_text_under(part, "thinking"))
-        elif kind in _IMAGE_TYPES and takes_images:
-            parts.append(_image_of(part))
+        elif media := next((one for one in kinds if kind in _PART_TYPES[one]), None):
+            parts.append(_media_of(part, media))
         else:
-            supported = "text and image_url" if takes_images else "text"
+            supported = " and ".join(["text", *(_PART_TYPES[one][0] for one in kinds)])
             problem = f"content of type {kind!r} is not supported, only {supported}"
             raise RequestError(problem, "messages")
     return parts, "\n".join(thoughts)
@@ -124,9 +130,12 @@ def _text_under(part: Mapping[str, Any], key: str) -> str:
     return text
 
 
-def _image_of(part: Mapping[str, Any]) -> Image:
-    source = next((part[key] for key in (*_IMAGE_TYPES, "url") if key in part), None)
+def _media_of(part: Mapping[str, Any], kind: str) -> Media:
+    source = next((part[key] for key in (*_PART_TYPES[kind], "url") if key in part), None)
+    if isinstance(source, Mapping) and isinstance(data := source.get("data"), str):
+        source = f"data:;base64,{data}"  # The file shows its own format.
     source = source.get("url") if isinstance(source, Mapping) else source
     if source is None:
-        raise RequestError("an image part must have its URL under image_url.url", "messages")
-    return Image(source)
+        where = "input_audio.data" if "input_audio" in part else f"{kind}_url.url"
+        raise RequestError(f"each {kind} part must have its {kind} under {where}", "messages")
+    return Media(kind, source)

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ritorno.core.errors import RequestError
 from ritorno.text.chat.conversation import Message, Tool
-from ritorno.text.chat.messages import EarlierCall, Image, Turn
+from ritorno.text.chat.messages import EarlierCall, Media, Turn
 from ritorno.text.chat.template_traits import TemplateTraits
 from ritorno.text.dialects.description import CallDialect
 from ritorno.text.dialects.writing import written_calls
@@ -23,8 +23,11 @@ def call_id(dialect: CallDialect, random: str, name: str, index: int) -> str:
 
 
 class TemplateInput:
-    def __init__(self, traits: TemplateTraits, dialect: CallDialect, image_marker: str) -> None:
-        self._traits, self._dialect, self._image_marker = traits, dialect, image_marker
+    def __init__(
+        self, traits: TemplateTraits, dialect: CallDialect, markers: Mapping[str, str]
+    ) -> None:
+        """`markers` has what stands for each kind of media in a text."""
+        self._traits, self._dialect, self._markers = traits, dialect, markers
 
     def messages(self, turns: list[Turn], described_tools: Sequence[Tool]) -> list[Message]:
         """It changes the turns. The tools are those that the system prompt must describe."""
@@ -112,11 +115,12 @@ class TemplateInput:
         if not traits.takes_parts and form != "part":
             return message | {"content": self._text(parts)}
         content = [{"type": "thinking", "thinking": reasoning}] * (form == "part")
-        content += (
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-            for part in parts
-        )
-        return message | {"content": content}
+        return message | {"content": [*content, *map(self._part, parts)]}
+
+    def _part(self, part: str | Media) -> dict[str, Any]:
+        if isinstance(part, Media) and self._traits.shows_media(part.kind):
+            return {"type": part.kind}
+        return {"type": "text", "text": self._text([part])}
 
     def _call(self, call: EarlierCall) -> dict[str, Any]:
         arguments: object = call.arguments
@@ -125,8 +129,10 @@ class TemplateInput:
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 
-    def _text(self, parts: Sequence[str | Image]) -> str:
-        return "\n".join(part if isinstance(part, str) else self._image_marker for part in parts)
+    def _text(self, parts: Sequence[str | Media]) -> str:
+        return "\n".join(
+            part if isinstance(part, str) else self._markers[part.kind] for part in parts
+        )
 
 
 def _merge_at(turns: list[Turn], at: int) -> None:
@@ -137,7 +143,7 @@ def _merge_at(turns: list[Turn], at: int) -> None:
     first.parts += second.parts
 
 
-def _with_joined_texts(parts: Sequence[str | Image]) -> list[str | Image]:
+def _with_joined_texts(parts: Sequence[str | Media]) -> list[str | Media]:
     if all(isinstance(part, str) for part in parts):
         return ["\n".join(map(str, parts))]
     return [*parts]

@@ -44,6 +44,10 @@ class TemplateTraits:
             return self._prefers_parts or not shows(_MARK)
         return self._prefers_parts and not shows(_MARK)
 
+    def shows_media(self, kind: str) -> bool:
+        """Some templates take any part that is not text for an image, or pass over it."""
+        return kind == "image" or kind in self._template.source
+
     @cached_property
     def shows_tools(self) -> bool:
         return _MARK in self._rendered([self._said("user")], [_tool(_MARK)])

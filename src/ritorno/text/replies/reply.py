@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ritorno.core.messages import EngineRequest, Failure, FinishReason, TokenEvent, TokenLogprobs
+from ritorno.core.messages import (
+    Alignment,
+    EngineRequest,
+    Failure,
+    FinishReason,
+    TokenEvent,
+    TokenLogprobs,
+)
 from ritorno.text.replies.events import Event, joined, message_of
 from ritorno.text.replies.reader import ReplyReader
 from ritorno.text.replies.stop_strings import StopStrings
@@ -72,6 +79,7 @@ class Reply:
         self.tokens: list[int] = []
         self.vector: Any = None
         """What a model that pools gives in place of tokens."""
+        self.alignments: list[Alignment] = []
         self.finish_reason: FinishReason | None = None
         self.failure: Failure | None = None
         self._first_choice = first_choice
@@ -97,6 +105,8 @@ class Reply:
             self.cached_tokens = event.cached_tokens
             self.prompt_logprobs = (self._first_choice or event).prompt_logprobs
         self.vector = event.vector
+        if event.alignment:
+            self.alignments.append(event.alignment)
         self.draft_tokens, self.accepted_tokens = event.draft_tokens, event.accepted_tokens
         tokens = [] if event.token is None else [event.token]
         logprobs = [event.logprobs] if event.logprobs else []

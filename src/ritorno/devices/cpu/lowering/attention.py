@@ -4,6 +4,7 @@ from ritorno.devices.cpu.calls import LOWERINGS, Call, kernel_call
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Launch
 from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.recent_attention import RecentAttention
 from ritorno.ir.ops.rope import Rope, Rotation
 from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
 from ritorno.ir.ops.rope_angles import RopeAngles
@@ -136,4 +137,23 @@ def _segment_attention(op: SegmentAttention, scratch: int) -> Call:
         farthest=op.distances.buckets.columns // 2 if op.distances.buckets else 0,
         output=op.out,
         scratch=scratch,
+    )
+
+
+@LOWERINGS.register
+def _recent_attention(op: RecentAttention, scratch: int) -> Call:
+    return kernel_call(
+        "recent_attention",
+        rows=op.out,
+        queries=op.queries,
+        keys=op.keys,
+        values=op.values,
+        places=op.places,
+        distance_keys=op.distance_keys,
+        reach=op.distance_keys.rows,
+        query_gates=op.query_gates,
+        head_size=op.query_gates.columns,
+        cap=op.cap,
+        output=op.out,
+        width=op.out.columns,
     )

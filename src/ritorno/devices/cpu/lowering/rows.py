@@ -158,5 +158,6 @@ def _sample(op: Sample, scratch: int) -> Call:
         reports_margin=op.reports_margin,
         reports_processed=op.logprobs_mode.startswith("processed"),
         reports_logits=op.logprobs_mode.endswith("logits"),
+        first_timestamp=op.first_timestamp,
         scratch=scratch,
     )

@@ -10,7 +10,7 @@ __all__ = ["LOWERINGS", "attention", "has_kernel", "products", "ranks", "recurre
 
 def has_kernel(launch: Launch) -> bool:
     if isinstance(launch, Sample) and (
-        launch.logprobs_mode != "raw_logprobs" or launch.reports_margin
+        launch.logprobs_mode != "raw_logprobs" or launch.reports_margin or launch.first_timestamp
     ):
         return False
     return type(launch) in LOWERINGS

@@ -1,4 +1,4 @@
-"""Gets the bytes that an image's URL names, from the places that the operator allows."""
+"""Gets the bytes that a URL of media names, from the places that the operator allows."""
 
 import base64
 import binascii
@@ -12,13 +12,13 @@ from typing import Any
 
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError, RequestError
-from ritorno.core.request_limits import MAX_IMAGE_BYTES, MAX_IMAGE_FETCH_SECONDS
+from ritorno.core.request_limits import MAX_MEDIA_BYTES, MAX_MEDIA_FETCH_SECONDS
 
 _MAX_URL_CHARACTERS = 1 << 16  # Of one that is not a data URL, and of a data URL's header.
 _DECODED_CHARACTERS = 1 << 18
 
 
-class ImageSources:
+class MediaSources:
     def __init__(self, config: EngineConfig) -> None:
         hosts = config.allowed_media_domains or []
         names = hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
@@ -41,8 +41,8 @@ class ImageSources:
             if isinstance(problem, RequestError):
                 raise
             raise RequestError(f"it cannot be read: {problem}") from None
-        if len(data) > MAX_IMAGE_BYTES:
-            raise RequestError(f"it is over {MAX_IMAGE_BYTES:,} bytes")
+        if len(data) > MAX_MEDIA_BYTES:
+            raise RequestError(f"it is over {MAX_MEDIA_BYTES:,} bytes")
         return data
 
     def check_host(self, url: str) -> None:
@@ -59,14 +59,14 @@ class ImageSources:
 
     def _fetch(self, url: str) -> bytes:
         self.check_host(url)
-        deadline = time.monotonic() + MAX_IMAGE_FETCH_SECONDS
+        deadline = time.monotonic() + MAX_MEDIA_FETCH_SECONDS
         opener = urllib.request.build_opener(_CheckedRedirects(self))
         data = bytearray()
-        with opener.open(url, timeout=MAX_IMAGE_FETCH_SECONDS) as response:
-            while len(data) <= MAX_IMAGE_BYTES and (piece := response.read1(1 << 20)):
+        with opener.open(url, timeout=MAX_MEDIA_FETCH_SECONDS) as response:
+            while len(data) <= MAX_MEDIA_BYTES and (piece := response.read1(1 << 20)):
                 data += piece
                 if time.monotonic() > deadline:
-                    raise RequestError(f"fetching it took over {MAX_IMAGE_FETCH_SECONDS} seconds")
+                    raise RequestError(f"fetching it took over {MAX_MEDIA_FETCH_SECONDS} seconds")
         return bytes(data)
 
     def _read_file(self, url: str) -> bytes:
@@ -78,11 +78,11 @@ class ImageSources:
         if not path.is_file():
             raise RequestError("there is no such file")
         with path.open("rb") as file:
-            return file.read(MAX_IMAGE_BYTES + 1)
+            return file.read(MAX_MEDIA_BYTES + 1)
 
 
 class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
-    def __init__(self, sources: ImageSources) -> None:
+    def __init__(self, sources: MediaSources) -> None:
         self._sources = sources
 
     def redirect_request(self, *arguments: Any) -> urllib.request.Request | None:
@@ -94,8 +94,6 @@ class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
 
 def _decode(url: str) -> bytes:
     header = url[:_MAX_URL_CHARACTERS].partition(",")[0]
-    if header[5:].lower().startswith("video/"):
-        raise RequestError("video is not supported")
     if not header.lower().endswith(";base64"):
         raise RequestError("its data URL must be in base64, as in data:image/png;base64,...")
     try:

@@ -1,0 +1,1 @@
+"""From audio as a user sent it to the items that the encoder takes."""

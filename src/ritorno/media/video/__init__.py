@@ -1,0 +1,1 @@
+"""From a video as a user sent it to the items that the encoder takes."""

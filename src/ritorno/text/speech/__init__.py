@@ -1,0 +1,1 @@
+"""Whisper's replies: their rules, their segments and words, and subtitles."""
