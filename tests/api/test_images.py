@@ -111,7 +111,7 @@ def png_claiming(width, height):
         (file_bytes(picture(64, 64), "JPEG")[:999], "damaged"),
         (png_claiming(9000, 9000), "9,000 x 9,000 pixels; the limit is 80,000,000"),
         (png_claiming(99_999, 99_999), "the limit is 80,000,000"),
-        (b"\0\0\0\x18ftypmp42", "video is not supported"),
+        (b"\0\0\0\x18ftypmp42", "goes in a video_url part"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -137,7 +137,6 @@ def test_a_data_url_may_be_wrapped_escaped_or_unpadded():
     [
         ("data:image/png;base64,é!", "not valid base64"),
         ("data:image/png,abc", "must be in base64"),
-        ("data:video/mp4;base64,AAAA", "video is not supported"),
         ("photo.png", "must begin with data:"),
         ("file:///photo.png", "without --allowed-local-media-path"),
     ],
@@ -225,15 +224,19 @@ def test_generate_and_chat_take_pillows_images_too(llm):
         (asking(picture(900, 1)), {}, "at most 200 times the other"),
         (asking(*[picture(140, 140)] * 3), {}, "image 3: .* --max-model-len is 700"),
         (asking(picture(8, 8), text="<image>"), {}, "1 images and <image> 2 times"),
-        (asking(picture(8, 8)), {"fps": 2}, "has 'fps'; this model takes min_pixels, max_pixels"),
+        (asking(picture(8, 8)), {"dpi": 2}, "has 'dpi'; this model takes min_pixels, max_pixels"),
         (asking(picture(8, 8)), {"max_pixels": 0}, "max_pixels cannot be 0"),
         (asking(picture(8, 8)), {"min_pixels": 99_999}, "above the max_pixels of 20,000"),
         (
-            [{"role": "user", "content": [{"type": "video_url"}]}],
+            [{"role": "user", "content": [{"type": "audio_url"}]}],
             {},
-            "'video_url' is not supported",
+            "'audio_url' is not supported, only text and image_url and video_url",
         ),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must have its URL"),
+        (
+            [{"role": "user", "content": [{"type": "image_url"}]}],
+            {},
+            "must have its image under image_url.url",
+        ),
         ([{"role": "user", "content": [{"type": "image", "image": 3}]}], {}, "of type int"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -243,15 +246,15 @@ def test_a_bad_request_is_refused_with_the_cause(llm, chat, options, message):
         llm.chat(chat, exact(), mm_processor_kwargs=options)
 
 
-def test_video_is_refused_by_name_everywhere(llm, tiny):
-    with pytest.raises(RequestError, match="video is not supported"):
-        llm.generate({"prompt": "a", "multi_modal_data": {"video": []}})
-    with pytest.raises(ConfigError, match="video is not supported"):
-        small_llm(tiny, limit_mm_per_prompt={"image": 1, "video": 1})
+def test_other_media_are_refused_by_name(llm):
+    with pytest.raises(RequestError, match="multi_modal_data has 'smell'"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"smell": []}})
+    with pytest.raises(RequestError, match="takes no pieces of audio"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"audio": b"a"}})
 
 
 def test_a_limit_of_no_images_leaves_the_encoder_unloaded(llm, tiny_family):
-    text_only = small_llm(tiny_family("qwen2_5_vl"), limit_mm_per_prompt='{"image": 0, "video": 0}')
+    text_only = small_llm(tiny_family("qwen2_5_vl"), limit_mm_per_prompt='{"image": 0}')
     assert text_only.graph_report()["encoder_steps"] is None
     assert fingerprints(text_only.chat(asking(), exact())) == fingerprints(
         llm.chat(asking(), exact())

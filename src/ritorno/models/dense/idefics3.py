@@ -174,7 +174,9 @@ class ListedFrames(VideoProcessor):
         if footage.seconds - 2 > most * fps:  # A long one loses a second at each end.
             first, last = int(footage.rate), min(int(footage.frames - footage.rate), last)
         step = (last - first) / max(count - 1, 1)
-        frames = sorted({int(first + at * step) for at in range(count - 1)} | {last if count > 1 else first})
+        frames = sorted(
+            {int(first + at * step) for at in range(count - 1)} | {last if count > 1 else first}
+        )
         length = timedelta(seconds=int(footage.seconds))
 
         def text(tile: str) -> str:
