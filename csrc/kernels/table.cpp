@@ -7,12 +7,13 @@
 
 // A new kernel is a file of its own, and a name in the first list.
 #define RITORNO_BASE_KERNELS                                                                    \
-  kAllGather, kCausalConv, kChecksum, kClamp, kClampedGlu, kCombineExperts, kConcatenate,       \
-      kDeltaRule, kElementwise, kEmbed, kGather, kGatherOwned, kGroupDots, kHashNgrams,         \
-      kLayerNorm, kLookup, kLowRank, kOwnIndices, kPack, kPack12, kPackCodes, kPagedAttention,  \
-      kPlace, kPoolRows, kPositionScales, kQuantize, kRecentAttention, kRmsNorm, kRopeAndCache, \
-      kRopeAngles, kRoute, kSample, kScaleBytes, kScatter, kSegmentAttention, kSelectiveScan,   \
-      kSelectKeys, kSpread, kTableRows
+  kAllGather, kBlendRows, kCausalConv, kChecksum, kClamp, kClampedGlu, kCombineExperts,         \
+      kConcatenate, kDeltaRule, kElementwise, kEmbed, kGather, kGatherOwned, kGroupDots,        \
+      kHashNgrams, kLayerNorm, kLookup, kLowRank, kMixStreams, kOwnIndices, kPack, kPack12,     \
+      kPackCodes, kPagedAttention, kPlace, kPoolGroups, kPoolRows, kPositionScales, kQuantize,  \
+      kRecentAttention, kRmsNorm, kRopeAndCache, kRopeAngles, kRoute, kSample, kScaleBytes,     \
+      kScatter, kSegmentAttention, kSelectiveScan, kSelectKeys, kSinkhorn, kSpread, kTableRows, \
+      kTurnPairs
 #ifdef RITORNO_PROBES
 #define RITORNO_PRODUCT_KERNELS kGroupedLinear, kLinear, kMultiplyProbe, kReadProbe
 #else

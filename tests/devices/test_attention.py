@@ -198,8 +198,8 @@ def test_a_token_sees_its_best_groups_of_keys_and_its_own(device, normal, contex
     sequences = paged.sequences([0], [count], [context])
 
     def call(ops):
-        selected = ops.select_keys(indexing, cache, *places, 5, 1200)
-        visible = Visibility(selected=selected, group_keys=4)
+        selected = ops.select_keys(indexing, cache, *places, 5)
+        visible = Visibility(selected=selected)
         return ops.paged_attention(asked, sequences, paged.cache, 0.25, visible)
 
     expected, groups = [], np.arange(context) // 4

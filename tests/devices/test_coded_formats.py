@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ritorno.checkpoint.gguf.blocks import codes_and_fields
+from ritorno.checkpoint.gguf.blocks import FORMATS, codes_and_fields
 from ritorno.checkpoint.tensors import QuantizedRows
 from ritorno.devices.base.matrices import allocate_matrix
 from ritorno.ir.buffers import DType, Groups, WeightFormat
@@ -20,7 +20,7 @@ FORMS = {
     "uint4 by 32": (WeightFormat.UINT4, Groups(32)),
     "uint4 by 96, permuted": (WeightFormat.UINT4, Groups(96, is_permuted=True)),
     "uint8 by 128": (WeightFormat.UINT8, Groups(128)),
-    **{name: (WeightFormat[name], Groups(WeightFormat[name].group)) for name in QUANTIZED},
+    **{type.name: (format, Groups(format.group)) for type, format in FORMATS.items()},
 }
 every_form = pytest.mark.parametrize("form", FORMS)
 

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ritorno.ir.buffers import CacheShape, DType
 from ritorno.ir.host_arrays import HOST_DTYPES
 from ritorno.ir.launch import Activation
+from ritorno.ir.ops.clamped_glu import Clamping
 from ritorno.ir.ops.hash_ngrams import NgramHashing
 from ritorno.ir.ops.rope import Rotation
 from tests.support import reference
@@ -166,7 +167,7 @@ def test_an_activation_of_its_own_matches_the_reference(device, normal, activati
 
 def test_a_clamped_glu_holds_the_gate_on_one_side_and_up_on_both(device, normal):
     source = device.live(rows := 4 * normal(9, 3 * 2 * 21))
-    out = device.run(lambda ops: ops.clamped_glu(source, 1.5, 1.7, 3))
+    out = device.run(lambda ops: ops.clamped_glu(source, Clamping(1.5, 1.5, 1.7, 1), 3))
     gate, up = np.moveaxis(rows.reshape(9, 3, 2, 21), 2, 0)
     expected = (np.clip(up, -1.5, 1.5) + 1) * reference.silu(1.7 * np.minimum(gate, 1.5)) / 1.7
     device.assert_close(out, expected.reshape(9, -1), atol=1e-5)

@@ -9,6 +9,8 @@
 // value ends the page.
 #pragma once
 
+#include <bit>
+
 #include "kernels/formats/formats.h"
 
 namespace ritorno::RITORNO_ISA {
@@ -113,5 +115,48 @@ struct KvCache {
     return copy;
   }
 };
+
+// Stores the scale that takes the largest value to the largest code, and returns its inverse. If a
+// value is not finite, nor is the scale.
+inline float store_scale(int8_t* target, const float* values, int64_t size) {
+  Floats peaks{}, zeros{};
+  for (int at = 0; at < size; at += kLanes) {
+    const Floats own = load_first(values + at, size - at);
+    peaks = maximum(absolute(own), peaks);
+    zeros += own * 0;
+  }
+  const float exact = max_lanes(peaks) / 127 + sum_lanes(zeros);
+  const uint16_t rounded_up =
+      exact == exact ? (std::bit_cast<uint32_t>(exact) + 0xffff) >> 16 : 0x7fc0;
+  store(target, rounded_up);
+  return exact > 1e-30f ? 1 / BFloat16::widen(rounded_up) : 0;
+}
+
+template <class Format>
+void write_head(const KvCache& cache, int64_t slot, int64_t head, const float* key,
+                const float* value) {
+  using Stored = typename Format::Stored;
+  Stored* keys = cache.page<Stored>(slot / cache.block_size, head, slot % cache.block_size);
+  Stored* values = keys + cache.page_key_elements();
+  const int token = slot % kPageTokens;
+  float key_factor = 1, value_factor = 1;
+  if constexpr (kHasScales<Format>) {
+    key_factor = store_scale(cache.scale(keys, token, false), key, cache.key_size);
+    if (value) value_factor = store_scale(cache.scale(keys, token, true), value, cache.value_size);
+  }
+  Stored lanes[kLanes];
+  for (int at = 0; at < cache.padded_key_size(); at += kLanes) {
+    Format::encode(lanes, load_first(key + at, cache.key_size - at) * key_factor);
+    Stored* cells = keys + cache.key_index<Format>(token, at);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      cells[lane / 2 * kCell + Format::place(lane % 2, 0)] = lanes[lane];
+    }
+  }
+  for (int at = 0; value && at < cache.padded_value_size(); at += kLanes) {
+    Format::encode(lanes, load_first(value + at, cache.value_size - at) * value_factor);
+    Stored* cell = values + KvCache::value_index<Format>(token, at);
+    for (int lane = 0; lane < kLanes; ++lane) cell[Format::place(0, lane)] = lanes[lane];
+  }
+}
 
 }  // namespace ritorno::RITORNO_ISA

@@ -47,6 +47,11 @@ class Accumulator {
     }
   }
 
+  void copy_row(int64_t row, const Accumulator& other, int64_t its_row) {
+    peaks[row] = other.peaks[its_row];
+    std::copy_n(other.sums[its_row], sums.stride, sums[row]);
+  }
+
   // A sink is one more score, which has no value.
   void write_row(int64_t row, float* output, int64_t value_size, const float* sink) const {
     const float sunk = sink ? exp2(broadcast(*sink * kLog2E - peaks[row]))[0] : 0;
@@ -61,18 +66,6 @@ class Accumulator {
 
  private:
   const int64_t rows_;
-};
-
-// A bit for each group of keys, which says whether a row sees it. With no words, it sees all.
-struct KeySelection {
-  const int32_t* words;
-  int group_shift;  // A group has 2 to this many keys, and at least two.
-
-  // The bits of a block's groups, from the lowest.
-  uint32_t of_block(int64_t block_key) const {
-    const int64_t group = block_key >> group_shift;
-    return uint32_t(words[group / 32]) >> group % 32 & ~0u >> (32 - (kBlockKeys >> group_shift));
-  }
 };
 
 // Lives in a worker's workspace.
@@ -106,13 +99,14 @@ class QueryTile {
   }
 
   // The row attends to the keys [first_key, end_key). Rows come in order of position.
-  void set_keys(int64_t row, int64_t first_key, int64_t end_key, KeySelection selection) {
+  void set_keys(int64_t row, int64_t first_key, int64_t end_key) {
     first_keys_[row] = first_key;
     end_keys_[row] = end_key;
-    selections_[row] = selection;
   }
 
-  void set_queries(const float* const* rows, float scale) {
+  // With a `cap`, a score s becomes cap * tanh(s / cap).
+  void set_queries(const float* const* rows, float scale, float cap = 0) {
+    cap_ = cap * kLog2E;
     for (int64_t tile = 0; tile < tiles_.count; ++tile) {
       const int64_t first = tiles_.first(tile);
       pack_tile(queries_ + first * cache_.padded_key_size(), tiles_.size_of(tile), cache_.key_size,
@@ -127,10 +121,6 @@ class QueryTile {
     const int64_t key_elements = cache_.page_key_elements();
     for (int64_t block = walk_.first_block(stripe); walk_.has_keys(block); block += kStripes) {
       const Pages pages = walk_.pages_of<Stored>(block), later = lookahead_.take<Stored>();
-      if (!is_selected(block * kBlockKeys)) {
-        next_ = later;
-        continue;
-      }
       Streams streams;
       for (int page = 0; page < kBlockPages; ++page) {
         streams[page] = next_[page] + key_elements;
@@ -154,12 +144,6 @@ class QueryTile {
  private:
   int64_t first_key() const { return walk_.first_key; }
   int64_t end_key() const { return walk_.end_key; }
-
-  bool is_selected(int64_t block_key) const {
-    return std::any_of(selections_, selections_ + tiles_.total, [&](KeySelection selection) {
-      return !selection.words || selection.of_block(block_key);
-    });
-  }
 
   // For each cell that a product reads, from its `first` on, fetches one from the streams in turn.
   template <int Vectors>
@@ -211,20 +195,18 @@ class QueryTile {
   // Masks a row's scores by selection, since an unwritten key may be NaN. Returns the largest.
   float mask_row(int64_t row, int64_t block_key) {
     const int32_t first = first_keys_[row] - block_key, end = end_keys_[row] - block_key;
-    const KeySelection selection = selections_[row];
-    const bool whole = first <= 0 && end >= kBlockKeys && !selection.words;
+    const bool whole = first <= 0 && end >= kBlockKeys;
     Floats peak = broadcast(-kInfinity);
     for (int key = 0; key < kBlockKeys; key += kLanes) {
       Floats scores = load(scores_[row] + key);
       if constexpr (kHasScales<Format>) store(scores_[row] + key, scores *= load(scales_[0] + key));
+      if (cap_) {
+        scores = cap_ * (2.0f / (1.0f + exp(scores * (-2 / cap_))) - 1.0f);
+        store(scores_[row] + key, scores);
+      }
       if (!whole) {
         const Ints keys = lane_numbers() + key;
-        Ints is_seen = (keys >= first) & (keys < end);
-        if (selection.words) {
-          const Words bits = Words{} + selection.of_block(block_key);
-          is_seen &= (bits >> Words(keys >> selection.group_shift) & 1) != 0;
-        }
-        scores = is_seen ? scores : broadcast(-kInfinity);
+        scores = (keys >= first) & (keys < end) ? scores : broadcast(-kInfinity);
         store(scores_[row] + key, scores);
       }
       peak = maximum(peak, scores);
@@ -334,7 +316,7 @@ class QueryTile {
   const EvenSplit tiles_;
   int64_t first_keys_[kMaxQueryRows];
   int64_t end_keys_[kMaxQueryRows];
-  KeySelection selections_[kMaxQueryRows];
+  float cap_;
   alignas(64) float scales_[2][kBlockKeys];  // Of the block's keys, and of its values.
   alignas(64) float scores_[kMaxQueryRows][kBlockKeys];
   alignas(64) Operand weights_[kMaxQueryRows * kBlockKeys];

@@ -3,10 +3,13 @@
 // A sequence's rows are (token, query head of one KV head), so a KV head is read once for all its
 // query heads. A tile is up to kMaxQueryRows of them, or, where a few long sequences would leave
 // threads idle, a single stripe of them; stage two then merges the stripes.
-// Layout of scratch: a SequencePlan for each sequence and one more, then the stripes' accumulators.
+// In a sparse layer, each token of a tile runs alone, over a copy of the keys that it has chosen.
+// Layout of scratch: a SequencePlan for each sequence and one more, the stripes' accumulators, and
+// each worker's chosen keys.
 // Reduction order: see online_softmax.h.
 #include <new>
 
+#include "kernels/attention/chosen_keys.h"
 #include "kernels/attention/online_softmax.h"
 
 namespace ritorno::RITORNO_ISA {
@@ -22,24 +25,32 @@ struct Arguments {
   int64_t query_heads;
   KvCache cache;
   double scale;
+  double cap;
   int64_t window;                // Keys that a token sees, itself included; 0 for all.
+  int64_t is_chunked;            // Whether a window starts at a multiple of its length.
   int64_t skipped_keys;          // The first positions, which have none.
   const float* sinks;            // One for each query head, if there are any.
   const int32_t* later_keys;     // For each token, how many after itself it sees too, if any does.
-  Rows<const int32_t> selected;  // See KeySelection.
-  int64_t group_shift;
+  Rows<const int32_t> selected;  // For each token, a bit for each group of keys, or of pooled keys.
+  int64_t head_words;            // From one KV head's bits to the next one's.
+  int64_t group_keys;
+  PooledKeys pooled;   // If there are any, a token sees whole groups' beside its window.
+  int64_t most_keys;   // That a token can choose; 0 unless the layer is sparse.
+  int64_t dense_keys;  // A token that has no more chooses them all.
   Rows<float> output;
   std::byte* scratch;
   RITORNO_FIELDS(sequences, query_offsets, context_lengths, table_rows, block_table, queries,
-                 query_heads, cache, scale, window, skipped_keys, sinks, later_keys, selected,
-                 group_shift, output, scratch)
+                 query_heads, cache, scale, cap, window, is_chunked, skipped_keys, sinks,
+                 later_keys, selected, head_words, group_keys, pooled, most_keys, dense_keys,
+                 output, scratch)
 
   int64_t group() const { return query_heads / cache.heads; }
   int64_t rows(int64_t sequence) const {
     return (query_offsets[sequence + 1] - query_offsets[sequence]) * group();
   }
   int64_t first_key(int64_t end_key) const {
-    return window ? std::max(skipped_keys, end_key - window) : skipped_keys;
+    if (!window) return skipped_keys;
+    return std::max(skipped_keys, is_chunked ? (end_key - 1) / window * window : end_key - window);
   }
 };
 
@@ -67,9 +78,15 @@ int64_t stripe_floats(const Arguments& arguments) {
   return Accumulator::floats(kMaxSplitRows, arguments.cache.padded_value_size());
 }
 
+// Where a worker's chosen keys start.
+int64_t chosen_offset(const Arguments& arguments, int threads, int worker) {
+  const int64_t stripes = kSharesPerThread * threads * kStripes * stripe_floats(arguments);
+  return plan_bytes(arguments) + round_up(stripes * sizeof(float), 64) +
+         worker * ChosenKeys::bytes(arguments.cache, arguments.most_keys);
+}
+
 int64_t scratch_bytes(const Arguments& arguments, int threads) {
-  return plan_bytes(arguments) +
-         kSharesPerThread * threads * kStripes * stripe_floats(arguments) * sizeof(float);
+  return chosen_offset(arguments, threads, threads);
 }
 
 Accumulator stripe_accumulator(const Arguments& arguments, int64_t split, int stripe,
@@ -83,7 +100,9 @@ Tiles plan_tiles(const Arguments& arguments, int threads) {
   const int64_t sequences = arguments.sequences.count(), heads = arguments.cache.heads;
   const auto keys = [&](int64_t sequence) {
     const int64_t length = arguments.context_lengths[sequence];
-    return length - arguments.first_key(length);
+    const int64_t pooled = arguments.pooled.rows.data ? length / arguments.group_keys : 0;
+    const int64_t all = length - arguments.first_key(length) + pooled;
+    return arguments.most_keys ? std::min(all, arguments.most_keys) : all;
   };
   int64_t all_work = 0;
   for (int64_t sequence = 0; sequence < sequences; ++sequence) {
@@ -183,17 +202,32 @@ struct Workspace {
   QueryTile<Format> queries;
   alignas(64) float accumulators[2][Accumulator::floats(kMaxQueryRows, kMaxHeadSize)];
 
-  Workspace(const Arguments& arguments, const Tile& tile, const KeyWalk* following)
-      : queries(tile.walk, following, tile.range.count) {
+  // With `sees_all`, every row attends to all of the walk's keys.
+  Workspace(const Arguments& arguments, const RowRange& range, const KeyWalk& walk,
+            const KeyWalk* following, bool sees_all)
+      : queries(walk, following, range.count) {
     const float* rows[kMaxQueryRows];
-    for (int64_t row = 0; row < tile.range.count; ++row) {
-      const KeySelection selection{arguments.selected[tile.range.token(arguments, row)],
-                                   int(arguments.group_shift)};
-      queries.set_keys(row, tile.range.first_key(arguments, row),
-                       tile.range.end_key(arguments, row), selection);
-      rows[row] = tile.range.locate(arguments, arguments.queries, row, arguments.cache.key_size);
+    for (int64_t row = 0; row < range.count; ++row) {
+      queries.set_keys(row, sees_all ? walk.first_key : range.first_key(arguments, row),
+                       sees_all ? walk.end_key : range.end_key(arguments, row));
+      rows[row] = range.locate(arguments, arguments.queries, row, arguments.cache.key_size);
     }
-    queries.set_queries(rows, float(arguments.scale));
+    queries.set_queries(rows, float(arguments.scale), float(arguments.cap));
+  }
+
+  // `prepare(stripe)` runs before each stripe is read.
+  Accumulator merged(const KeyWalk& walk, int64_t rows, auto prepare) {
+    const int64_t size = walk.cache->padded_value_size();
+    Accumulator total(accumulators[0], rows, size), stripe(accumulators[1], rows, size);
+    prepare(walk.first_stripe);
+    queries.accumulate(walk.first_stripe, total);
+    for (int number = walk.first_stripe + 1; number < walk.end_stripe; ++number) {
+      if (!walk.has_keys(walk.first_block(number))) continue;
+      prepare(number);
+      queries.accumulate(number, stripe);
+      total.merge(stripe);
+    }
+    return total;
   }
 };
 
@@ -205,21 +239,53 @@ void attend_tile(const Arguments& arguments, const Tile& tile, const KeyWalk* fo
   if (split >= 0 && !walk.has_keys(walk.first_block(walk.first_stripe))) {
     return stripe_accumulator(arguments, split, walk.first_stripe, range.count).clear();
   }
-  auto* work = new (worker.workspace) Workspace<Format>(arguments, tile, following);
-  if (split >= 0) {
-    Accumulator stripe = stripe_accumulator(arguments, split, walk.first_stripe, range.count);
-    return work->queries.accumulate(walk.first_stripe, stripe);
-  }
+  auto* work = new (worker.workspace) Workspace<Format>(arguments, range, walk, following, false);
+  if (split < 0) return range.write(arguments, work->merged(walk, range.count, [](int) {}));
+  Accumulator stripe = stripe_accumulator(arguments, split, walk.first_stripe, range.count);
+  work->queries.accumulate(walk.first_stripe, stripe);
+}
 
-  Accumulator total(work->accumulators[0], range.count, arguments.cache.padded_value_size());
-  Accumulator stripe(work->accumulators[1], range.count, arguments.cache.padded_value_size());
-  work->queries.accumulate(0, total);
-  for (int number = 1; number < kStripes; ++number) {
-    if (!walk.has_keys(walk.first_block(number))) continue;
-    work->queries.accumulate(number, stripe);
-    total.merge(stripe);
+// For some rows of one token.
+void choose_keys(const Arguments& arguments, const RowRange& range, ChosenKeys& chosen) {
+  const int64_t first = range.first_key(arguments, 0), end = range.end_key(arguments, 0);
+  const int64_t size = arguments.group_keys;
+  const int32_t* words = arguments.selected.data;
+  if (words)
+    words = arguments.selected[range.token(arguments, 0)] + range.head * arguments.head_words;
+  if (arguments.pooled.rows.data) {
+    chosen.add_keys(first, end);
+    return each_set_bit(words, end / size, [&](int64_t group) { chosen.add_pooled(group); });
   }
-  range.write(arguments, total);
+  each_set_bit(words, divide_up(end, size), [&](int64_t group) {
+    chosen.add_keys(std::max(group * size, first), std::min((group + 1) * size, end));
+  });
+}
+
+template <class Format>
+void attend_chosen(const Arguments& arguments, const Tile& tile, const Worker& worker) {
+  const auto& [all, source, split] = tile;
+  const auto stripe = [&] {
+    return stripe_accumulator(arguments, tile.split, tile.walk.first_stripe, tile.range.count);
+  };
+  if (split >= 0) stripe().clear();
+  std::byte* memory = arguments.scratch + chosen_offset(arguments, worker.threads, worker.index);
+  for (int64_t first = all.first, end; first < all.first + all.count; first = end) {
+    end = std::min(round_up(first + 1, arguments.group()), all.first + all.count);
+    const RowRange range{all.sequence, all.head, first, end - first};
+    ChosenKeys chosen(arguments.cache, arguments.most_keys, memory);
+    choose_keys(arguments, range, chosen);
+    const KeyWalk walk = chosen.walk(source.first_stripe, source.end_stripe);
+    if (!walk.has_keys(walk.first_block(walk.first_stripe))) continue;
+    auto* work = new (worker.workspace) Workspace<Format>(arguments, range, walk, nullptr, true);
+    const Accumulator total = work->merged(walk, range.count, [&](int number) {
+      const int64_t table_row = arguments.table_rows[range.sequence];
+      chosen.gather<Format>(number, tile.walk, arguments.pooled, table_row);
+    });
+    if (split < 0) range.write(arguments, total);
+    for (int64_t row = 0; split >= 0 && row < range.count; ++row) {
+      stripe().copy_row(first + row, total, row);
+    }
+  }
 }
 
 void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
@@ -228,7 +294,11 @@ void attend(const Arguments& arguments, int64_t begin, int64_t end, const Worker
     for (int64_t index = begin + 1; index <= end; ++index) {
       const Tile tile = next;
       if (index < end) next = tile_at(arguments, index);
-      attend_tile<Format>(arguments, tile, index < end ? &next.walk : nullptr, worker);
+      if (arguments.most_keys && tile.walk.end_key > arguments.dense_keys) {
+        attend_chosen<Format>(arguments, tile, worker);
+      } else {
+        attend_tile<Format>(arguments, tile, index < end ? &next.walk : nullptr, worker);
+      }
     }
   });
 }

@@ -60,15 +60,19 @@ struct Linear : CodeBits<Bits> {
 };
 
 template <int Offset, int... Values>
-struct Listed : CodeBits<4> {
+struct Listed : CodeBits<std::bit_width(sizeof...(Values) - 1)> {
   static constexpr bool kIsSigned = Offset == 0;
   static constexpr int kOffset = Offset, kMost = std::max({Values...}) + Offset;
-  static constexpr uint8_t kBytes[] = {uint8_t(Values + Offset)...};
+  static constexpr uint8_t kBytes[16] = {uint8_t(Values + Offset)...};
 
   static Words bytes(Words codes) { return look_up(codes, kBytes); }
 };
 
 using DoubledE2m1 = Listed<12, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12>;
+using Ternary = Listed<9, -7, 1, 9, 0, -9, -1, 7, 0>;
+using ThreeSizes = Listed<43, 8, 25, 43, 0, -8, -25, -43, 0>;
+using EightSizes = Listed<62, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62>;
+using Odd = Listed<15, 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15>;
 using NonLinear =
     Listed<kByteOffset, -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113>;
 
@@ -209,6 +213,11 @@ inline auto with_weight_format(FormatName name, Function function) {
   if (name == q5_k) return function(TwoLevel<5>{});
   if (name == q6_1) return function(TwoLevel<6>{});
   if (name == q6_k) return function(Coded<Linear<6, 32>, ByteScales<2>>{});
+  if (name == iq1_s) return function(TwoLevel<2>{});
+  if (name == iq1_m) return function(Coded<Ternary, ByteScales<2>>{});
+  if (name == iq2) return function(Coded<ThreeSizes, ByteScales<2>>{});
+  if (name == iq3_xxs) return function(Coded<EightSizes, ByteScales<1>>{});
+  if (name == iq3_s) return function(Coded<Odd, ByteScales<1>>{});
   if (name == iq4_nl) return function(Coded<NonLinear, HalfScale>{});
   if (name == iq4_xs) return function(Coded<NonLinear, ByteScales<1>>{});
   return with_format(name, [&]<class Format>(Format) { return function(Plain<Format>{}); });

@@ -70,7 +70,7 @@ inline constexpr bool kHasPairDot = std::is_same_v<BFloat16::Operand, uint16_t>;
 // have the others.
 RITORNO_ENUM(FormatName, float32, float16, bfloat16, packed, fp8, int8, int4, uint8, uint4, mxfp4,
              nvfp4, q4_0, q5_0, q8_0, q4_1, q5_1, q2_k, q3_k, q4_k, q5_k, q6_k, iq4_nl, iq4_xs,
-             q6_1, int8_wide)
+             q6_1, int8_wide, iq1_s, iq1_m, iq2, iq3_xxs, iq3_s)
 
 template <class Function>
 inline auto with_format(FormatName name, Function function) {

@@ -2,9 +2,10 @@
 //
 // Layout: ir/adapter_layout.py gives that of a slot's weights and of its parts. A tile is one part,
 // for a few rows that have the same slot, so that they share the reading of its weights.
+// With a routing, the parts are each expert's in turn, and a tile is one of a row's experts.
 // Reduction order: lane by lane along the input, then across the lanes; then rank by rank. A row
 // has sums of its own, so the rows beside it change nothing.
-#include "kernels/views.h"
+#include "kernels/matmul/routing.h"
 #include "simd/vector.h"
 
 namespace ritorno::RITORNO_ISA {
@@ -34,11 +35,15 @@ struct Arguments {
   const std::byte* weights;
   int64_t slot_bytes;
   int64_t is_bfloat16;
-  const float* bias;
+  Rows<const float> bias;
+  const int32_t* tokens;  // If there are any, the input is 1 at a row's token and 0 elsewhere.
+  Routing routing;
+  int64_t experts;
+  int64_t input_step;  // From the input of one of a row's experts to the next one's.
   Rows<float> output;
   std::byte* scratch;
   RITORNO_FIELDS(rows, input, inputs, slots, slot_count, parts, part_count, weights, slot_bytes,
-                 is_bfloat16, bias, output, scratch)
+                 is_bfloat16, bias, tokens, routing, experts, input_step, output, scratch)
 
   Group* groups() const { return reinterpret_cast<Group*>(scratch); }
 };
@@ -48,6 +53,7 @@ int64_t scratch_bytes(const Arguments& arguments, int) {
 }
 
 Tiles group_rows(const Arguments& arguments, int) {
+  if (arguments.routing.words) return {arguments.rows.count() * arguments.routing.top_k, true};
   Group* groups = arguments.groups();
   auto* open = reinterpret_cast<int32_t*>(groups + arguments.rows.capacity);
   std::fill_n(open, arguments.slot_count, -1);
@@ -73,6 +79,14 @@ template <int Height, class Stored>
 void shrink(const Arguments& arguments, const Group& group, const Stored* a, int64_t rank,
             float* shrunk) {
   const int64_t inputs = arguments.inputs, blocks = divide_up(inputs, kBlock);
+  if (arguments.tokens) {
+    for (int64_t at = 0; at < rank * Height; ++at) {
+      const int64_t one = at / Height, token = arguments.tokens[group.rows[at % Height]];
+      const Stored* cells = a + ((one / 4 * blocks + token / kBlock) * 4 + one % 4) * kBlock;
+      shrunk[at] = widened(cells + token % kBlock / kLanes * kLanes)[token % kLanes];
+    }
+    return;
+  }
   for (int64_t first = 0; first < rank; first += kRanks) {
     const Stored* cells = a + (first / 4 * blocks * 4 + first % 4) * kBlock;
     Floats sums[Height][kRanks] = {};
@@ -121,8 +135,10 @@ void expand(const Arguments& arguments, const Group& group, const Part& part, co
     for (int v = 0; v < kVectors && at + v * kLanes < part.columns; ++v) {
       const int64_t column = part.first_column + at + v * kLanes;
       const int64_t left = part.columns - at - v * kLanes;
-      const Floats bias = arguments.bias ? load_first(arguments.bias + column, left) : Floats{};
       for (int row = 0; row < Height; ++row) {
+        const Floats bias = arguments.bias.data
+                                ? load_first(arguments.bias[group.rows[row]] + column, left)
+                                : Floats{};
         store_first(arguments.output[group.rows[row]] + column, sums[row][v] + bias, left);
       }
     }
@@ -142,15 +158,37 @@ void apply(const Arguments& arguments, const Group& group, const Part& part, flo
                  shrunk);
 }
 
-void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+void run_part(const Arguments& arguments, const Group& group, int64_t number, int64_t moved_columns,
+              const Worker& worker) {
   auto* shrunk = reinterpret_cast<float*>(worker.workspace);
+  auto part = load<Part>(arguments.parts[group.slot] + number * 4);
+  part.first_column += moved_columns;
+  if (arguments.is_bfloat16) {
+    apply<uint16_t>(arguments, group, part, shrunk);
+  } else {
+    apply<float>(arguments, group, part, shrunk);
+  }
+}
+
+void run_expert(Arguments arguments, int32_t row, int64_t choice, const Worker& worker) {
+  const Group group{int32_t(*arguments.slots[row]), 1, {row}};
+  const int64_t expert = arguments.routing.expert(row, choice);
+  const int64_t each = arguments.part_count / arguments.experts;
+  const auto last = load<Part>(arguments.parts[group.slot] + (each - 1) * 4);
+  arguments.input.data += choice * arguments.input_step;
+  for (int64_t part = expert * each; part < (expert + 1) * each; ++part) {
+    run_part(arguments, group, part, (choice - expert) * (last.first_column + last.columns),
+             worker);
+  }
+}
+
+void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
+  const int64_t top_k = arguments.routing.top_k, parts = arguments.part_count;
   for (int64_t tile = begin; tile < end; ++tile) {
-    const Group& group = arguments.groups()[tile / arguments.part_count];
-    const auto part = load<Part>(arguments.parts[group.slot] + tile % arguments.part_count * 4);
-    if (arguments.is_bfloat16) {
-      apply<uint16_t>(arguments, group, part, shrunk);
+    if (arguments.routing.words) {
+      run_expert(arguments, tile / top_k, tile % top_k, worker);
     } else {
-      apply<float>(arguments, group, part, shrunk);
+      run_part(arguments, arguments.groups()[tile / parts], tile % parts, 0, worker);
     }
   }
 }

@@ -1,5 +1,5 @@
-// Picks each row's best experts, the lowest number winning a tie, and weighs them by a softmax or
-// by a sigmoid each.
+// Picks each row's best experts, the lowest number winning a tie, and weighs them by a softmax, by
+// a sigmoid each, or by their scores as they are.
 // Reduction order: over all experts, lane by lane and then across; over the chosen, best first.
 #include "kernels/matmul/routing.h"
 #include "kernels/rows/activations.h"
@@ -12,16 +12,19 @@ struct Arguments {
   Rows<const float> logits;
   int64_t experts;
   int64_t is_sigmoid;
-  int64_t renormalize;    // Whether the chosen experts' weights are divided by their sum.
-  double min_weight_sum;  // Renormalizing divides by no less.
-  double sum_epsilon;     // It is added to that sum.
-  int64_t groups;         // A group of experts scores the sum of its best two.
-  int64_t top_groups;     // Only the experts of so many groups compete.
-  const float* bias;      // If there is one, experts are picked by their weight plus this.
-  const float* scales;    // If there is one, it multiplies each expert's final weight.
+  int64_t takes_weights;
+  int64_t renormalize;        // Whether the chosen experts' weights are divided by their sum.
+  double min_weight_sum;      // Renormalizing divides by no less.
+  double sum_epsilon;         // It is added to that sum.
+  int64_t groups;             // A group of experts scores the sum of its best two.
+  int64_t top_groups;         // Only the experts of so many groups compete.
+  const float* bias;          // If there is one, experts are picked by their weight plus this.
+  const float* scales;        // If there is one, it multiplies each expert's final weight.
+  Rows<const int32_t> table;  // If there is one, it has the experts of each token id.
+  const int32_t* tokens;
   Routing routing;
-  RITORNO_FIELDS(rows, logits, experts, is_sigmoid, renormalize, min_weight_sum, sum_epsilon,
-                 groups, top_groups, bias, scales, routing)
+  RITORNO_FIELDS(rows, logits, experts, is_sigmoid, takes_weights, renormalize, min_weight_sum,
+                 sum_epsilon, groups, top_groups, bias, scales, table, tokens, routing)
 };
 
 float largest(const float* scores, int64_t count) {
@@ -69,10 +72,12 @@ void route_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   Floats totals{};
   for (int64_t at = 0; at < experts; at += kLanes) {
     const Floats values = load(scores + at);
-    store(probabilities + at, arguments.is_sigmoid ? sigmoid(values) : exp(values - peak));
+    store(probabilities + at, arguments.takes_weights ? values
+                              : arguments.is_sigmoid  ? sigmoid(values)
+                                                      : exp(values - peak));
     totals += load(probabilities + at);
   }
-  const float all_total = arguments.is_sigmoid ? 1 : sum_lanes(totals);
+  const float all_total = arguments.is_sigmoid || arguments.takes_weights ? 1 : sum_lanes(totals);
 
   // Even NaN must choose real experts, so it ranks above the padding and those already taken.
   const Floats lowest = broadcast(std::numeric_limits<float>::lowest());
@@ -93,7 +98,8 @@ void route_row(const Arguments& arguments, int64_t row, const Worker& worker) {
   const Routing routing = arguments.routing;
   float chosen_total = all_total * float(arguments.sum_epsilon);
   for (int64_t choice = 0; choice < routing.top_k; ++choice) {
-    routing.experts(row)[choice] = take_best(scores, experts);
+    routing.experts(row)[choice] = arguments.tokens ? arguments.table[arguments.tokens[row]][choice]
+                                                    : take_best(scores, experts);
     chosen_total += probabilities[routing.experts(row)[choice]];
   }
   const float total = arguments.renormalize

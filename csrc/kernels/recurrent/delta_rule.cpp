@@ -1,6 +1,8 @@
 // The gated delta rule. For each token and value head, with q and k scaled to unit length:
 //   S *= e^(-e^a_log * softplus(a + dt_bias))
+//     or with a floor, e^(floor * sigmoid(e^a_log * (a + dt_bias)))
 //   S += k (x) sigmoid(b) * (v - k . S)            output = q . S / sqrt(key size)
+// A head has one `a`, or else one for each dimension of its keys.
 //
 // Layout: an input row is q and then k for every key head, and then v for every value head. A
 // head's state is [strip][key dimension][kStrip value dimensions], so no sum crosses the lanes, and
@@ -28,9 +30,11 @@ struct Arguments {
   int64_t key_size;
   int64_t value_size;
   int64_t head_floats;
+  int64_t decays_by_channel;
+  double decay_floor;
   Rows<float> output;
   RITORNO_FIELDS(recurrence, input, a, b, dt_bias, a_log, key_heads, value_heads, key_size,
-                 value_size, head_floats, output)
+                 value_size, head_floats, decays_by_channel, decay_floor, output)
 };
 
 constexpr int kStrip = 32;  // DELTA_STRIP in ir/buffers.py. With keys of 128, it takes 16 KB.
@@ -38,6 +42,7 @@ constexpr int kStrip = 32;  // DELTA_STRIP in ir/buffers.py. With keys of 128, i
 constexpr int kVectors = std::min(kStrip / kLanes, kAccumulators >= 12 ? kAccumulators / 3 : 2);
 constexpr int kBlockTokens = 16;
 constexpr int kLineFloats = 16;
+constexpr int kMaxKeySize = 256;  // MAX_DELTA_KEY_SIZE in ir/ops/delta_rule.py.
 
 // One head's part of some rows.
 struct Tokens {
@@ -54,6 +59,7 @@ float inverse_length(const float* values, int64_t size) {
   return 1 / std::sqrt(sum_lanes(squares) + 1e-6f);
 }
 
+template <bool ByChannel>
 class DeltaHead {
  public:
   DeltaHead(const Arguments& arguments, int64_t head)
@@ -70,7 +76,7 @@ class DeltaHead {
     return {.q = {input + key_head * key_size_, stride},
             .k = {input + keys + key_head * key_size_, stride},
             .v = {input + 2 * keys + column, stride},
-            .a = {arguments.a[first_row] + head_, arguments.a.stride},
+            .a = {arguments.a[first_row] + head_ * decays(), arguments.a.stride},
             .b = {arguments.b[first_row] + head_, arguments.b.stride},
             .output = {arguments.output[first_row] + column, arguments.output.stride}};
   }
@@ -79,14 +85,13 @@ class DeltaHead {
   Tokens stashed_tokens(const float* stash) const {
     const int64_t stride = stash_stride();
     const float *v = stash + key_size_, *a = v + arguments_.value_size;
-    return {{stash, stride}, {stash, stride}, {v, stride}, {a, stride}, {a + 1, stride}, {}};
+    return {{stash, stride}, {stash, stride}, {v, stride}, {a, stride}, {a + decays(), stride}, {}};
   }
 
   void stash(const Tokens& tokens, int64_t row, float* stash, int64_t draft) const {
     float* v = std::copy_n(tokens.k[row], key_size_, stash + draft * stash_stride());
     float* gates = std::copy_n(tokens.v[row], arguments_.value_size, v);
-    gates[0] = *tokens.a[row];
-    gates[1] = *tokens.b[row];
+    *std::copy_n(tokens.a[row], decays(), gates) = *tokens.b[row];
   }
 
   void advance(const Tokens& tokens, int64_t row, int64_t end, const float* from, float* to) {
@@ -101,7 +106,14 @@ class DeltaHead {
   }
 
  private:
-  int64_t stash_stride() const { return key_size_ + arguments_.value_size + 2; }
+  int64_t decays() const { return ByChannel ? key_size_ : 1; }
+  int64_t stash_stride() const { return key_size_ + arguments_.value_size + decays() + 1; }
+
+  Floats decay_of(Floats biased) const {
+    const Floats rate = exp(broadcast(arguments_.a_log[head_]));
+    const float floor = float(arguments_.decay_floor);
+    return exp(floor ? floor * sigmoid(rate * biased) : -rate * softplus(biased));
+  }
 
   // The lengths of q and k scale sums of the state, which saves making scaled copies of them.
   void prepare_scalars(const Tokens& tokens, int64_t row, int64_t count) {
@@ -113,11 +125,25 @@ class DeltaHead {
       key_scales_[token] = inverse_length(tokens.k[row + token], key_size_);
       query_scales_[token] = inverse_length(tokens.q[row + token], key_size_) * output_scale;
     }
-    const Floats rate = -exp(broadcast(arguments_.a_log[head_]));
     for (int64_t at = 0; at < count; at += kLanes) {
-      store(decays_ + at, exp(rate * softplus(load(a + at) + arguments_.dt_bias[head_])));
+      store(decays_ + at,
+            ByChannel ? broadcast(1) : decay_of(load(a + at) + arguments_.dt_bias[head_]));
       store(betas_ + at, sigmoid(load(b + at)));
     }
+    for (int64_t token = 0; ByChannel && token < count; ++token) {
+      for (int64_t at = 0; at < key_size_; at += kLanes) {
+        const int64_t left = key_size_ - at;
+        const Floats bias = load_first(arguments_.dt_bias + head_ * key_size_ + at, left);
+        const Floats decay = decay_of(load_first(tokens.a[row + token] + at, left) + bias);
+        store(channel_decays_[token] + at, decay);
+        store(decayed_keys_[token] + at, decay * load_first(tokens.k[row + token] + at, left));
+      }
+    }
+  }
+
+  // Times the state, it gives what a token recalls, but for the decay of the whole head.
+  const float* recalling_key(const Tokens& tokens, int64_t row, int64_t token) const {
+    return ByChannel ? decayed_keys_[token] : tokens.k[row];
   }
 
   // Rows lie too far apart for a hardware prefetcher.
@@ -140,7 +166,7 @@ class DeltaHead {
                    int64_t column, const float* from, float* to) const {
     const int64_t left = arguments_.value_size - column;
     Floats recalled[kVectors] = {};  // k . S, before the decay.
-    recall(tokens.k[row], from, recalled);
+    recall(recalling_key(tokens, row, 0), from, recalled);
     for (int64_t token = 0; token < count; ++token, ++row, from = to) {
       if (row + count < fetch_end) prefetch_row(tokens, row + count);
       const float key_scale = key_scales_[token];
@@ -153,9 +179,9 @@ class DeltaHead {
         recalled[v] = Floats{};
       }
       if (token + 1 < count) {
-        update<true>(tokens, row, decays_[token], deltas, from, to, sums, recalled);
+        update<true>(tokens, row, token, deltas, from, to, sums, recalled);
       } else {
-        update<false>(tokens, row, decays_[token], deltas, from, to, sums, recalled);
+        update<false>(tokens, row, token, deltas, from, to, sums, recalled);
       }
       if (!tokens.output.data) continue;
 #pragma GCC unroll 8
@@ -183,14 +209,16 @@ class DeltaHead {
   }
 
   template <bool RecallsNext>
-  [[gnu::always_inline]] void update(const Tokens& tokens, int64_t row, float decay,
+  [[gnu::always_inline]] void update(const Tokens& tokens, int64_t row, int64_t token,
                                      const Floats (&deltas)[kVectors], const float* from, float* to,
                                      Floats (&sums)[kVectors], Floats (&recalled)[kVectors]) const {
-    const float *q = tokens.q[row], *k = tokens.k[row], *next_k = tokens.k[row + RecallsNext];
+    const float *q = tokens.q[row], *k = tokens.k[row], head_decay = decays_[token];
+    const float* next_k = recalling_key(tokens, row + RecallsNext, token + RecallsNext);
     const int64_t size = key_size_;
     for (int64_t n = 0; n < size; ++n) {
       if (!RecallsNext) prefetch_next_strip(from, 1, n);
       const float key = k[n], query = q[n], next_key = next_k[n];
+      const float decay = ByChannel ? channel_decays_[token][n] : head_decay;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         Floats state = load(from + n * kStrip + v * kLanes) * decay;
@@ -207,6 +235,8 @@ class DeltaHead {
   const int64_t key_size_;
   float decays_[kBlockTokens], betas_[kBlockTokens];
   float key_scales_[kBlockTokens], query_scales_[kBlockTokens];
+  static constexpr int kChannels = ByChannel ? kMaxKeySize : kLanes;
+  float channel_decays_[kBlockTokens][kChannels], decayed_keys_[kBlockTokens][kChannels];
 };
 
 Tiles open(const Arguments& arguments, int) {
@@ -216,8 +246,12 @@ Tiles open(const Arguments& arguments, int) {
 void run(const Arguments& arguments, int64_t begin, int64_t end, const Worker& worker) {
   for (int64_t tile = begin; tile < end; ++tile) {
     const int64_t head = tile % arguments.value_heads;
-    run_head(arguments.recurrence, tile / arguments.value_heads, head * arguments.head_floats,
-             DeltaHead(arguments, head), worker);
+    const auto run_as = [&](auto own) {
+      run_head(arguments.recurrence, tile / arguments.value_heads, head * arguments.head_floats,
+               own, worker);
+    };
+    arguments.decays_by_channel ? run_as(DeltaHead<true>(arguments, head))
+                                : run_as(DeltaHead<false>(arguments, head));
   }
 }
 

@@ -46,7 +46,8 @@ inline Floats signed_root(Floats x) {
   return x > 0 ? root : x < 0 ? -root : x;
 }
 
-RITORNO_ENUM(Activation, none, silu, gelu, gelu_tanh, sigmoid, tanh, relu_squared, signed_root)
+RITORNO_ENUM(Activation, none, silu, gelu, gelu_tanh, sigmoid, tanh, relu_squared, signed_root,
+             softplus, quick_gelu)
 
 template <class Function>
 inline void with_activation(Activation name, Function function) {
@@ -67,6 +68,10 @@ inline void with_activation(Activation name, Function function) {
       return function([](Floats x) { return x < 0 ? Floats{} : x * x; });
     case Activation::signed_root:
       return function([](Floats x) { return signed_root(x); });
+    case Activation::softplus:
+      return function([](Floats x) { return softplus(x); });
+    case Activation::quick_gelu:
+      return function([](Floats x) { return x / (1.0f + exp(-1.702f * x)); });
   }
 }
 

@@ -151,6 +151,12 @@ class WeightFormat(Enum):
     Q6_K = ("q6_k", 6.5625, 256)
     Q6_1 = ("q6_1", 6.625, 256)
     """Q5_K with one more bit. No file has it."""
+    IQ1_S = ("iq1_s", 2.625, 256)
+    IQ1_M = ("iq1_m", 3.5625, 256)
+    IQ2 = ("iq2", 3.5625, 256)
+    """It holds all three of GGUF's IQ2 types."""
+    IQ3_XXS = ("iq3_xxs", 4.3125, 256)
+    IQ3_S = ("iq3_s", 4.3125, 256)
     IQ4_NL = ("iq4_nl", 4.5, 32)
     IQ4_XS = ("iq4_xs", 4.3125, 256)
 
@@ -279,12 +285,21 @@ class Sequences:
 
 @dataclass(frozen=True, slots=True)
 class PooledKeys:
-    """One key for each group of tokens. `rows` has one for each group of a cache group's slots."""
+    """One key for each group of tokens, kept beside the block that holds the group's last."""
 
     rows: Buffer
     group_keys: int
     block_size: int
     block_table: Buffer
+
+    @property
+    def block_rows(self) -> int:
+        return -(-self.block_size // self.group_keys)
+
+    @property
+    def most_tokens(self) -> int:
+        """Of one sequence."""
+        return self.block_table.columns * self.block_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -322,6 +337,12 @@ class DeltaShape:
     value_size: int
     drafts: int = 0
     """The most that a sequence has in a step."""
+    decays_by_channel: bool = False
+    """Whether each dimension of a head's keys decays at its own rate."""
+
+    @property
+    def head_decays(self) -> int:
+        return self.key_size if self.decays_by_channel else 1
 
     @property
     def input_widths(self) -> tuple[int, int, int]:
@@ -335,8 +356,8 @@ class DeltaShape:
 
     @property
     def head_floats(self) -> int:
-        """For each strip of a value head, its state and each draft's k, v and two gates."""
-        stash = _padded(self.drafts * (self.key_size + DELTA_STRIP + 2))
+        """For each strip of a value head, its state and each draft's k, v and gates."""
+        stash = _padded(self.drafts * (self.key_size + DELTA_STRIP + self.head_decays + 1))
         return self.strips * (self.key_size * DELTA_STRIP + stash)
 
 

@@ -20,6 +20,14 @@ class Values(IntEnum):
     DOUBLED_E2M1 = auto()
     NON_LINEAR = auto()
     """The 16 values of GGUF's IQ4 types."""
+    TERNARY = auto()
+    """-8, 0 or 8 by the low bits, and then 1 more, or with the top bit 1 less."""
+    THREE_SIZES = auto()
+    """8, 25 or 43. In this and the rest, the top bit is the sign."""
+    EIGHT_SIZES = auto()
+    """4 to 52 by 8, and then 62."""
+    ODD = auto()
+    """1 to 15."""
 
 
 class Fields(IntEnum):
@@ -49,13 +57,15 @@ class Form:
     zero: int = 0
     span: int = 32
     values: Values = Values.LINEAR
+    multiple: int = 1
+    """What it holds is so many times the file's weights, which the factor makes up for."""
 
 
 FORMS = {
     WeightFormat.UINT8: Form(8, Fields.ZERO_POINT, 2),
     WeightFormat.UINT4: Form(4, Fields.ZERO_POINT, 2),
-    WeightFormat.MXFP4: Form(4, Fields.EXPONENTS, 1, values=Values.DOUBLED_E2M1),
-    WeightFormat.NVFP4: Form(4, Fields.FLOAT8, 1, span=16, values=Values.DOUBLED_E2M1),
+    WeightFormat.MXFP4: Form(4, Fields.EXPONENTS, 1, values=Values.DOUBLED_E2M1, multiple=2),
+    WeightFormat.NVFP4: Form(4, Fields.FLOAT8, 1, span=16, values=Values.DOUBLED_E2M1, multiple=2),
     WeightFormat.Q4_0: Form(4, Fields.SCALE, 1, zero=8),
     WeightFormat.Q5_0: Form(5, Fields.SCALE, 1, zero=16),
     WeightFormat.Q8_0: Form(8, Fields.SCALE, 1, zero=128),
@@ -67,6 +77,13 @@ FORMS = {
     WeightFormat.Q5_K: Form(5, Fields.BYTE_PAIRS, 10),
     WeightFormat.Q6_K: Form(6, Fields.SIGNED_BYTES, 9, zero=32, span=16),
     WeightFormat.Q6_1: Form(6, Fields.BYTE_PAIRS, 10),
+    WeightFormat.IQ1_S: Form(2, Fields.BYTE_PAIRS, 10, multiple=8),
+    WeightFormat.IQ1_M: Form(3, Fields.SIGNED_BYTES, 9, span=16, values=Values.TERNARY, multiple=8),
+    WeightFormat.IQ2: Form(
+        3, Fields.SIGNED_BYTES, 9, span=16, values=Values.THREE_SIZES, multiple=8
+    ),
+    WeightFormat.IQ3_XXS: Form(4, Fields.SIGNED_BYTES, 5, values=Values.EIGHT_SIZES, multiple=4),
+    WeightFormat.IQ3_S: Form(4, Fields.SIGNED_BYTES, 5, values=Values.ODD),
     WeightFormat.IQ4_NL: Form(4, Fields.SCALE, 1, values=Values.NON_LINEAR),
     WeightFormat.IQ4_XS: Form(4, Fields.SIGNED_BYTES, 5, values=Values.NON_LINEAR),
 }
@@ -74,10 +91,10 @@ FORMS = {
 
 def scalings_of(format: WeightFormat, factors: HostArray | float, fields: HostArray) -> HostArray:
     """Return rows as `Backend.fill_codes` takes them. `fields` has each row's in any type, and
-    `factors` one for each row or for all. They are for E2M1 as it is, not doubled."""
+    `factors` one for each row or for all."""
     rows = np.ascontiguousarray(fields).view(np.uint8).reshape(len(fields), -1)
     column = np.empty((len(rows), 1), np.float32)
-    column[:, 0] = np.ravel(factors) / (2 if FORMS[format].values is Values.DOUBLED_E2M1 else 1)
+    column[:, 0] = np.ravel(factors) / FORMS[format].multiple
     padding = np.zeros((len(rows), rows.shape[1] % 2), np.uint8)
     return np.hstack([column.view(np.uint8), rows, padding]).view(np.uint16)
 

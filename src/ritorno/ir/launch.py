@@ -33,6 +33,9 @@ class Activation(IntEnum):
     RELU_SQUARED = 6
     SIGNED_ROOT = 7
     """The root of the magnitude, which counts as 1e-6 at least, with the sign."""
+    SOFTPLUS = 8
+    QUICK_GELU = 9
+    """x * sigmoid(1.702 x)."""
 
 
 @dataclass(eq=False)

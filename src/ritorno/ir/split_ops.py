@@ -25,6 +25,7 @@ from ritorno.ir.host_arrays import HostArray
 from ritorno.ir.launch import Activation, Launch
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.all_gather import AllGather
+from ritorno.ir.ops.clamped_glu import Clamping
 from ritorno.ir.ops.delta_rule import DeltaWeights
 from ritorno.ir.ops.gather_owned import GatherOwned, Owners
 from ritorno.ir.ops.own_indices import OwnIndices
@@ -113,12 +114,17 @@ class SplitOps(Ops):
         scale: float,
         visible: Visibility = CAUSAL,
         sinks: Buffer | None = None,
+        cap: float = 0,
     ) -> Buffer:
         assert cache.head_split
         _, heads = self._heads(cache.head_split.width, queries.columns // cache.shape.key_size)
         queries = self._own(queries, heads.scaled(cache.shape.key_size))
         sinks = sinks and self._own(sinks, heads)
-        own = super().paged_attention(queries, sequences, cache, scale, visible, sinks)
+        if (selected := visible.selected) and selected.sets > 1:
+            words = cache.head_split.scaled(selected.bits.columns // selected.sets)
+            own_bits = replace(selected, bits=self._own(selected.bits, words))
+            visible = replace(visible, selected=replace(own_bits, sets=cache.shape.heads))
+        own = super().paged_attention(queries, sequences, cache, scale, visible, sinks, cap)
         return self._whole(own, heads.scaled(cache.shape.value_size))
 
     def segment_attention(
@@ -172,11 +178,11 @@ class SplitOps(Ops):
         key_heads, heads = self._heads(shape.key_heads, shape.value_heads)
         keys, outputs = key_heads.scaled(shape.key_size), heads.scaled(shape.value_size)
         source = self._own(source, Split.joined([keys, keys, outputs]))
-        a, b, dt_bias, a_log = (
-            self._own(one, heads) for one in (a, b, weights.dt_bias, weights.a_log)
-        )
+        b, a_log = (self._own(one, heads) for one in (b, weights.a_log))
+        decays = heads.scaled(shape.head_decays)
+        a, dt_bias = (self._own(one, decays) for one in (a, weights.dt_bias))
         shape = replace(shape, key_heads=key_heads.count(rank), value_heads=heads.count(rank))
-        weights = DeltaWeights(shape, dt_bias, a_log)
+        weights = DeltaWeights(shape, dt_bias, a_log, weights.decay_floor)
         return self._whole(super().delta_rule(source, a, b, recurrence, state, weights), outputs)
 
     # Ops that can go on with a part.
@@ -191,10 +197,8 @@ class SplitOps(Ops):
     def glu(self, source: Buffer, activation: Activation, groups: int = 1) -> Buffer:
         return self._gated(source, groups, lambda one: Ops.glu(self, one, activation, groups))
 
-    def clamped_glu(self, source: Buffer, limit: float, alpha: float, groups: int = 1) -> Buffer:
-        return self._gated(
-            source, groups, lambda one: Ops.clamped_glu(self, one, limit, alpha, groups)
-        )
+    def clamped_glu(self, source: Buffer, clamping: Clamping, groups: int = 1) -> Buffer:
+        return self._gated(source, groups, lambda one: Ops.clamped_glu(self, one, clamping, groups))
 
     def multiply(self, source: Buffer, factor: Buffer) -> Buffer:
         owned, other = self._owned(source), self._owned(factor)

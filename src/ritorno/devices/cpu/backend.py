@@ -136,6 +136,9 @@ class CpuBackend:
         for expert in range(matrix.data.rows if self._spans_nodes else 0):
             self.run_kernel("place", matrix=matrix.expert(expert))
 
+    def place_in(self, matrix: Matrix, data: HostArray) -> None:
+        matrix.data.storage.place(Region(data).whole())
+
     def bytes_of(self, matrix: Matrix) -> HostArray:
         return bytes_of(matrix.data)
 
@@ -149,7 +152,7 @@ class CpuBackend:
     def adopt(self, matrix: Matrix, data: HostArray) -> None:
         matrix.data = self.lay_out(matrix)
         if not self._spans_nodes:
-            matrix.data.storage.place(Region(data).whole())
+            self.place_in(matrix, data)
             return
         # A file's pages are on whichever node read them first, so they are copied.
         self.place_matrix(matrix)

@@ -92,8 +92,10 @@ class PagedOverride:
             return f"--block-size is {cache.block_size}, and not one of {_BLOCK_SIZES}"
         if cache.blocks.dtype is DType.INT8:
             return "the cache is int8; --kv-cache-dtype fp8 is its 8-bit one"
-        if visible.skipped_keys or visible.later_keys or visible.selected:
+        if visible.skipped_keys or visible.later_keys or visible.selected or visible.is_chunked:
             return "the layer's mask is neither causal nor a sliding window"
+        if op.cap:
+            return "the layer's scores are capped"
         return None
 
     def describe(self, op: PagedAttention, gpu: Gpu) -> str:

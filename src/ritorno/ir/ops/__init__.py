@@ -6,6 +6,7 @@ Models record only plain launches. The fields that are marked as fused come from
 from ritorno.ir.ops import (
     activate,
     add,
+    blend_rows,
     causal_conv,
     clamp,
     clamped_glu,
@@ -22,8 +23,10 @@ from ritorno.ir.ops import (
     linear,
     lookup,
     low_rank,
+    mix_streams,
     multiply,
     paged_attention,
+    pool_groups,
     pool_rows,
     position_scales,
     recent_attention,
@@ -39,9 +42,11 @@ from ritorno.ir.ops import (
     segment_attention,
     select_keys,
     selective_scan,
+    sinkhorn,
     spread,
     store_kv,
     table_rows,
+    turn_pairs,
 )
 from ritorno.ir.trace import Trace
 
@@ -52,6 +57,7 @@ class Ops(Trace):
     soft_cap = activate.soft_cap
     activate = activate.activate
     add = add.add
+    blend_rows = blend_rows.blend_rows
     causal_conv = causal_conv.causal_conv
     clamp = clamp.clamp
     clamped_glu = clamped_glu.clamped_glu
@@ -68,9 +74,12 @@ class Ops(Trace):
     layer_norm = layer_norm.layer_norm
     linear = linear.linear
     lookup = lookup.lookup
+    add_low_rank = low_rank.add_low_rank
     low_rank = low_rank.low_rank
+    mix_streams = mix_streams.mix_streams
     multiply = multiply.multiply
     paged_attention = paged_attention.paged_attention
+    pool_groups = pool_groups.pool_groups
     pool_rows = pool_rows.pool_rows
     position_scales = position_scales.position_scales
     recent_attention = recent_attention.recent_attention
@@ -84,8 +93,11 @@ class Ops(Trace):
     scale_bytes = scale_bytes.scale_bytes
     scatter = scatter.scatter
     segment_attention = segment_attention.segment_attention
+    select_blocks = select_keys.select_blocks
     select_keys = select_keys.select_keys
     selective_scan = selective_scan.selective_scan
+    sinkhorn = sinkhorn.sinkhorn
     spread = spread.spread
     store_kv = store_kv.store_kv
     table_rows = table_rows.table_rows
+    turn_pairs = turn_pairs.turn_pairs

@@ -35,6 +35,10 @@ def activated(values: Tensor, activation: Activation) -> Tensor:
             return values.relu().square()
         case Activation.SIGNED_ROOT:
             return values.sign() * values.abs().clamp(min=1e-6).sqrt()
+        case Activation.SOFTPLUS:
+            return torch.nn.functional.softplus(values)
+        case Activation.QUICK_GELU:
+            return values * (1.702 * values).sigmoid()
 
 
 def activate(ops: Trace, source: Buffer, activation: Activation) -> Buffer:

@@ -13,13 +13,17 @@ class PositionScales(Launch):
     positions: Buffer
     period: int
     growth: float
+    offset: int
 
     def reference(self, frame: Frame) -> Tensor:
-        return 1 + self.growth * (frame(self.positions) // self.period).float().log1p()
+        periods = (frame(self.positions) + self.offset) // self.period
+        return 1 + self.growth * periods.float().log1p()
 
 
-def position_scales(ops: Trace, positions: Buffer, period: int, growth: float) -> Buffer:
-    """Compute 1 + growth * ln(1 + position // period)."""
+def position_scales(
+    ops: Trace, positions: Buffer, period: int, growth: float, offset: int = 0
+) -> Buffer:
+    """Compute 1 + growth * ln(1 + (position + offset) // period)."""
     expect(positions, positions.rows, 1, DType.INT32)
     out = ops.temporary(positions, 1, ops.dtype)
-    return ops.emit(PositionScales(out, positions, period, growth))
+    return ops.emit(PositionScales(out, positions, period, growth, offset))

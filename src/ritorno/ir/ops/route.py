@@ -24,6 +24,8 @@ class RouterSpec:
     min_weight_sum: float = 0
     sum_epsilon: float = 0
     is_sigmoid: bool = False
+    takes_weights: bool = False
+    """Whether the logits are the weights already."""
     groups: int = 1
     top_groups: int = 1
     """A group of experts scores the sum of its best two, and only so many groups compete."""
@@ -36,10 +38,13 @@ class Route(RowWise):
     spec: RouterSpec
     bias: Buffer | None
     scales: Buffer | None
+    table: Buffer | None = None
+    tokens: Buffer | None = None
 
     def reference(self, frame: Frame) -> Tensor:
         spec, scores = self.spec, frame.floats(self.source)
         chances = scores.sigmoid() if spec.is_sigmoid else scores.softmax(1)
+        chances = scores if spec.takes_weights else chances
         if self.bias:
             scores = chances + frame(self.bias)
         # An expert with a NaN is never picked, so the weights must carry the NaN on.
@@ -51,6 +56,8 @@ class Route(RowWise):
             is_kept = best_first(sums).argsort(1) < spec.top_groups
             scores = torch.where(is_kept[..., None], grouped, -math.inf).flatten(1)
         experts = best_first(scores)[:, : spec.top_k]
+        if self.table and self.tokens:
+            experts = frame(self.table)[frame.indices(self.tokens, self.table.rows)].long()
         weights = chances.gather(1, experts)
         if spec.renormalize:
             total = weights.sum(1, keepdim=True) + spec.sum_epsilon
@@ -71,9 +78,15 @@ def route(
     spec: RouterSpec,
     bias: Buffer | None = None,
     scales: Buffer | None = None,
+    table: Buffer | None = None,
+    tokens: Buffer | None = None,
 ) -> Buffer:
     """Pick and weigh each row's best experts. A `bias` is added to their weights for picking
-    only, and `scales` multiply the final weights."""
+    only, and `scales` multiply the final weights. With a `table`, a row's token id has its experts
+    there."""
+    if table and tokens:
+        expect(table, table.rows, spec.top_k, DType.INT32)
+        expect(tokens, logits.rows, 1, DType.INT32)
     for vector in filter(None, (bias, scales)):
         expect(vector, 1, logits.columns, DType.FLOAT32)
     expect(logits, logits.rows, logits.columns, ops.dtype)
@@ -82,4 +95,4 @@ def route(
     if not 0 < spec.top_k <= competing <= logits.columns <= MAX_EXPERTS:
         raise ValueError(f"cannot choose {spec.top_k} of {competing} experts")
     out = ops.temporary(logits, 2 * spec.top_k, DType.INT32)
-    return ops.emit(Route(out, logits, spec, bias, scales))
+    return ops.emit(Route(out, logits, spec, bias, scales, table, tokens))

@@ -60,7 +60,8 @@ def _needed_only_by(
 def _row_inputs(launch: Launch) -> list[Buffer]:
     """List the inputs of which each output row needs only its own row, if it needs no others."""
     if isinstance(launch, PagedAttention):
-        is_by_position = not launch.visible.later_keys and not launch.visible.selected
+        seen = launch.visible
+        is_by_position = not (seen.later_keys or seen.selected or seen.pooled)
         return [launch.queries] if launch.sequences.of_outputs and is_by_position else []
     return [buffer for buffer in launch.inputs() if buffer.live] if launch.is_row_wise else []
 

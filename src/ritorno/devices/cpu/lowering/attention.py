@@ -1,16 +1,19 @@
 """Rotations, caches and attention."""
 
-from ritorno.devices.cpu.calls import LOWERINGS, Call, kernel_call
-from ritorno.ir.buffers import Buffer
+from dataclasses import fields
+
+from ritorno.devices.cpu.calls import LOWERINGS, Call, kernel_call, row_call
+from ritorno.ir.buffers import Buffer, PooledKeys
 from ritorno.ir.launch import Launch
-from ritorno.ir.ops.paged_attention import PagedAttention
+from ritorno.ir.ops.paged_attention import PagedAttention, Visibility
 from ritorno.ir.ops.recent_attention import RecentAttention
 from ritorno.ir.ops.rope import Rope, Rotation
 from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
 from ritorno.ir.ops.rope_angles import RopeAngles
 from ritorno.ir.ops.segment_attention import SegmentAttention
-from ritorno.ir.ops.select_keys import SelectKeys
+from ritorno.ir.ops.select_keys import SelectBlocks, SelectKeys
 from ritorno.ir.ops.store_kv import StoreKv
+from ritorno.ir.ops.turn_pairs import TurnPairs
 
 
 @LOWERINGS.register
@@ -72,24 +75,55 @@ def _rope_and_cache(op: RopeAndCache, scratch: int) -> Call:
 
 
 @LOWERINGS.register
-def _select_keys(op: SelectKeys, scratch: int) -> Call:
-    pooled = op.pooled
+def _turn_pairs(op: TurnPairs, scratch: int) -> Call:
+    sizes = {"pairs": op.angles.columns // 2, "head_size": op.head_size}
+    return row_call("turn_pairs", op, angles=op.angles, **sizes, turns_back=op.turns_back)
+
+
+def _pooled_keys(pooled: PooledKeys | None) -> dict[str, object]:
+    if not pooled:
+        return {"rows": None, "group_keys": 0, "block_size": 0, "block_table": None}
+    return {field.name: getattr(pooled, field.name) for field in fields(pooled)}
+
+
+@LOWERINGS.register
+def _select(op: SelectKeys | SelectBlocks, scratch: int) -> Call:
+    own = {"head_weights": None, "skipped": 0, "block_keys": 0, "local_blocks": 0}
     return kernel_call(
         "select_keys",
         rows=op.out,
         queries=op.queries,
-        heads=op.queries.columns // pooled.rows.columns,
-        pooled_keys=pooled.rows,
-        key_size=pooled.rows.columns,
-        block_table=pooled.block_table,
+        heads=op.queries.columns // op.pooled.rows.columns,
+        pooled=_pooled_keys(op.pooled),
+        key_size=op.pooled.rows.columns,
         table_rows=op.rows,
         positions=op.positions,
-        block_size=pooled.block_size,
-        group_keys=pooled.group_keys,
-        most_groups=op.most_groups,
+        most=op.most,
+        **{name: getattr(op, name, absent) for name, absent in own.items()},
         output=op.out,
         scratch=scratch,
     )
+
+
+def _sparsity(visible: Visibility) -> dict[str, object]:
+    selected, pooled, size, most, dense = visible.selected, visible.pooled, 0, 0, 0
+    if pooled:
+        size = pooled.group_keys
+        groups = pooled.most_tokens // size
+        most = (visible.window or 0) + min(groups, selected.most if selected else groups)
+    elif selected:
+        size = selected.group_keys
+        groups = min(selected.most, 32 * selected.bits.columns)
+        most, dense = (groups + 1) * size, 0 if visible.skipped_keys else groups * size
+    has_sets = selected and selected.sets > 1
+    return {
+        "selected": selected and selected.bits,
+        "head_words": selected.bits.columns // selected.sets if selected and has_sets else 0,
+        "group_keys": size,
+        "pooled": _pooled_keys(pooled),
+        "most_keys": most,
+        "dense_keys": dense,
+    }
 
 
 @LOWERINGS.register
@@ -106,12 +140,13 @@ def _paged_attention(op: PagedAttention, scratch: int) -> Call:
         query_heads=op.queries.columns // op.cache.shape.key_size,
         cache=op.cache,
         scale=op.scale,
+        cap=op.cap,
         window=visible.window or 0,
+        is_chunked=visible.is_chunked,
         skipped_keys=visible.skipped_keys,
         sinks=op.sinks,
         later_keys=visible.later_keys,
-        selected=visible.selected,
-        group_shift=visible.group_keys.bit_length() - 1,
+        **_sparsity(visible),
         output=op.out,
         scratch=scratch,
     )

@@ -7,7 +7,7 @@ from ritorno.ir.buffers import Buffer, DType
 from ritorno.ir.ops.combine_experts import CombineExperts
 from ritorno.ir.ops.grouped_linear import GroupedLinear
 from ritorno.ir.ops.linear import Linear
-from ritorno.ir.ops.low_rank import LowRank
+from ritorno.ir.ops.low_rank import AddLowRank, LowRank
 from ritorno.ir.ops.route import Route
 from ritorno.ir.ops.spread import Spread
 
@@ -39,6 +39,8 @@ def _route(op: Route, scratch: int) -> Call:
         **rules,
         bias=op.bias,
         scales=op.scales,
+        table=op.table,
+        tokens=op.tokens,
         routing={"words": op.out, "top_k": top_k},
     )
 
@@ -77,20 +79,39 @@ def _combine_experts(op: CombineExperts, scratch: int) -> Call:
 
 @LOWERINGS.register
 def _low_rank(op: LowRank, scratch: int) -> Call:
-    weights, parts = op.adapters.weights, op.adapters.parts
+    return _adapted(op, scratch, op.source, op.bias and op.bias.repeated())
+
+
+@LOWERINGS.register
+def _add_low_rank(op: AddLowRank, scratch: int) -> Call:
+    return _adapted(op, scratch, op.given, op.source, op.routing)
+
+
+def _adapted(
+    op: LowRank | AddLowRank,
+    scratch: int,
+    inputs: Buffer,
+    bias: Buffer | None,
+    routing: Buffer | None = None,
+) -> Call:
+    adapters, are_tokens = op.adapters, inputs.dtype is DType.INT32
     return kernel_call(
         "low_rank",
         rows=op.out,
-        input=op.source,
-        inputs=op.source.columns,
+        input=None if are_tokens else inputs,
+        inputs=adapters.inputs,
         slots=op.slots,
-        slot_count=parts.rows,
-        parts=parts,
-        part_count=parts.columns // PART_WORDS,
-        weights=address_of(weights),
-        slot_bytes=weights.row_bytes,
-        is_bfloat16=weights.dtype is DType.BFLOAT16,
-        bias=op.bias,
+        slot_count=adapters.parts.rows,
+        parts=adapters.parts,
+        part_count=adapters.parts.columns // PART_WORDS,
+        weights=address_of(adapters.weights),
+        slot_bytes=adapters.weights.row_bytes,
+        is_bfloat16=adapters.weights.dtype is DType.BFLOAT16,
+        bias=bias,
+        tokens=inputs if are_tokens else None,
+        routing={"words": routing, "top_k": routing.columns // 2 if routing else 0},
+        experts=adapters.experts,
+        input_step=0 if inputs.columns == adapters.inputs else adapters.inputs,
         output=op.out,
         scratch=scratch,
     )

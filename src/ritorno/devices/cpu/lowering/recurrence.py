@@ -1,10 +1,11 @@
-"""The convolution, the selective scan and the delta rule."""
+"""The ops that carry a state from step to step."""
 
 from typing import Any
 
 from ritorno.devices.cpu.calls import ACTIVATIONS, LOWERINGS, Call, kernel_call
 from ritorno.ir.ops.causal_conv import CausalConv
 from ritorno.ir.ops.delta_rule import DeltaRule
+from ritorno.ir.ops.pool_groups import PoolGroups
 from ritorno.ir.ops.recurrent import Recurrent
 from ritorno.ir.ops.selective_scan import SelectiveScan
 
@@ -62,5 +63,13 @@ def _delta_rule(op: DeltaRule, scratch: int) -> Call:
         value_heads=shape.value_heads,
         key_size=shape.key_size,
         value_size=shape.value_size,
+        decays_by_channel=shape.decays_by_channel,
+        decay_floor=op.weights.decay_floor,
         head_floats=shape.head_floats,
     )
+
+
+@LOWERINGS.register
+def _pool_groups(op: PoolGroups, scratch: int) -> Call:
+    sizes = {"group_keys": op.group_keys, "groups": op.groups, "channels": op.out.columns}
+    return _recurrent_call("pool_groups", op, positions=op.positions, biases=op.biases, **sizes)

@@ -2,6 +2,7 @@
 
 from ritorno.devices.base.elementwise import Elementwise, formula_of
 from ritorno.devices.cpu.calls import ACTIVATIONS, LOWERINGS, Call, kernel_call, row_call
+from ritorno.ir.ops.blend_rows import BlendRows
 from ritorno.ir.ops.clamp import Clamp
 from ritorno.ir.ops.clamped_glu import ClampedGlu
 from ritorno.ir.ops.concatenate import Concatenate
@@ -11,12 +12,14 @@ from ritorno.ir.ops.group_dots import GroupDots
 from ritorno.ir.ops.hash_ngrams import HashNgrams
 from ritorno.ir.ops.layer_norm import LayerNorm
 from ritorno.ir.ops.lookup import Lookup
+from ritorno.ir.ops.mix_streams import MixStreams
 from ritorno.ir.ops.pool_rows import PoolRows
 from ritorno.ir.ops.position_scales import PositionScales
 from ritorno.ir.ops.rms_norm import RmsNorm
 from ritorno.ir.ops.sample import Sample
 from ritorno.ir.ops.scale_bytes import ScaleBytes
 from ritorno.ir.ops.scatter import Scatter
+from ritorno.ir.ops.sinkhorn import Sinkhorn
 from ritorno.ir.ops.table_rows import TableRows
 
 
@@ -72,7 +75,7 @@ def _table_rows(op: TableRows, scratch: int) -> Call:
 @LOWERINGS.register
 def _position_scales(op: PositionScales, scratch: int) -> Call:
     fields = {"positions": op.positions, "period": op.period, "growth": op.growth}
-    return kernel_call("position_scales", rows=op.out, **fields, output=op.out)
+    return kernel_call("position_scales", rows=op.out, **fields, offset=op.offset, output=op.out)
 
 
 @LOWERINGS.register
@@ -82,13 +85,31 @@ def _clamp(op: Clamp, scratch: int) -> Call:
 
 @LOWERINGS.register
 def _clamped_glu(op: ClampedGlu, scratch: int) -> Call:
-    return row_call("clamped_glu", op, limit=op.limit, alpha=op.alpha, groups=op.groups)
+    return row_call("clamped_glu", op, **vars(op.clamping), groups=op.groups)
 
 
 @LOWERINGS.register
 def _group_dots(op: GroupDots, scratch: int) -> Call:
     group_width = op.source.columns // op.out.columns
     return row_call("group_dots", op, other=op.other, group_width=group_width)
+
+
+@LOWERINGS.register
+def _mix_streams(op: MixStreams, scratch: int) -> Call:
+    sizes = {"inputs": op.streams, "stream_width": op.source.columns // op.streams}
+    return row_call("mix_streams", op, weights=op.weights, **sizes)
+
+
+@LOWERINGS.register
+def _sinkhorn(op: Sinkhorn, scratch: int) -> Call:
+    return row_call("sinkhorn", op, side=op.side, rounds=op.rounds, epsilon=op.epsilon)
+
+
+@LOWERINGS.register
+def _blend_rows(op: BlendRows, scratch: int) -> Call:
+    shares = {"words": op.source, "top_k": op.source.columns // 2}
+    sizes = {"rows": op.out, "width": op.out.columns}
+    return kernel_call("blend_rows", **sizes, shares=shares, table=op.table, output=op.out)
 
 
 @LOWERINGS.register

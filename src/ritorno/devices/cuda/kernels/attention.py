@@ -82,7 +82,10 @@ def paged_attention(
     selected: tl.tensor,
     GROUP_KEYS: tl.constexpr,
     SELECTED_STRIDE: tl.constexpr,
+    HEAD_WORDS: tl.constexpr,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    IS_CHUNKED: tl.constexpr,
     WINDOW: tl.constexpr,
     SKIPPED_KEYS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -106,7 +109,7 @@ def paged_attention(
     head = tl.program_id(0)
     item = tl.program_id(1)
     sequences = live_count(total, skipped, capacity)
-    MASKS_ALL: tl.constexpr = TAKES_SHORT or selected is not None
+    MASKS_ALL: tl.constexpr = TAKES_SHORT or IS_CHUNKED or selected is not None
     items = item + 1
     while item < items:
         # Working it out again for each item is cheaper than holding it in registers.
@@ -179,11 +182,14 @@ def paged_attention(
                     else:
                         exists = positions < end
                         visible = exists[None, :] & (positions[None, :] < own_ends)
-                        if WINDOW:
+                        if IS_CHUNKED:
+                            visible &= positions[None, :] >= (causal_ends - 1) // WINDOW * WINDOW
+                        elif WINDOW:
                             visible &= positions[None, :] >= causal_ends - WINDOW
                         if selected is not None:
                             groups = positions[None, :] // GROUP_KEYS
                             words = selected + tokens[:, None] * SELECTED_STRIDE + groups // 32
+                            words += head * HEAD_WORDS
                             bits = tl.load(words, mask=visible & live[:, None], other=0)
                             visible = (bits >> groups % 32) & 1 != 0
                         block = tl.load(blocks + positions // BLOCK_SIZE, mask=exists, other=0)
@@ -202,7 +208,17 @@ def paged_attention(
                         own = cache_scales + block.to(tl.int64) * (CACHE_STRIDE // 2) + 2 * places
                         scales = load_scales(own, exists, IS_LATENT)
                     state = add_keys(
-                        state, queries, keys, values, visible, SCALE, KEY_SIZE, SIZE, scales
+                        state,
+                        queries,
+                        keys,
+                        values,
+                        visible,
+                        SCALE,
+                        KEY_SIZE,
+                        SIZE,
+                        scales,
+                        None,
+                        CAP,
                     )
 
             parts = first_part + rows * splits

@@ -9,6 +9,10 @@ from ritorno.ir.coded import Fields, Values
 
 _TILE_INPUTS = tl.constexpr(TILE_INPUTS)
 _DOUBLED_E2M1 = tl.constexpr(int(Values.DOUBLED_E2M1))
+_TERNARY = tl.constexpr(int(Values.TERNARY))
+_THREE_SIZES = tl.constexpr(int(Values.THREE_SIZES))
+_EIGHT_SIZES = tl.constexpr(int(Values.EIGHT_SIZES))
+_ODD = tl.constexpr(int(Values.ODD))
 _NON_LINEAR = tl.constexpr(int(Values.NON_LINEAR))
 _SCALE_AND_OFFSET = tl.constexpr(int(Fields.SCALE_AND_OFFSET))
 _ZERO_POINT = tl.constexpr(int(Fields.ZERO_POINT))
@@ -52,6 +56,16 @@ def _values(codes: tl.tensor, VALUES: tl.constexpr, ZERO: tl.constexpr) -> tl.te
         words = tl.where(codes < 8, negative, tl.where(codes < 12, 0x26190D01, 0x71594535))
         sizes = words >> (codes & 3) * 8 & 127
         values = tl.where(codes < 8, -sizes, sizes)
+    elif VALUES == _TERNARY:
+        values = (codes & 3) * 8 - tl.where(codes > 3, 9, 7)
+    elif VALUES == _THREE_SIZES:
+        sizes = 0x2B1908 >> (codes & 3) * 8 & 127
+        values = tl.where(codes > 3, -sizes, sizes)
+    elif VALUES == _EIGHT_SIZES:
+        sizes = tl.where(codes & 7 == 7, 62, (codes & 7) * 8 + 4)
+        values = tl.where(codes > 7, -sizes, sizes)
+    elif VALUES == _ODD:
+        values = tl.where(codes > 7, 15 - 2 * codes, 2 * codes + 1)
     else:
         values = codes - ZERO
     return values.to(tl.float32)

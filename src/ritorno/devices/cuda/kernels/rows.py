@@ -177,8 +177,10 @@ def clamped_glu(
     capacity: tl.tensor,
     out: tl.tensor,
     source: tl.tensor,
-    LIMIT: tl.constexpr,
+    GATE_LIMIT: tl.constexpr,
+    UP_LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
+    OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -191,9 +193,11 @@ def clamped_glu(
     inside = columns < WIDTH
     cells = source + row * STRIDE + columns // HALF * HALF + columns
     gates = load_floats(cells, inside)
-    gates = tl.where(gates > LIMIT, LIMIT, gates)
-    ups = clamped(load_floats(cells + HALF, inside), -LIMIT, LIMIT)
-    tl.store(out + row * WIDTH + columns, (ups + 1) * gates * tl.sigmoid(ALPHA * gates), inside)
+    gates = tl.where(gates > GATE_LIMIT, GATE_LIMIT, gates)
+    ups = clamped(load_floats(cells + HALF, inside), -UP_LIMIT, UP_LIMIT)
+    tl.store(
+        out + row * WIDTH + columns, (ups + OFFSET) * gates * tl.sigmoid(ALPHA * gates), inside
+    )
 
 
 @kernel

@@ -36,6 +36,7 @@ def select_keys(
     out: tl.tensor,
     all_scores: tl.tensor,
     source: tl.tensor,
+    head_weights: tl.tensor,
     pooled: tl.tensor,
     block_table: tl.tensor,
     table_rows: tl.tensor,
@@ -45,6 +46,8 @@ def select_keys(
     GROUP_KEYS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     MOST: tl.constexpr,
+    SKIPPED: tl.constexpr,
+    WEIGHT_STRIDE: tl.constexpr,
     WORDS: tl.constexpr,
     STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
@@ -68,8 +71,16 @@ def select_keys(
             key_cells = pooled + places[:, None] * SIZE + dimensions[None, :]
             pooled_keys = tl.load(key_cells, mask=(dimensions < SIZE)[None, :], other=0)
             products = multiply(pooled_keys, queries, None)
-            sums = tl.sum(tl.where(products > 0, products, 0.0), 1)
-            tl.store(scores + numbers, sums.to(tl.int32, bitcast=True), mask=numbers < groups)
+            products = tl.where(products > 0, products, 0.0)
+            if head_weights is None:
+                ranks = tl.sum(products, 1).to(tl.int32, bitcast=True)
+            else:
+                weights = head_weights + row * WEIGHT_STRIDE + heads
+                products *= tl.load(weights, mask=heads < HEADS, other=0).to(tl.float32)
+                ranks = tl.sum(products, 1).to(tl.int32, bitcast=True)
+                # A rank is never negative, so the sign takes the place of the last bit.
+                ranks = (tl.where(ranks < 0, -(ranks & 0x7FFFFFFF), ranks) >> 1) + 0x40000000
+            tl.store(scores + numbers, tl.where(numbers < SKIPPED, 0, ranks), mask=numbers < groups)
         tl.debug_barrier()
 
         last, ties = _last_kept(scores, ranked, MOST)
@@ -79,7 +90,7 @@ def select_keys(
             is_tied = (bits == last).to(tl.int32)
             is_best = (bits > last) | ((bits == last) & (tl.cumsum(is_tied, 0) <= ties))
             ties -= tl.sum(is_tied)
-            is_seen = tl.where(own < ranked, is_best, own * GROUP_KEYS < keys)
+            is_seen = tl.where(own < ranked, is_best, own * GROUP_KEYS < keys) & (own >= SKIPPED)
             flags = tl.reshape(is_seen.to(tl.int32) << own % 32, [_RANKED // 32, 32])
             words = first_word + tl.arange(0, _RANKED // 32)
             tl.store(out + row * WORDS + words, tl.sum(flags, 1), mask=words < WORDS)

@@ -86,6 +86,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == 7:
         root = tl.sqrt(tl.maximum(tl.abs(x), 1e-6))
         x = tl.where(x > 0, root, tl.where(x < 0, -root, x))
+    elif ACTIVATION == 8:
+        x = softplus(x)
+    elif ACTIVATION == 9:
+        x = x * tl.sigmoid(1.702 * x)
     return x
 
 

@@ -93,6 +93,7 @@ def add_keys(
     SIZE: tl.constexpr,
     scales: tl.tuple = None,
     biases: tl.tensor = None,
+    CAP: tl.constexpr = 0,
 ) -> tuple[tl.tensor, ...]:
     """With no `visible`, every row sees every key. Keys and values of int8 have `scales`."""
     peaks, totals, sums, tail_sums = state
@@ -105,6 +106,9 @@ def add_keys(
     scores *= SCALE * 1.4426950408889634
     if scales is not None:
         scores *= scales[0]
+    if CAP:
+        LIMIT: tl.constexpr = CAP * 1.4426950408889634
+        scores = LIMIT * (2 * tl.sigmoid(scores * (2 / LIMIT)) - 1)
     if biases is not None:
         scores += biases * 1.4426950408889634
     if visible is not None:

@@ -71,9 +71,10 @@ def position_scales(
     positions: tl.tensor,
     PERIOD: tl.constexpr,
     GROWTH: tl.constexpr,
+    OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = rows < live_count(total, skipped, capacity)
-    periods = tl.load(positions + rows, mask=live, other=0) // PERIOD
+    periods = (tl.load(positions + rows, mask=live, other=0) + OFFSET) // PERIOD
     tl.store(out + rows, 1 + GROWTH * tl.log(1 + periods.to(tl.float32)), mask=live)

@@ -145,7 +145,10 @@ def select_keys(op: SelectKeys, device: Resources) -> list[Call]:
         SIZE=size,
         GROUP_KEYS=pooled.group_keys,
         BLOCK_GROUPS=pooled.block_size // pooled.group_keys,
-        MOST=op.most_groups,
+        MOST=op.most,
+        SKIPPED=op.skipped,
+        head_weights=op.head_weights,
+        WEIGHT_STRIDE=stride_of(op.head_weights),
         WORDS=op.out.columns,
         STRIDE=stride_of(op.queries),
         TABLE_STRIDE=pooled.block_table.columns,
@@ -159,7 +162,8 @@ def select_keys(op: SelectKeys, device: Resources) -> list[Call]:
 def paged_attention(op: PagedAttention, device: Resources) -> list[Call]:
     out, cache, sequences, visible = op.out, op.cache, op.sequences, op.visible
     heads, key_size, size = cache.shape.heads, cache.shape.key_size, cache.shape.value_size
-    group = out.columns // size // heads
+    group, selected = out.columns // size // heads, visible.selected
+    bits = selected.bits if selected else None
     short, long = (
         _tiles_for(name, key_size, size, out.dtype, device.gpu)
         for name in ("decode attention", "prefill attention")
@@ -197,9 +201,12 @@ def paged_attention(op: PagedAttention, device: Resources) -> list[Call]:
             SCALE=float(op.scale),
             sinks=op.sinks,
             later_keys=visible.later_keys,
-            selected=visible.selected,
-            GROUP_KEYS=visible.group_keys,
-            SELECTED_STRIDE=stride_of(visible.selected),
+            selected=bits,
+            GROUP_KEYS=selected.group_keys if selected else 0,
+            SELECTED_STRIDE=stride_of(bits),
+            HEAD_WORDS=selected.bits.columns // heads if selected and selected.sets > 1 else 0,
+            CAP=float(op.cap),
+            IS_CHUNKED=visible.is_chunked,
             WINDOW=visible.window or 0,
             SKIPPED_KEYS=visible.skipped_keys,
             KEY_SIZE=key_size,

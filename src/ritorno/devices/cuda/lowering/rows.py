@@ -209,8 +209,7 @@ def clamped_glu(op: ClampedGlu, device: Resources) -> list[Call]:
         rows.clamped_glu,
         op.out,
         source=op.source,
-        LIMIT=float(op.limit),
-        ALPHA=float(op.alpha),
+        **{name.upper(): float(value) for name, value in vars(op.clamping).items()},
         WIDTH=op.out.columns,
         HALF=op.out.columns // op.groups,
         STRIDE=stride_of(op.source),
@@ -257,7 +256,7 @@ def hash_ngrams(op: HashNgrams, device: Resources) -> list[Call]:
 
 @LOWERINGS.register
 def position_scales(op: PositionScales, device: Resources) -> list[Call]:
-    constants = {"PERIOD": op.period, "GROWTH": float(op.growth)}
+    constants = {"PERIOD": op.period, "GROWTH": float(op.growth), "OFFSET": op.offset}
     return _by_rows(tokens.position_scales, op.out, positions=op.positions, **constants)
 
 
