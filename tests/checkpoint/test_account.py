@@ -40,9 +40,18 @@ HARMLESS_IN = {
     "gpt2": "intermediate_size",
     "qwen3_asr": "max_position_embeddings output_dim scale_embedding",  # None is used.
     "mamba2": "head_dim intermediate_size num_attention_heads num_key_value_heads",
-    # Their images are refused.
-    **dict.fromkeys(("mistral3", "muse_glimmer"), ".*(projector|vision|spatial).*"),
+    # Their images are refused. transformers' model does not read rotary_dim.
+    **dict.fromkeys(("llama4", "step3p7"), ".*(projector|vision).*"),
+    "minimax_m3_vl": ".*(projector|vision|merge).* image_seq_length rotary_dim",
+    "mistral3": "image_size",  # The processor has the limit.
+    "kimi_k25": "projection_hidden_size pos_emb_time",  # A shape, and a setting for video.
+    "gemma2": "use_bidirectional_attention",  # It is refused unless it is neutral.
+    "hy_v3": "enable_moe_fp32_combine",  # Experts are always summed in float32.
+    "bailing_hybrid": "mtp_loss_scaling_factor",
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "layer_types"),  # They are all alike.
+    "deepseek_v4": "qk_rope_head_dim compress_rope_theta",  # rope_parameters has them too.
     **dict.fromkeys(ENCODERS, "tie_word_embeddings"),
+    "nomic_bert": "tie_word_embeddings head_dim",  # The projections' shapes are checked.
     "distilbert": "tie_word_embeddings sinusoidal_pos_embds",  # The table is saved all the same.
 }
 

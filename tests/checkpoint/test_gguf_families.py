@@ -10,6 +10,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 from ritorno import RitornoError
+from ritorno.checkpoint.gguf.blocks import FORMATS
 from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ritorno.checkpoint.gguf.file import Stored
 from ritorno.checkpoint.model_config import recording_reads
@@ -229,7 +230,10 @@ def test_types_mix_freely_and_none_is_widened(mixed, caplog):
     assert np.median(np.abs(scores(file) - scores(plain))) < 0.1
     types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
     assert len(types) > 10
-    assert all(name.lower() in caplog.text for name in types - {"F32"})
+    assert all(
+        FORMATS[gguf.GGMLQuantizationType[name]].label in caplog.text for name in types - {"F32"}
+    )
+    assert "bfloat16" not in caplog.text
 
 
 def test_a_mixed_file_gives_the_same_bits_under_any_load(mixed):

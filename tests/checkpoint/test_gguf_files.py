@@ -3,6 +3,8 @@
 import re
 import shutil
 import struct
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -12,7 +14,8 @@ from gguf import GGMLQuantizationType as Type
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ritorno import SamplingParams
+from ritorno import RitornoError, SamplingParams
+from ritorno.checkpoint.gguf import remote
 from ritorno.checkpoint.gguf.choice import model_files, vision_files
 from ritorno.checkpoint.locate import locate
 from ritorno.core.errors import CheckpointError
@@ -178,20 +181,50 @@ def test_an_adapter_applies_to_the_file_as_to_the_folder(tiny, file, tmp_path):
     assert of_file == of_folder != replies(tiny)
 
 
-def test_a_repositorys_file_is_downloaded_once(tiny, file, tmp_path, monkeypatch):
-    asked, root = [], tmp_path / "models--owner--repo/snapshots/main"
+@pytest.fixture
+def repository(file, tmp_path, monkeypatch):
+    """Each of its files is `served.file`, and `served.asked` lists those that were downloaded."""
+    served, root = (
+        SimpleNamespace(file=file, asked=[]),
+        tmp_path / "models--owner--repo/snapshots/main",
+    )
 
     def download(model, allow_patterns, **_):
-        asked.extend(allow_patterns)
+        served.asked.extend(allow_patterns)
         root.mkdir(parents=True, exist_ok=True)
-        shutil.copy(file, root / allow_patterns[0])
+        shutil.copy(served.file, root / allow_patterns[0])
         return root
 
+    def part(method, url, headers, follow_redirects):
+        first, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
+        data = served.file.read_bytes()[first : last + 1]
+        reply = SimpleNamespace(status_code=206, raise_for_status=object, iter_bytes=lambda: [data])
+        return nullcontext(reply)
+
+    def metadata(url, token):
+        return SimpleNamespace(size=served.file.stat().st_size)
+
+    session = SimpleNamespace(stream=part)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: NAMES)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: session)
+    return served
+
+
+def test_a_repositorys_file_is_checked_by_its_header_alone(repository, monkeypatch, capsys):
+    monkeypatch.setattr(remote, "_FIRST_BYTES", repository.file.stat().st_size // 2)
+    outcome = ritorno(capsys, "check", "owner/repo:Q4_K_M")
+    assert (outcome.code, outcome.out.splitlines()[0]) == (0, "owner/repo:Q4_K_M will run")
+    with pytest.raises(RitornoError, match="--max-model-len is 9,999,999"):
+        small_llm("owner/repo:Q4_K_M", max_model_len=9_999_999)
+    assert not repository.asked
+
+
+def test_a_repositorys_file_is_downloaded_once(tiny, repository):
     assert replies("owner/repo:Q4_K_M") == replies("owner/repo:Q4_K_M") == replies(tiny)
-    assert asked == ["mmproj-F16.gguf", "M-Q4_K_M.gguf"]
+    assert repository.asked == ["mmproj-F16.gguf", "M-Q4_K_M.gguf"]
     with pytest.raises(CheckpointError, match=r"no GGUF file for Q9; it has M-BF16\.gguf, "):
         locate("owner/repo:Q9")
 
@@ -237,13 +270,13 @@ def test_a_damaged_file_is_refused_with_the_cause(file, tmp_path, capsys, damage
 @pytest.mark.parametrize(
     ("changes", "tensors", "message"),
     [
-        ({}, {"odd": (np.zeros((1, 66), np.uint8), Type.IQ2_XXS)}, "odd in .* the type IQ2_XXS"),
+        ({}, {"odd": (np.zeros((1, 66), np.uint8), Type.TQ2_0)}, "odd in .* the type TQ2_0"),
         ({}, {"blk.1.ffn_up.weight": None}, r"no tensor for model\.layers\.1\.mlp\.up_proj"),
         ({"feed_forward_length": 150}, {}, r"blk\.0\.ffn_gate\.weight has the shape \[151, 96\]"),
         ({"attention.head_count_kv": 3}, {}, r"blk\.0\.attn_k\.weight has the shape"),
         ({"block_count": None}, {}, "has no block_count"),
         ({"block_count": "two"}, {}, "block_count"),
-        ({"expert_count": 8}, {}, "Mixtral"),
+        ({"expert_count": 8}, {}, r"no tensor for .*mlp\.gate\.weight"),
         ({"prism.hadamard.version": 1}, {}, "Hadamard"),
         ({"tokenizer.ggml.pre": "novel"}, {}, "the pre-tokenizer of bad.gguf is novel"),
         ({"tokenizer.ggml.model": "bert"}, {}, "bert"),

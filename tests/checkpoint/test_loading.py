@@ -95,7 +95,7 @@ def remove(name):
         (truncate, "model.safetensors is truncated"),
         (replace("model.safetensors", b"version https://git-lfs"), "not a safetensors file"),
         (replace("model.safetensors", b"\2\0\0\0\0\0\0\0{]"), "has a damaged header"),
-        (remove("model.safetensors"), "only safetensors weights"),
+        (remove("model.safetensors"), "model.safetensors is missing"),
         (edit_tensors(lambda t: t.pop("lm_head.weight")), "lm_head.weight is missing"),
         (
             edit_tensors(lambda t: t.update({"model.norm.weight": torch.ones(96).long()})),
@@ -114,8 +114,8 @@ def remove(name):
         ({"vocab_size": None}, "config.json has no vocab_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads cannot be 4: it must divide 6 heads"),
         ({"model_type": "rwkv"}, "model_type rwkv) is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "classifier has 2 labels"),
-        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classifier.weight is missing"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "QuestionAnswering"),
         (
             {"rope_parameters": {"rope_type": "dynamic"}},
             "rope_type in the rope settings of config.json cannot be 'dynamic'",

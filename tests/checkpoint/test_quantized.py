@@ -1,12 +1,15 @@
 """Packing and quantizing at load, and published FP8 checkpoints."""
 
 import logging
+import re
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from safetensors.torch import load_file
 
+from ritorno.checkpoint.folder import FolderCheckpoint
 from ritorno.core.errors import CheckpointError
 from tests.support.checkpoints import (
     SMOLLM2,
@@ -16,7 +19,14 @@ from tests.support.checkpoints import (
     save_tiny_checkpoint,
 )
 from tests.support.device import CUDA
-from tests.support.models import DISTINCT_FAMILIES, exact, fingerprints, logprob_errors, small_llm
+from tests.support.models import (
+    DISTINCT_FAMILIES,
+    NO_IMAGES,
+    exact,
+    fingerprints,
+    logprob_errors,
+    small_llm,
+)
 from tests.support.quantizers import compressed
 from tests.support.vision import asking, picture
 
@@ -89,6 +99,8 @@ SCHEMES = {
         (32, 64),
     ),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale", (999, 999)),
+    "older-modelopt": ({"quant_algo": "FP8"}, "_scale", (999, 999)),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, "_scale", (1, 999)),
     "compressed-channel": (compressed(strategy="channel"), "_scale", (1, 999)),
     "compressed-block": (
         compressed(strategy="block", block_structure=[16, 128]),
@@ -151,6 +163,76 @@ def test_a_published_fp8_checkpoint_keeps_its_values(
         for size in (1, 3)
     )
     assert fingerprints(one) == fingerprints(three)
+
+
+def test_transposed_stacks_stay_in_fp8(tmp_path, monkeypatch, caplog):
+    def quantize(tensors, keeps_codes):
+        torch.manual_seed(0)
+        for name in [name for name in tensors if ".experts." in name]:
+            stack = tensors[name].mT.contiguous()
+            count, rows, columns = stack.shape
+            scales = torch.rand(count, -(-rows // 128), -(-columns // 128)) / 50 + 0.003
+            spread = scales[:, torch.arange(rows) // 128][..., torch.arange(columns) // 128]
+            codes = (stack / spread).to(torch.float8_e4m3fn)
+            tensors[name] = codes if keeps_codes else codes.float() * spread
+            tensors |= {f"{name}_scale_inv": scales} if keeps_codes else {}
+
+    def prompt_scores(folder, **flags):
+        llm = small_llm(folder, **NO_IMAGES, **flags)
+        (result,) = llm.generate(random_prompt(30), exact(1, prompt_logprobs=0))
+        return [one.logprob for at in result.prompt_logprobs[1:] for one in at.values()]
+
+    source = save_tiny_checkpoint(tmp_path / "source", "qwen3_vl_moe", moe_intermediate_size=150)
+    settings = {"quantization_config": {"quant_method": "fp8"}}
+    fp8 = rewritten(source, tmp_path / "fp8", lambda all_: quantize(all_, True), **settings)
+    plain = rewritten(source, tmp_path / "plain", lambda all_: quantize(all_, False))
+    monkeypatch.setenv("RITORNO_ISA", "portable")
+    caplog.set_level(logging.INFO, "ritorno")
+    assert prompt_scores(fp8) == pytest.approx(prompt_scores(plain), abs=1e-3)
+    assert "of fp8" in caplog.text
+    assert prompt_scores(fp8, tensor_parallel_size=2) == prompt_scores(fp8)
+
+
+def test_deepseek_v4s_scales_are_exponents_and_its_experts_are_in_4_bits(tmp_path):
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def quantize(tensors, keeps_codes):
+        torch.manual_seed(0)
+        for name in [name for name in tensors if re.search(r"\.w([123]|q_b|o_b)\.weight", name)]:
+            rows, columns = tensors[name].shape
+            if ".experts." in name:
+                exponents = torch.randint(121, 124, (rows, columns // 32))
+                codes = torch.randint(16, (rows, columns))
+                values = torch.cat([magnitudes, -magnitudes])[codes]
+                values *= 2.0 ** (exponents - 127).repeat_interleave(32, 1)
+                codes = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int8)
+            else:
+                exponents = torch.full((-(-rows // 128), -(-columns // 128)), 120)
+                codes = (tensors[name] * 2**7).to(torch.float8_e4m3fn)
+                values = codes.float() / 2**7
+            tensors[name] = codes if keeps_codes else values
+            if keeps_codes:
+                scales = exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
+                tensors[name.replace(".weight", ".scale")] = scales
+
+    def weights_of(folder):
+        source = FolderCheckpoint(folder).open_tensors()
+        pieces = {name: source.read(name, tuple(one.shape)) for name, one in expected.items()}
+        return {
+            name: np.concatenate([run.copy() for run, _ in runs]) for name, runs in pieces.items()
+        }
+
+    sizes = {"moe_intermediate_size": 64, "intermediate_size": 64}
+    source = save_tiny_checkpoint(tmp_path / "source", "deepseek_v4", **sizes)
+    settings = {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}
+    coded = rewritten(source, tmp_path / "coded", lambda all_: quantize(all_, True), **settings)
+    plain = rewritten(source, tmp_path / "plain", lambda all_: quantize(all_, False))
+    saved = load_file(plain / "model.safetensors")
+    expected = {name: one for name, one in saved.items() if re.search(r"\.w([123]|q_b)\.", name)}
+    assert any(".experts." in name for name in expected)
+    for name, values in weights_of(coded).items():
+        assert np.array_equal(values, expected[name])
+    assert "mxfp4" in small_llm(coded)._engine.runner.target.built.blueprint.weights.formats()
 
 
 @pytest.mark.parametrize("where", CUDA)

@@ -56,7 +56,7 @@ _HARMLESS_TENSORS = re.compile(
         )
     )
 )
-_VISION = re.compile(r"vis(ion|ual)|multi_?modal|connector|image_|^(v|mm)\.")
+_VISION = re.compile(r"vis(ion|ual)|multi_?modal|connector|projector|patch_merge|image_|^(v|mm)\.")
 _AUDIO = re.compile(r"audio|^a\.|^mm\.a\.")
 _HEADS = re.compile(r"^(lm_head|output|(pre_)?classifier|decoder|head|vocab_\w+)\.")
 _SHARED_KV = re.compile(r"\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\.")

@@ -4,24 +4,29 @@ import copy
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.checkpoint.safetensors import WHOLE_FILE, SafetensorsSource, weight_files
+from ritorno.checkpoint.safetensors import SafetensorsSource, weight_files
 from ritorno.checkpoint.schemes.registry import Quantization, quantization_of
 from ritorno.checkpoint.schemes.scheme import QuantizedSource
 from ritorno.checkpoint.tensors import TensorSource
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import read_json_object, read_text
 
+if TYPE_CHECKING:
+    from ritorno.checkpoint.vocabulary import Vocabulary
+
 MODELOPT_FILE = "hf_quant_config.json"
 MODULES_FILE = "modules.json"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 WORD_PIECE_FILES = ["vocab.txt", "added_tokens.json"]
 """An older checkpoint of BERT's line has these in place of tokenizer.json."""
+OTHER_TOKENIZER_FILES = ["tekken.json", "tiktoken.model", "tokenizer.model"]
+"""Or one of these, of which the first that exists is read."""
 OPTIONAL_FILES = [
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
@@ -77,6 +82,7 @@ class FolderCheckpoint(Checkpoint):
 
     def settings_files(self) -> list[Path]:
         older = WORD_PIECE_FILES * self._has_only_word_pieces()
+        older += [self._other_tokenizer.name] if self._other_tokenizer else []
         files = [self.folder / name for name in (*TOKENIZER_FILES, *older, *OPTIONAL_FILES)]
         return [file for file in (*files, *self.module_files()) if file.is_file()]
 
@@ -96,11 +102,28 @@ class FolderCheckpoint(Checkpoint):
 
     def _dense_files(self) -> dict[str, Path]:
         folders = (folder for kind, folder in self.sentence_modules() if kind == "Dense")
-        return {folder: self.folder / folder / WHOLE_FILE for folder in folders}
+        return {folder: weight_files(self.folder / folder)[0] for folder in folders}
 
     def has_tokenizer(self) -> bool:
         has_whole, has_settings = ((self.folder / name).is_file() for name in TOKENIZER_FILES)
-        return has_settings and (has_whole or self._has_only_word_pieces())
+        if (other := self._other_tokenizer) and other.name == OTHER_TOKENIZER_FILES[0]:
+            return True
+        return has_settings and (has_whole or self._has_only_word_pieces() or bool(other))
+
+    @property
+    def _other_tokenizer(self) -> Path | None:
+        files = (self.folder / name for name in (TOKENIZER_FILES[0], *OTHER_TOKENIZER_FILES))
+        found = next(filter(Path.is_file, files), None)
+        return found if found and found.name in OTHER_TOKENIZER_FILES else None
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary | None":
+        if not (path := self._other_tokenizer):
+            return None
+        from ritorno.checkpoint.tokenizer_files import read_vocabulary  # It would delay a start.
+
+        model_type = self.settings_in("config.json").get("model_type", str, "")
+        return read_vocabulary(path, self.tokenizer_settings, self._named_tokens, model_type)
 
     def _has_only_word_pieces(self) -> bool:
         has_whole, has_pieces = (
@@ -109,6 +132,8 @@ class FolderCheckpoint(Checkpoint):
         return has_pieces and not has_whole
 
     def read_tokenizer(self) -> str:
+        if self._vocabulary:
+            return self._vocabulary.tokenizer()
         if self._has_only_word_pieces():
             from ritorno.checkpoint.word_pieces import word_piece_tokenizer
 
@@ -122,6 +147,8 @@ class FolderCheckpoint(Checkpoint):
         return read_text(self.folder / "tokenizer.json", CheckpointError)
 
     def read_token_names(self) -> dict[int, str]:
+        if self._vocabulary:
+            return self._vocabulary.ordinary()
         tokenizer = self.settings_in("tokenizer.json")
         if not tokenizer.has("model"):
             return {}
@@ -136,6 +163,10 @@ class FolderCheckpoint(Checkpoint):
 
     @cached_property
     def special_tokens(self) -> dict[str, str]:
+        return (self._vocabulary.special_tokens() if self._vocabulary else {}) | self._named_tokens
+
+    @property
+    def _named_tokens(self) -> dict[str, str]:
         older = self.settings_in("special_tokens_map.json")
         return _special_tokens(older) | _special_tokens(self.tokenizer_settings)
 

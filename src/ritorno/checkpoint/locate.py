@@ -3,11 +3,12 @@
 import glob
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ritorno.checkpoint.checkpoint import Checkpoint
@@ -15,12 +16,20 @@ from ritorno.checkpoint.folder import (
     MODELOPT_FILE,
     MODULES_FILE,
     OPTIONAL_FILES,
+    OTHER_TOKENIZER_FILES,
     TOKENIZER_FILES,
     WORD_PIECE_FILES,
     FolderCheckpoint,
 )
 from ritorno.checkpoint.gguf.architecture import Catalog
-from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, INDEX_FILE, WHOLE_FILE, weight_files
+from ritorno.checkpoint.safetensors import (
+    ADAPTER_WEIGHTS,
+    INDEX_FILE,
+    TORCH_FILE,
+    TORCH_INDEX_FILE,
+    WHOLE_FILE,
+    weight_files,
+)
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError
 
@@ -50,6 +59,7 @@ class Hub:
 
 
 _USUAL_HUB = Hub()
+Check = Callable[[Checkpoint], object]
 
 
 def locate(
@@ -57,19 +67,22 @@ def locate(
     hub: Hub = _USUAL_HUB,
     need_weights: bool = True,
     overrides: Mapping[str, Any] | None = None,
-    check: Callable[[Checkpoint], object] = lambda checkpoint: None,
+    check: Check = lambda checkpoint: None,
     gguf_catalog: Catalog | None = None,
     need_tokenizer: bool = True,
+    before_weights: Check | None = None,
 ) -> Checkpoint:
     """A copy in the hub's cache that is known to be complete is used with no request to the
-    network. `check` sees the checkpoint before any weights are downloaded, and may refuse it.
+    network. `check` may refuse the checkpoint by its settings. If weights are to be downloaded, it
+    comes first, and then `before_weights`, for which a GGUF file is only its header.
     Without a catalog, only the tokenizer of a GGUF file can be read."""
     folder, is_downloading, is_cached = Path(model).expanduser(), False, False
     if hub.revision and folder.exists():
         kind = "folder" if folder.is_dir() else "file"
         raise ConfigError(f"--revision applies to hub names, and {model} is a {kind}")
     if not folder.is_dir() and (model.endswith(".gguf") or _TAGGED.fullmatch(model)):
-        check(file := _locate_gguf(model, hub, overrides, gguf_catalog or {}))
+        checks = (check, before_weights) if before_weights else ()
+        check(file := _locate_gguf(model, hub, overrides, gguf_catalog or {}, checks))
         return file
     if folder.is_file():
         raise CheckpointError(
@@ -99,9 +112,9 @@ def locate(
     checkpoint.may_lack_modules = MODULES_FILE in unknown
     check(checkpoint)
     if is_downloading and need_weights:
-        _download(model, hub, [file.name for file in weight_files(folder)])
-        if not all(file.is_file() for file in weight_files(folder)):  # The index may be stale.
-            _download(model, hub, [WHOLE_FILE])
+        if before_weights:
+            before_weights(checkpoint)
+        _download_weights(model, hub, folder)
     return checkpoint
 
 
@@ -137,11 +150,16 @@ def locate_adapter(path: str, hub: Hub) -> Path:
 
 
 def _locate_gguf(
-    model: str, hub: Hub, overrides: Mapping[str, Any] | None, catalog: Catalog
+    model: str,
+    hub: Hub,
+    overrides: Mapping[str, Any] | None,
+    catalog: Catalog,
+    checks: Sequence[Check] = (),
 ) -> Checkpoint:
     # Only here, since importing the library would delay every other model's start.
     from ritorno.checkpoint.gguf import choice
     from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
+    from ritorno.checkpoint.gguf.remote import RemoteFiles
 
     if (path := Path(model).expanduser()).is_file():
         return GgufCheckpoint(path, catalog, overrides)
@@ -158,6 +176,15 @@ def _locate_gguf(
         if not (shards := choice.model_files(names, tag)):
             others = ", ".join(choice.models_in(names)) or "none"
             raise CheckpointError(f"{repository} has no GGUF file for {tag}; it has {others}")
+        if checks:
+            with TemporaryDirectory() as temporary:
+                with _from_hub(repository):
+                    remote = RemoteFiles(
+                        repository, hub.revision, hub.token, root := Path(temporary)
+                    )
+                    remote.fetch_headers(shards, choice.vision_files(names))
+                for check in checks:
+                    check(GgufCheckpoint(root / shards[0], catalog, overrides, root))
         logger.info("downloading %s from %s", shards[0], repository)
         # The weights come last, so that their presence shows a finished download.
         for files in filter(None, (choice.vision_files(names), shards)):
@@ -220,8 +247,17 @@ def _is_complete(folder: Path, need_weights: bool, need_tokenizer: bool) -> bool
 def _download_small_files(model: str, hub: Hub) -> Path:
     folder = _download(model, hub, _SMALL_FILES)
     if not (folder / "tokenizer.json").is_file():
-        _download(model, hub, WORD_PIECE_FILES)
+        _download(model, hub, [*WORD_PIECE_FILES, *OTHER_TOKENIZER_FILES])
     return folder
+
+
+def _download_weights(model: str, hub: Hub, folder: Path) -> None:
+    """An index may be stale, and an older repository has only torch's files."""
+    older = [TORCH_INDEX_FILE, TORCH_FILE, f"[0-9]_*/{TORCH_FILE}"]
+    for patterns in (None, [WHOLE_FILE], older, None):
+        _download(model, hub, patterns or [file.name for file in weight_files(folder)])
+        if all(file.is_file() for file in weight_files(folder)):
+            return
 
 
 def _download(model: str, hub: Hub, patterns: list[str]) -> Path:

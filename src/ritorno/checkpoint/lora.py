@@ -4,11 +4,17 @@ import math
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ritorno.checkpoint.adapter_sites import (
+    EMBEDDING,
+    HEAD,
+    AdapterSite,
+    module_key,
+    room_needed_by,
+)
 from ritorno.checkpoint.digests import digest, file_digest
 from ritorno.checkpoint.model_config import ModelConfig, Positive
 from ritorno.checkpoint.safetensors import ADAPTER_WEIGHTS, SafetensorsSource
@@ -16,16 +22,17 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import read_json_object
 from ritorno.core.messages import Adapter
-from ritorno.ir.adapter_layout import PackedAdapter, pack
+from ritorno.ir.adapter_layout import PackedAdapter
 from ritorno.ir.host_arrays import HostArray
-from ritorno.ir.ops.low_rank import AdapterSlots
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-# Wrappers put other prefixes before a layer's name, so a module is known by the rest.
-_MODULE = re.compile(r"(?:^|\.)(?:layers?|h)\.(\d+\..+?)(?:\.weight)?$")
-_OUTSIDE = re.compile(r"vis(ion|ual)|audio|mtp\.")
-_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?"
+)
+_BASE_COPY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.weight")
+_STACK = re.compile(r"(.+\.experts)(\.base_layer)?")
+_Pair = tuple[HostArray, HostArray]
 _UNAPPLIED = {
     "use_dora": "DoRA",
     "modules_to_save": "saved modules",
@@ -33,29 +40,8 @@ _UNAPPLIED = {
     "use_qalora": "QA-LoRA",
     "layer_replication": "replicated layers",
     "trainable_token_indices": "trained tokens",
-    "target_parameters": "adapted parameters",
     "alora_invocation_tokens": "invocation tokens",
 }
-
-
-def module_key(name: str) -> str | None:
-    """None for what is not in a layer of the language model."""
-    match = _MODULE.search(name)
-    return match[1] if match and not _OUTSIDE.search(name) else None
-
-
-@dataclass(eq=False)
-class AdapterSite:
-    """A linear layer that can take adapters."""
-
-    tensors: tuple[Tensor, ...]
-    """Its parts, under the checkpoint's names."""
-    slots: AdapterSlots
-    is_applied: bool = False
-    """Set once a step is traced, unless the model uses the matrices in another way."""
-
-    def packed(self, pairs: Sequence[tuple[HostArray, HostArray] | None]) -> PackedAdapter:
-        return pack([tensor.rows for tensor in self.tensors], pairs, self.slots.weights)
 
 
 def load_adapter(
@@ -71,7 +57,7 @@ def load_adapter(
             read_json_object(folder / ADAPTER_CONFIG, CheckpointError), ADAPTER_CONFIG
         )
         _require_plain_lora(settings)
-        modules = _read_modules(folder, settings, max_rank)
+        modules = _read_modules(folder, settings, max_rank, sites)
         stated = settings.get("base_model_name_or_path", str, "")
         try:
             rows = _fitted(modules, sites)
@@ -105,38 +91,87 @@ def _require_plain_lora(settings: ModelConfig) -> None:
 
 
 def _read_modules(
-    folder: Path, settings: ModelConfig, max_rank: int
-) -> dict[str, tuple[HostArray, HostArray]]:
+    folder: Path, settings: ModelConfig, max_rank: int, sites: Sequence[AdapterSite]
+) -> dict[str, _Pair]:
     """Each module's A and B, by its full name. B is multiplied by the scale."""
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise CheckpointError(f"{folder} has no {ADAPTER_WEIGHTS}")
     source = SafetensorsSource(folder, [folder / ADAPTER_WEIGHTS])
     halves: dict[str, dict[str, HostArray]] = {}
     for name in source.names():
-        shape = source.shape_of(name) or ()
-        if not (match := _TENSOR.fullmatch(name)) or len(shape) != 2:
+        shape, match = source.shape_of(name) or (), _TENSOR.fullmatch(name)
+        copy = _BASE_COPY.fullmatch(name)
+        if len(shape) != 2 or not (match or (copy and module_key(copy[1]) in (EMBEDDING, HEAD))):
             raise CheckpointError(f"it has the tensor {name}, which cannot be applied")
-        if (rank := shape[match[2] == "B"]) > max_rank:
-            raise CheckpointError(f"{match[1]} has rank {rank}; --max-lora-rank is {max_rank}")
         source.check(name, shape)
-        halves.setdefault(match[1], {})[match[2]] = source.values(name).reshape(shape)
+        if match:
+            halves.setdefault(match[1], {})[match[2]] = source.values(name).reshape(shape)
+        elif copy:
+            _require_base_values(copy[1], source.values(name), sites)
     if not halves:
         raise CheckpointError("it has no weights")
     alphas = settings.get("alpha_pattern", dict[str, float], {})
     ranks = settings.get("rank_pattern", dict[str, float], {})
-    modules = {}
+    modules: dict[str, _Pair] = {}
+    are_square: list[bool] = []
     for module, pair in halves.items():
         if len(pair) != 2 or not len(pair["A"]) == pair["B"].shape[1] > 0:
             raise CheckpointError(f"{module} lacks a lora_A and a lora_B of one rank")
         if not all(np.isfinite(half).all() for half in pair.values()):
             raise CheckpointError(f"{module} has weights that are not finite")
-        rank = len(pair["A"])
-        if (stated := _for_module(module, ranks, settings.get("r", int, rank))) != rank:
-            raise CheckpointError(f"{module} has rank {rank}, and {ADAPTER_CONFIG} says {stated:g}")
-        alpha = _for_module(module, alphas, settings.get("lora_alpha", Positive, 8))
+        rank, stack = len(pair["A"]), _STACK.fullmatch(module)
+        name = _stack_name(stack, settings) if stack else module
+        stated = _for_module(name, ranks, settings.get("r", int, rank))
+        rank = int(stated) if stack and stated >= 1 and rank % stated == 0 else rank
+        if rank > max_rank:
+            raise CheckpointError(f"{name} has rank {rank}; --max-lora-rank is {max_rank}")
+        if stated != rank:
+            raise CheckpointError(f"{name} has rank {rank}, and {ADAPTER_CONFIG} says {stated:g}")
+        alpha = _for_module(name, alphas, settings.get("lora_alpha", Positive, 8))
         scale = alpha / (math.sqrt(rank) if settings.flag("use_rslora") else rank)
-        modules[module] = pair["A"], pair["B"] * np.float32(scale)
+        a, b = pair["A"], pair["B"] * np.float32(scale)
+        modules |= _unstacked(name, a, b, rank) if stack else {module: (a, b)}
+        are_square += [len(b) == a.shape[1]] if stack else []
+    if are_square and (all(are_square) or not all(site.takes_stacks for site in sites)):
+        raise CheckpointError(
+            "its shapes do not show which way round it adapts the experts' stacks, which differs "
+            "between models and between releases of PEFT; merge it instead"
+        )
     return modules
+
+
+def _require_base_values(module: str, values: HostArray, sites: Sequence[AdapterSite]) -> None:
+    """PEFT saves the embedding and the LM head whole if it adapts one, in case they changed."""
+    site = next((site for site in sites if module_key(module) in dict(site.parts)), None)
+    if not (site and site.saved_values):
+        raise _has_no_room(module)
+    own = site.saved_values()
+    # The copy may have been rounded to 16 bits.
+    if own.size != values.size or not np.allclose(own.ravel(), values.ravel(), 2**-8, 2**-24):
+        raise CheckpointError(f"its copy of {module} is not this model's; merge it instead")
+
+
+def _stack_name(stack: re.Match[str], settings: ModelConfig) -> str:
+    """PEFT wraps the experts once for each parameter, with `down_proj`'s wrapper outermost."""
+    targets = {one.rpartition(".")[2] for one in settings.get("target_parameters", list[str], [])}
+    ups, has_down = targets & {"gate_up_proj", "up_proj"}, "down_proj" in targets
+    if has_down and not stack[2]:
+        return f"{stack[1]}.down_proj"
+    if len(ups) != 1 or has_down != bool(stack[2]):
+        raise CheckpointError(f"target_parameters does not say what {stack[0]} adapts")
+    return f"{stack[1]}.{ups.pop()}"
+
+
+def _unstacked(name: str, a: HostArray, b: HostArray, rank: int) -> dict[str, _Pair]:
+    """A is [expert][rank][input], and B is [output][rank][expert]."""
+    stem, _, parameter = name.rpartition(".")
+    parts = ["gate_proj", "up_proj"] if parameter == "gate_up_proj" else [parameter]
+    each_a, each_b = a.reshape(-1, rank, a.shape[1]), b.reshape(len(b), rank, -1)
+    return {
+        f"{stem}.{expert}.{part}": (own, half)
+        for expert, own in enumerate(each_a)
+        for part, half in zip(parts, np.array_split(each_b[..., expert], len(parts)), strict=True)
+    }
 
 
 def _for_module(module: str, patterns: Mapping[str, float], usual: float) -> float:
@@ -149,22 +184,33 @@ def _for_module(module: str, patterns: Mapping[str, float], usual: float) -> flo
         ) from None
 
 
-def _fitted(
-    modules: Mapping[str, tuple[HostArray, HostArray]], sites: Sequence[AdapterSite]
-) -> list[PackedAdapter]:
+def _has_no_room(module: str) -> CheckpointError:
+    if target := room_needed_by(module_key(module) or ""):
+        return CheckpointError(
+            f"it adapts {module}, which needs --lora-target-modules {target} and a model with it"
+        )
+    return CheckpointError(
+        f"it adapts {module}, which is no attention or MLP projection that this model has"
+    )
+
+
+def _fitted(modules: Mapping[str, _Pair], sites: Sequence[AdapterSite]) -> list[PackedAdapter]:
     names = {module_key(name) or name: name for name in modules}
-    known = {module_key(one.name) for site in sites if site.is_applied for one in site.tensors}
+    known = {key for site in sites if site.is_applied for key, _ in site.parts}
     for key, name in names.items():
         if key not in known:
-            raise CheckpointError(
-                f"it adapts {name}, which is no attention or MLP projection that this model has"
-            )
+            raise _has_no_room(name)
 
-    def pair(tensor: Tensor) -> tuple[HostArray, HostArray] | None:
-        name = names.get(module_key(tensor.name) or "")
-        return _like(tensor, name, *modules[name]) if name else None
+    def pair(key: str, tensor: Tensor) -> _Pair | None:
+        if not (name := names.get(key)):
+            return None
+        a, b = modules[name]
+        if key != EMBEDDING:
+            return _like(tensor, name, a, b)
+        b, a = _like(tensor, name, b.T, a.T)  # A table's rows are its inputs.
+        return a.T, b.T
 
-    return [site.packed([*map(pair, site.tensors)]) for site in sites]
+    return [site.packed([pair(*part) for part in site.parts]) for site in sites]
 
 
 def _like(tensor: Tensor, name: str, a: HostArray, b: HostArray) -> tuple[HostArray, HostArray]:

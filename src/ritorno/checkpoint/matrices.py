@@ -25,9 +25,11 @@ def is_coded(source: TensorSource, tensor: Tensor) -> bool:
 def common_coding(source: TensorSource, tensors: Sequence[Tensor], experts: int) -> Coding | None:
     """Return the coding that holds all of a matrix's tensors as they are, if there is one."""
     # A scale is for a group of one saved row, so it does not outlast a change of the rows' length.
-    is_reshaped = (one.transposed_rows or one.saved_columns != one.shape[-1] for one in tensors)
-    if any(is_reshaped) or any(one.taps > 1 for one in tensors):
-        return None
+    for one in tensors:
+        can_turn = not one.kept and source.has_square_blocks(one.name)
+        is_cut = one.saved_columns != one.shape[-1] or one.taps > 1
+        if is_cut or (one.transposed_rows and not can_turn):
+            return None
     coding, *others = {source.coding(one.name, one.shape) for one in tensors}
     if others or not (coding and coding.groups.is_permuted):
         return None if others else coding
@@ -66,7 +68,7 @@ def _shaped_runs(
     """The spans must be whole sheets, which with the padding make so many rows."""
     runs = _wanted_runs(source, tensor, as_codes, spans)
     if rows := tensor.transposed_rows:
-        runs = ((values.T, dtype, None) for values, dtype, _ in _in_sheets(runs, rows))
+        runs = map(_transposed, _in_sheets(runs, rows))
     if tensor.is_zeroed:
         runs = ((np.zeros_like(values), dtype, None) for values, dtype, _ in runs)
     if (taps := tensor.taps) > 1:
@@ -85,6 +87,14 @@ def _shaped_runs(
             values = np.pad(values, [(0, rows), (0, tensor.padding[1])])
             scales = None if scales is None else np.pad(scales, [(0, rows), (0, 0)])
         yield values, dtype, scales
+
+
+def _transposed(sheet: Run) -> Run:
+    values, dtype, scales = sheet
+    if scales is not None:
+        group = WeightFormat.FP8.group
+        scales = scales[::group].T[np.arange(values.shape[1]) // group]
+    return values.T, dtype, scales
 
 
 def _wanted_runs(
@@ -133,9 +143,12 @@ class MatrixLoader:
         self._source = source
         self._stages: dict[tuple[object, ...], Matrix] = {}
 
-    def load(self, matrix: Matrix, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def load(
+        self, matrix: Matrix, tensors: Sequence[Tensor], is_placed: bool = False
+    ) -> Iterator[None]:
         """It pauses after every few megabytes."""
-        self._backend.place_matrix(matrix)
+        if not is_placed:
+            self._backend.place_matrix(matrix)
         if matrix.format.is_coded and is_coded(self._source, tensors[0]) and not self._rounds_again:
             yield from self._fill_codes(matrix, tensors)
         elif not (yield from self._fill(matrix, tensors)):

@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, a few rows at a time.
+"""Reads tensors from safetensors files or torch's, a few rows at a time.
 
 The safetensors library maps whole files, whose pages would then count beside the packed weights.
 Reading into one reused buffer keeps a single copy resident, and holds no lock on the interpreter.
@@ -16,6 +16,7 @@ import numpy as np
 from msgspec import Meta
 
 from ritorno.checkpoint.tensors import Spans, TensorSource, row_runs
+from ritorno.checkpoint.torch_files import torch_header
 from ritorno.core.errors import CheckpointError
 from ritorno.core.fields import convert, read_json_object
 from ritorno.ir.buffers import DType
@@ -25,10 +26,12 @@ INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 WHOLE_FILE = "model.safetensors"
+TORCH_FILE, TORCH_INDEX_FILE = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _NOT_WEIGHTS = (ADAPTER_WEIGHTS, "consolidated")  # The latter has Mistral's own tensor names.
 
 _FLOATS = {"BF16": DType.BFLOAT16, "F16": DType.FLOAT16, "F32": DType.FLOAT32}
-_DTYPES = _FLOATS | dict.fromkeys(("F8_E4M3", "U8", "I8"), DType.BYTE) | {"I32": DType.INT32}
+_BYTES = dict.fromkeys(("F8_E4M3", "F8_E8M0", "U8", "I8"), DType.BYTE)
+_DTYPES = _FLOATS | _BYTES | {"I32": DType.INT32}
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _READ_BYTES = 8 << 20
 
@@ -52,14 +55,22 @@ class _Tensor:
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
     whole = folder / WHOLE_FILE
+    others = [one for one in folder.glob("*.safetensors") if not one.name.startswith(_NOT_WEIGHTS)]
     if (folder / INDEX_FILE).is_file():
-        weight_map = read_json_object(folder / INDEX_FILE, CheckpointError).get("weight_map")
-        names = convert(weight_map, dict[str, str], f"weight_map in {INDEX_FILE}", CheckpointError)
-        shards = [folder / Path(name).name for name in sorted(set(names.values()))]
+        shards = _shards(folder / INDEX_FILE)
         is_stale = whole.is_file() and not all(shard.is_file() for shard in shards)
         return [whole] if is_stale else shards
-    others = [one for one in folder.glob("*.safetensors") if not one.name.startswith(_NOT_WEIGHTS)]
-    return [whole] if whole.is_file() or not others else sorted(others)
+    if others:
+        return [whole] if whole.is_file() else sorted(others)
+    if (folder / TORCH_INDEX_FILE).is_file():
+        return _shards(folder / TORCH_INDEX_FILE)
+    return [folder / TORCH_FILE if (folder / TORCH_FILE).is_file() else whole]
+
+
+def _shards(index: Path) -> list[Path]:
+    weight_map = read_json_object(index, CheckpointError).get("weight_map")
+    names = convert(weight_map, dict[str, str], f"weight_map in {index.name}", CheckpointError)
+    return [index.parent / Path(name).name for name in sorted(set(names.values()))]
 
 
 class SafetensorsSource(TensorSource):
@@ -103,11 +114,11 @@ class SafetensorsSource(TensorSource):
         return self._mapped_bytes(name).view(HOST_DTYPES[dtype]).reshape(shape), dtype
 
     def integers(self, name: str, count: int) -> list[int]:
-        entry = self.entry(name)
-        if entry.dtype != "I64" or len(data := self._mapped_bytes(name)) != 8 * count:
-            raise CheckpointError(f"the tensor {name} must be {count} values of I64")
+        size = {"I32": 4, "I64": 8}.get(self.entry(name).dtype, 0)
+        if not size or len(data := self._mapped_bytes(name)) != size * count:
+            raise CheckpointError(f"the tensor {name} must be {count} values of I64 or I32")
         self._checked.add(name)
-        return [int(value) for value in data.view(np.int64)]
+        return [int(value) for value in data.view(f"i{size}")]
 
     def entry(self, name: str) -> Entry:
         if name not in self._tensors:
@@ -169,19 +180,22 @@ def _read_header(path: Path) -> dict[str, _Tensor]:
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            if header_bytes > min(_MAX_HEADER_BYTES, file_bytes - 8):
-                raise CheckpointError(f"{path} is truncated, or is not a safetensors file")
-            header = msgspec.json.decode(file.read(header_bytes), type=dict)
+            data_start, header = 0, {}
+            if path.suffix == ".bin":
+                header = torch_header(file)
+            else:
+                data_start = 8 + int.from_bytes(file.read(8), "little")
+                if data_start > min(8 + _MAX_HEADER_BYTES, file_bytes):
+                    raise CheckpointError(f"{path} is truncated, or is not a safetensors file")
+                header = msgspec.json.decode(file.read(data_start - 8), type=dict)
         header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, Entry])
     except FileNotFoundError:
-        raise CheckpointError(f"{path} is missing; only safetensors weights can be read") from None
+        raise CheckpointError(f"{path} is missing") from None
     except OSError as problem:
         raise CheckpointError(f"cannot read {path}: {problem.strerror}") from None
     except (msgspec.DecodeError, ValueError, RecursionError) as problem:
         raise CheckpointError(f"{path} has a damaged header: {problem}") from None
-    data_start = 8 + header_bytes
     needed = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if needed > file_bytes:
         raise CheckpointError(f"{path} is truncated: it has {file_bytes:,} of {needed:,} bytes")

@@ -199,6 +199,10 @@ class TensorSource(ABC):
         """Return the order of a tensor whose coding is permuted."""
         return None
 
+    def has_square_blocks(self, name: str) -> bool:
+        """Whether a scale of FP8 spans as many rows as columns, so that it outlasts transposing."""
+        return False
+
     def read_quantized(
         self, name: str, shape: Shape, spans: Spans = None
     ) -> Iterator[QuantizedRows]:

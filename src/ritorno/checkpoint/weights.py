@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
+from ritorno.checkpoint.adapter_sites import AdapterRoom, AdapterSite, module_key
+from ritorno.checkpoint.expert_file import MapsMatrices, has_room_on_disk, place_in_file
 from ritorno.checkpoint.identity import ModelIdentity
-from ritorno.checkpoint.lora import AdapterSite, module_key
 from ritorno.checkpoint.matrices import MatrixLoader, common_coding, is_coded
 from ritorno.checkpoint.random_source import RandomSource
 from ritorno.checkpoint.recipes import format_in
@@ -21,7 +23,6 @@ from ritorno.checkpoint.weight_cache import open_cache
 from ritorno.core.errors import CheckpointError, ConfigError
 from ritorno.core.units import readable_bytes
 from ritorno.devices.base.interface import Backend
-from ritorno.ir.adapter_layout import PART_WORDS, slot_values
 from ritorno.ir.buffers import (
     Buffer,
     DType,
@@ -31,12 +32,13 @@ from ritorno.ir.buffers import (
     WeightFormat,
     unplaced,
 )
-from ritorno.ir.host_arrays import HostArray, from_float32
-from ritorno.ir.ops.low_rank import AdapterSlots
+from ritorno.ir.host_arrays import HostArray, as_float32, from_float32
 from ritorno.ir.splits import WHOLE, Place
 
 Renames = Sequence[tuple[str, str]]
 """Each pair is a part of a name that a family asks for, and what a checkpoint may have instead."""
+
+_MOST_MEMORY_SHARE = 0.9  # The rest is the least that caches and steps need.
 
 
 class Weights:
@@ -45,10 +47,18 @@ class Weights:
 
     width_multiple = 1
     place = WHOLE
-    adapter_sites: Sequence[AdapterSite] = ()
+    adapter_room: AdapterRoom | None = None
+
+    @property
+    def adapter_sites(self) -> list[AdapterSite]:
+        return [*self.adapter_room.sites.values()] if self.adapter_room else []
 
     def adapter_site(self, tensors: Sequence[Tensor]) -> AdapterSite | None:
         """Give a linear layer room for adapters, if they are on and it is in a model's layer."""
+        return None
+
+    def table_site(self, key: str, table: Tensor) -> AdapterSite | None:
+        """Do so for the embedding or the LM head."""
         return None
 
     @contextmanager
@@ -94,9 +104,9 @@ class Weights:
     def vector(self, *tensors: Tensor, plus: float = 0) -> Buffer:
         return self._vector(VectorSpec(tensors, plus))
 
-    def taps(self, kernel: Tensor, dilation: int = 1) -> Buffer:
+    def taps(self, *kernels: Tensor, dilation: int = 1) -> Buffer:
         """Give a convolution's weights a row for each tap."""
-        return self._vector(VectorSpec((kernel,), is_transposed=True, dilation=dilation))
+        return self._vector(VectorSpec(kernels, is_transposed=True, dilation=dilation))
 
     def long_integers(self, values: Sequence[int]) -> Buffer:
         """Each takes two columns."""
@@ -158,29 +168,30 @@ class DeviceWeights(Weights):
         """By a tensor's name, what the model learnt from its values as it was built."""
         self._elsewhere: set[Matrix] = set()
         self._cache_limit_bytes = 0
-        self._sites: dict[tuple[Tensor, ...], AdapterSite] = {}
-        self._adapter_slots = self._adapter_rank = 0
+        self.may_map_experts = False
+        self.mapped_bytes = 0
+        """Of experts that lie in a file, since the memory does not hold them."""
+        self._expert_bytes = 0
 
-    def make_room_for_adapters(self, slots: int, max_rank: int) -> None:
-        self._adapter_slots, self._adapter_rank = slots, max_rank
+    def make_room_for_adapters(self, slots: int, max_rank: int, targets: Collection[str]) -> None:
+        def count(nbytes: int) -> None:
+            self.nbytes += nbytes
+            if self.nbytes - self._expert_bytes > self._available_bytes:
+                raise ConfigError("the adapters do not fit; lower --max-loras or --max-lora-rank")
+
+        self.adapter_room = AdapterRoom(self._backend, self._dtype, slots, max_rank, targets, count)
 
     def adapter_site(self, tensors: Sequence[Tensor]) -> AdapterSite | None:
-        if not self._adapter_slots or not all(module_key(one.name) for one in tensors):
+        if not (self.adapter_room and all(module_key(one.name) for one in tensors)):
             return None
-        if (saved := self._as_saved(tensors)) not in self._sites:
-            widths, rows = [tensor.rows for tensor in saved], 1 + self._adapter_slots
-            values = slot_values(saved[0].columns, widths, self._adapter_rank)
-            dtype = self._dtype if self._dtype is DType.BFLOAT16 else DType.FLOAT32
-            self.nbytes += rows * values * dtype.itemsize
-            if self.nbytes > self._available_bytes:
-                raise ConfigError("the adapters do not fit; lower --max-loras or --max-lora-rank")
-            weights = self._backend.allocate(rows, values, dtype)
-            parts = self._backend.allocate(rows, PART_WORDS * len(widths), DType.INT32)
-            site = AdapterSite(saved, AdapterSlots(weights, parts, self._adapter_rank, max(widths)))
-            self._backend.write(parts, np.tile(site.packed([None] * len(saved)).parts, (rows, 1)))
-            self._sites[saved] = site
-            self.adapter_sites = [*self.adapter_sites, site]
-        return self._sites[saved]
+        return self.adapter_room.for_layer(self._as_saved(tensors))
+
+    def table_site(self, key: str, table: Tensor) -> AdapterSite | None:
+        def values() -> HostArray:
+            pieces = self.source.read(self._saved_name(table.name), table.shape)
+            return np.concatenate([np.array(as_float32(*piece)) for piece in pieces])
+
+        return self.adapter_room.for_table(key, table, values) if self.adapter_room else None
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
@@ -252,6 +263,8 @@ class DeviceWeights(Weights):
             coding = coding or Coding(WeightFormat.PACKED if packs else WeightFormat.PLAIN)
             format = self._backend.format_for(coding.format, spec.is_table)
             matrix = replace(super().matrix(spec), dtype=dtype, format=format, groups=coding.groups)
+            if self.may_map_experts and matrix.whole_experts > 1:
+                self._expert_bytes += format.bytes_for(_values_in(matrix), dtype)
             self._count(_values_in(matrix), dtype, format)
             matrix.data, matrix.allows_fp8_inputs = (
                 self._backend.lay_out(matrix),
@@ -304,6 +317,23 @@ class DeviceWeights(Weights):
             one.format.bytes_for(_values_in(one), one.dtype) for one in self._elsewhere
         )
 
+    def map_experts_if_needed(self) -> None:
+        """Once all is declared. Half of the memory that is left is then for the experts in use."""
+        available = self._available_bytes // self.place.stages
+        if not self._expert_bytes or self.nbytes <= _MOST_MEMORY_SHARE * available:
+            return
+        experts = self._own_experts()
+        self.mapped_bytes = sum(one.format.bytes_for(_values_in(one), one.dtype) for one in experts)
+        others = self.nbytes - self.mapped_bytes
+        if not has_room_on_disk(self.mapped_bytes, self.nbytes, available):
+            self.mapped_bytes = 0
+            return
+        self.nbytes = others + min(max(available - others, 0) // 2, self.mapped_bytes)
+
+    def _own_experts(self) -> list[Matrix]:
+        own = (one for one in self._matrices.values() if one not in self._elsewhere)
+        return [one for one in own if one.whole_experts > 1]
+
     def load(self) -> None:
         for _ in self.loading():
             pass
@@ -312,12 +342,15 @@ class DeviceWeights(Weights):
         """Load with many pauses, in which the caller may do other work."""
         own = {key: one for key, one in self._matrices.items() if one not in self._elsewhere}
         cache, rank = None, self.place.group.rank
-        if self.identity:
+        mapped = self._own_experts() if self.mapped_bytes else []
+        if mapped:
+            place_in_file(cast(MapsMatrices, self._backend), mapped)
+        elif self.identity:
             cache = open_cache(self._backend, self.identity, own, self._cache_limit_bytes, rank)
         if not (cache and (yield from cache.loading())):
             loader = MatrixLoader(self._backend, self.source, self._rounds_again, rank)
             for tensors, matrix in own.items():
-                yield from loader.load(matrix, tensors)
+                yield from loader.load(matrix, tensors, matrix in mapped)
             if cache:
                 cache.save()
         for spec, buffer in self._vectors.items():
@@ -371,7 +404,7 @@ class DeviceWeights(Weights):
 
     def _count(self, values: int, dtype: DType, format: WeightFormat) -> None:
         self.nbytes += format.bytes_for(values, dtype)
-        if self.nbytes > self._available_bytes:
+        if self.nbytes - self._expert_bytes > self._available_bytes:
             label = format.label if format.is_coded else self._quantization or self._dtype.label
             whole, ranks = format.bytes_for(self.source.value_count(), dtype), self.place.group.size
             needed = "about" if whole > self.nbytes * ranks else "at least"

@@ -6,11 +6,10 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ritorno.checkpoint.gguf import codebooks
+from ritorno.checkpoint.gguf.codebooks import Parts
 from ritorno.ir.buffers import DType, WeightFormat
 from ritorno.ir.host_arrays import HostArray
-
-Parts = tuple[HostArray, HostArray]
-"""For each block, a byte for each code, and the bytes of its fields."""
 
 FLOATS = {Type.F32: DType.FLOAT32, Type.F16: DType.FLOAT16, Type.BF16: DType.BFLOAT16}
 
@@ -105,12 +104,19 @@ _PARTS: Mapping[Type, Callable[[HostArray], Parts]] = {
     Type.Q4_K: _q4_k,
     Type.Q5_K: _q5_k,
     Type.Q6_K: _q6_k,
+    Type.IQ1_S: codebooks.iq1_s,
+    Type.IQ1_M: codebooks.iq1_m,
+    Type.IQ2_XXS: codebooks.iq2_xxs,
+    Type.IQ2_XS: codebooks.iq2_xs,
+    Type.IQ2_S: codebooks.iq2_s,
+    Type.IQ3_XXS: codebooks.iq3_xxs,
+    Type.IQ3_S: codebooks.iq3_s,
     Type.IQ4_NL: _four_bits,
     Type.IQ4_XS: _iq4_xs,
     Type.MXFP4: _four_bits,
     Type.NVFP4: _nvfp4,
 }
-FORMATS = {type: WeightFormat[type.name] for type in _PARTS}
+FORMATS = {type: WeightFormat["IQ2" if "IQ2" in type.name else type.name] for type in _PARTS}
 TYPES = [*FLOATS, *FORMATS]
 
 

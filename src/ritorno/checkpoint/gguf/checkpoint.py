@@ -16,10 +16,10 @@ from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.gguf.names import TextNames
 from ritorno.checkpoint.gguf.source import GgufSource, View
 from ritorno.checkpoint.gguf.vision import VisionFile
-from ritorno.checkpoint.gguf.vocabulary import Vocabulary
 from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.checkpoint.schemes.registry import Quantization
 from ritorno.checkpoint.tensors import Coding, TensorSource
+from ritorno.checkpoint.vocabulary import Vocabulary
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import DType
 
@@ -75,11 +75,12 @@ class GgufCheckpoint(Checkpoint):
         """Without its vision file, a model that takes images is its language model alone."""
         architecture, header = self._architecture, Header(self._file, self._architecture_name)
         own = architecture.settings(header)
-        return header.usual() | own | {"model_type": architecture.model_type}
+        return header.usual() | {"model_type": architecture.model_type} | own
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._file)
+        keys = self._file.section("tokenizer.ggml.")
+        return Vocabulary(keys, self._file.name, self._architecture_name)
 
     @cached_property
     def _vision(self) -> VisionFile | None:

@@ -34,6 +34,7 @@ class Stored:
     type: GGMLQuantizationType
     mapping: mmap.mmap
     offset: int
+    path: Path
 
     @property
     def columns(self) -> int:
@@ -198,6 +199,8 @@ class _Reader(gguf.GGUFReader):
             block_weights, _ = gguf.GGML_QUANT_SIZES[type]
             if not (0 < len(shape) <= _MOST_AXES and all(shape)) or shape[-1] % block_weights:
                 raise ValueError(f"the tensor {name} of {type.name} has the shape {list(shape)}")
-            tensor = Stored(name, shape, type, self._mapping, int(start_offs) + int(offset))
+            tensor = Stored(
+                name, shape, type, self._mapping, int(start_offs) + int(offset), self._path
+            )
             self._require(tensor.offset + tensor.nbytes, f"the tensor {name}")
             self.stored.append(tensor)

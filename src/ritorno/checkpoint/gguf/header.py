@@ -66,6 +66,21 @@ class Header:
             )
         ]
 
+    def kinds_by_period(self, full_at: int, period: int = 4) -> list[str]:
+        """For a family whose files may leave out which of each `period` layers is full."""
+        key = "attention.sliding_window_pattern"
+        if not self.get("attention.sliding_window", Count, 0):
+            return ["full_attention"] * self.layers
+        if isinstance(self.keys.values.get(key), list):
+            return self.kinds()
+        period = self.size(key, period)
+        is_full = (layer % period == full_at % period for layer in range(self.layers))
+        return ["full_attention" if full else "sliding_attention" for full in is_full]
+
+    def mlp_kinds(self) -> list[str]:
+        routers = (f"blk.{layer}.ffn_gate_inp.weight" for layer in range(self.layers))
+        return ["sparse" if name in self.file.tensors else "dense" for name in routers]
+
     def floats(self, name: str) -> list[float]:
         return [float(value) for value in self.file.tensor(f"{name}.weight").values().ravel()]
 
@@ -79,16 +94,15 @@ class Header:
     def partial_rope(self) -> Settings:
         usual = self.size("embedding_length") // self.size("attention.head_count")
         size = self.size("attention.key_length", usual)
-        return self.rope(
-            partial_rotary_factor=_share(self.size("rope.dimension_count", size), size)
-        )
+        return self.rope(partial_rotary_factor=share(self.size("rope.dimension_count", size), size))
 
-    def ropes_by_kind(self) -> Settings:
-        full, sliding = self.rope(), {"rope_theta": self.get("rope.freq_base_swa", float, 1e4)}
+    def ropes_by_kind(self, shares_base: bool = False) -> Settings:
+        usual = self.get("rope.freq_base", float) if shares_base else 1e4
+        full, sliding = self.rope(), {"rope_theta": self.get("rope.freq_base_swa", float, usual)}
         if self.file.has("^rope_freqs"):
             turns = [divisor < _STILL for divisor in self.floats("rope_freqs")]
-            share = _share(2 * sum(turns), 2 * len(turns))
-            full |= {"rope_type": "proportional", "partial_rotary_factor": share}
+            part = share(2 * sum(turns), 2 * len(turns))
+            full |= {"rope_type": "proportional", "partial_rotary_factor": part}
         return {"full_attention": full, "sliding_attention": sliding}
 
     def grouped_experts(self) -> Settings:
@@ -109,7 +123,7 @@ class Header:
         }
 
     def usual(self) -> Settings:
-        heads = self.get("attention.head_count", Count, 0)
+        heads = max(self.each_layer("attention.head_count"))
         return self.take(**_SHAPE_KEYS) | {
             "vocab_size": self.file.tensor("token_embd.weight").rows,
             "num_hidden_layers": self.layers,
@@ -155,6 +169,6 @@ class VisionHeader:
         return "ffn_down" if up.columns != self.keys.size("embedding_length") else "ffn_up"
 
 
-def _share(part: int, whole: int) -> float:
+def share(part: int, whole: int) -> float:
     """Return a fraction that gives back exactly `part` when its product is rounded down."""
     return min((part + 0.5) / whole, 1)

@@ -142,6 +142,8 @@ class TextNames:
             return self._expert(prefix, int(expert[1]), expert[2], suffix)
         if stem.startswith("mlp.experts.") and self._config.has("quantization_config"):
             return self._stacked_experts(prefix, stem.removeprefix("mlp.experts."))
+        if stem.endswith("_proj") and not suffix:  # Other stacks are read expert by expert.
+            return None
         if stem == "shared_mlp.input_linear":
             ends = "_shexp.weight", ".weight"
             views = (self._all(f"{prefix}ffn_gate{end}", f"{prefix}ffn_up{end}") for end in ends)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ritorno.checkpoint.model_config import Size
 from ritorno.checkpoint.safetensors import SafetensorsSource
-from ritorno.checkpoint.schemes.scheme import Scheme, read_rows
+from ritorno.checkpoint.schemes.scheme import Scheme, part_name, read_rows
 from ritorno.checkpoint.tensors import Coding, QuantizedRows, Shape, Spans, row_runs
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import WeightFormat
@@ -30,6 +30,8 @@ def _code_values() -> HostArray:
 
 
 CODE_VALUES = _code_values()
+EXPONENT_VALUES = np.array([*2.0 ** np.arange(-127, 128), math.nan], np.float32)
+EXPONENT_DTYPES = "U8", "F8_E8M0"
 
 
 class Float8(Scheme):
@@ -54,11 +56,16 @@ class Float8(Scheme):
         scale_name, block = self._scaling(files, name)
         outputs, inputs = (1, *shape)[-2:]
         scales = files.values(scale_name).reshape(-1, -(-inputs // block[1]))
+        scales = EXPONENT_VALUES[scales] if scales.dtype == np.uint8 else scales
         scales = scales[:, np.arange(0, inputs, group) // block[1]]
         for rows in row_runs(shape, spans):
             expert, row = np.divmod(np.arange(rows.start, rows.stop), outputs)
             own = scales[(expert * -(-outputs // block[0]) + row // block[0]) % len(scales)]
             yield QuantizedRows(read_rows(files, name, rows, inputs), CODE_VALUES, own, group)
+
+    def has_square_blocks(self, files: SafetensorsSource, name: str) -> bool:
+        _, (rows, _) = self._scaling(files, name)
+        return rows % _GROUP == 0 or rows >= (1, *files.entry(name).shape)[-2]
 
     def _group(self, files: SafetensorsSource, name: str) -> int:
         _, (_, columns) = self._scaling(files, name)
@@ -67,9 +74,10 @@ class Float8(Scheme):
 
     def _scaling(self, files: SafetensorsSource, name: str) -> tuple[str, Block]:
         """Return the tensor that has the scales, and the block that each is for."""
-        scale_name = f"{name}_scale_inv" if files.has(f"{name}_scale_inv") else f"{name}_scale"
+        names = [part_name(name, suffix) for suffix in ("_scale_inv", ".scale", "_scale")]
+        scale_name = next(filter(files.has, names), names[-1])
         shape, found = files.entry(name).shape, files.entry(scale_name).shape
-        files.check(scale_name, found)
+        files.check_as(scale_name, found, ("BF16", "F16", "F32", *EXPONENT_DTYPES))
         experts, (outputs, inputs) = shape[:-2], (1, *shape)[-2:]
         if math.prod(found) == 1:
             return scale_name, (outputs, inputs)

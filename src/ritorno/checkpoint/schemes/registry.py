@@ -1,7 +1,7 @@
 """Reads a checkpoint's `quantization_config`, and refuses what no scheme can read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ritorno.checkpoint.model_config import ModelConfig
@@ -15,6 +15,7 @@ from ritorno.ir.buffers import Groups, WeightFormat
 _FP8 = Coding(WeightFormat.FP8)
 _MXFP4, _NVFP4 = Coding.of(WeightFormat.MXFP4), Coding.of(WeightFormat.NVFP4)
 _USUAL_GROUP = 128
+_MX_BLOCK = 1, 32
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,13 @@ def _gptq(settings: ModelConfig) -> Quantization:
 
 def _fp8(settings: ModelConfig) -> Quantization:
     block = settings.get("weight_block_size", Block, (_USUAL_GROUP, _USUAL_GROUP))
-    return Quantization([Float8([block])], _FP8, has_fp8_inputs=True)
+    # DeepSeek-V4's experts are in 4 bits under this name too.
+    schemes = [Float8([block]), float4.DEEPSEEK, float4.MODELOPT]
+    return Quantization(schemes, _FP8, has_fp8_inputs=True)
+
+
+def _mxfp8(settings: ModelConfig) -> Quantization:
+    return Quantization([Float8([_MX_BLOCK])], Coding(WeightFormat.PLAIN))
 
 
 def _compressed_tensors(settings: ModelConfig) -> Quantization:
@@ -90,9 +97,11 @@ def _compressed_tensors(settings: ModelConfig) -> Quantization:
 def _modelopt(settings: ModelConfig) -> Quantization:
     if settings.has("quantization"):
         settings = settings.section("quantization")
+    if settings.unchecked("quant_algo") == "MXFP8":
+        return _mxfp8(settings)
     known = Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"]
     is_fp8 = settings.get("quant_algo", known).startswith("FP8")
-    schemes = [Float8([]), float4.MODELOPT]
+    schemes = [Float8([_MX_BLOCK]), float4.MODELOPT]
     return Quantization(schemes, _FP8 if is_fp8 else _NVFP4, has_fp8_inputs=is_fp8)
 
 
@@ -103,22 +112,29 @@ def _mxfp4(settings: ModelConfig) -> Quantization:
 _METHODS: Mapping[str, Callable[[ModelConfig], Quantization]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "mxfp8": _mxfp8,
 }
 
 
 def quantization_of(config: ModelConfig, modelopt_settings: ModelConfig) -> Quantization | None:
     """Return None if the checkpoint is not quantized. ModelOpt may have a file of its own."""
-    if not config.has("quantization_config"):
+    holder = config if config.has("quantization_config") else config.text()
+    if not holder.has("quantization_config"):
         return _modelopt(modelopt_settings) if modelopt_settings.values else None
-    settings = config.section("quantization_config")
-    method = settings.get("quant_method", str, "an unnamed method")
+    settings = holder.section("quantization_config")
+    unnamed = "modelopt" if settings.has("quant_algo") else "an unnamed method"
+    method = settings.get("quant_method", str, unnamed)
     if method not in _METHODS:
         raise CheckpointError(
             f"the checkpoint is quantized with {method}; "
             f"quant_method must be one of {', '.join(_METHODS)}"
         )
-    return _METHODS[method](settings)
+    quantization = _METHODS[method](settings)
+    if holder.unchecked("expert_dtype") == "fp4":
+        return replace(quantization, usual_coding=_MXFP4, usual_names=r"\.experts\.")
+    return quantization

@@ -33,6 +33,14 @@ class Scheme(ABC):
     def input_order(self, files: SafetensorsSource, name: str, shape: Shape) -> HostArray | None:
         return None
 
+    def has_square_blocks(self, files: SafetensorsSource, name: str) -> bool:
+        return False
+
+
+def part_name(weight: str, suffix: str) -> str:
+    """A suffix that starts with a dot names a sibling of the weight."""
+    return (weight.removesuffix(".weight") if suffix.startswith(".") else weight) + suffix
+
 
 def read_rows(files: SafetensorsSource, name: str, rows: slice, columns: int) -> HostArray:
     count = (rows.stop - rows.start) * columns
@@ -98,6 +106,10 @@ class QuantizedSource(TensorSource):
     def input_order(self, name: str, shape: Shape) -> HostArray | None:
         scheme = self._scheme(name)
         return scheme.input_order(self._files, name, shape) if scheme else None
+
+    def has_square_blocks(self, name: str) -> bool:
+        scheme = self._scheme(name)
+        return scheme.has_square_blocks(self._files, name) if scheme else False
 
     def read_quantized(
         self, name: str, shape: Shape, spans: Spans = None

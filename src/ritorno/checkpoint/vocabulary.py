@@ -1,4 +1,4 @@
-"""Rebuilds a tokenizer, in the JSON of the tokenizers library, from a GGUF file's vocabulary."""
+"""Rebuilds a tokenizer, in the JSON of the tokenizers library, from a list of tokens and rules."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from gguf import TokenType
 
-from ritorno.checkpoint.gguf.file import GgufFile
+from ritorno.checkpoint.model_config import ModelConfig
 from ritorno.core.errors import CheckpointError
 
 Json = dict[str, Any]
@@ -51,7 +51,17 @@ _DEEPSEEK_PATTERNS = (
 )
 _O200K = _cased_words(_THREE_DIGITS, f"{_SUFFIX}?")
 _GROUPED_DIGITS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_NOT_HAN = [f"{one[:-1]}&&[^\\p{{Han}}]]" for one in (_UPPER, _LOWER)]
+_KIMI = "|".join(
+    (
+        r"\p{Han}+",
+        f"{_LEAD}{_NOT_HAN[0]}*{_NOT_HAN[1]}+{_SUFFIX}?",
+        f"{_LEAD}{_NOT_HAN[0]}+{_NOT_HAN[1]}*{_SUFFIX}?",
+        rf"{_THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}",
+    )
+)
 _BY_NAMES = {
+    "kimi-k2": _Splitting((_KIMI,), True),
     "gpt-2 phi-2 granite-docling": _Splitting((_GPT2,)),
     "mpt olmo": _Splitting((_GPT2,), composes=True),
     "smollm starcoder refact": _Splitting((_DIGIT, _GPT2)),
@@ -78,8 +88,9 @@ _TEMPLATE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding
 
 
 class Vocabulary:
-    def __init__(self, file: GgufFile) -> None:
-        self._file, self._keys = file, file.section("tokenizer.ggml.")
+    def __init__(self, keys: ModelConfig, file_name: str, architecture: str = "") -> None:
+        """The keys are GGUF's, from its tokenizer.ggml section, or `pattern` for `pre`."""
+        self._keys, self._file_name, self._architecture = keys, file_name, architecture
         self.names: list[str] = self._keys.get("tokens", list[str], [])
         self._types = self._for_each("token_type", int, TokenType.NORMAL)
 
@@ -113,7 +124,7 @@ class Vocabulary:
         } | self.added
         parts, model, adds_bos = self._bytes() if kind == "gpt2" else self._pieces(kind, ids)
         # Phi-3's tokens of a turn take the blanks after them along.
-        strips = kind == "llama" and self._file.metadata.values["general.architecture"] == "phi3"
+        strips = kind == "llama" and self._architecture == "phi3"
         added = [
             {
                 "id": token,
@@ -133,7 +144,7 @@ class Vocabulary:
         values: list[Any] = self._keys.get(key, list[kind], [default] * len(self.names))
         if len(values) != len(self.names):
             raise CheckpointError(
-                f"{self._file.name} has {len(self.names):,} tokens, and {len(values):,} of {key}"
+                f"{self._file_name} has {len(self.names):,} tokens, and {len(values):,} of {key}"
             )
         return values
 
@@ -146,12 +157,12 @@ class Vocabulary:
 
     def _bytes(self) -> tuple[Json, Json, bool]:
         """Return the tokenizer's parts, its model, and whether it starts a text with BOS."""
-        if (name := self._keys.get("pre", str, "")) not in _SPLITTINGS:
+        name, pattern = self._keys.get("pre", str, ""), self._keys.get("pattern", str, "")
+        if not (splitting := _Splitting((pattern,), True) if pattern else _SPLITTINGS.get(name)):
             raise CheckpointError(
-                f"the pre-tokenizer of {self._file.name} is {name or 'unnamed':.100}; only "
+                f"the pre-tokenizer of {self._file_name} is {name or 'unnamed':.100}; only "
                 f"{', '.join(_SPLITTINGS)} are known"
             )
-        splitting = _SPLITTINGS[name]
         byte_level = {"type": "ByteLevel", "use_regex": False}
         byte_level |= {"add_prefix_space": False, "trim_offsets": False}
         splits = [
