@@ -15,7 +15,10 @@ from tests.support.checkpoints import random_prompt
 from tests.support.encoders import TEXTS, save_tiny_embedder, vectors
 from tests.support.models import exact, small_llm
 
-FAMILIES = "deepseek_v3", "gemma4", "gpt_oss", "granitemoehybrid", "ministral3", "qwen4_moe"
+FAMILIES = (
+    *("deepseek_v4", "gemma4", "gpt_oss", "granitemoehybrid", "kimi_k25", "kimi_linear"),
+    *("llama4", "minimax_m3_vl", "ministral3", "qwen4_moe"),
+)
 LOADS = *FAMILIES, "adapter", "embedder"
 
 
@@ -49,14 +52,16 @@ def on_both(tiny_family, tmp_path_factory):
     @cache
     def run(load):
         folder, work, flags = tiny_family(load if load in FAMILIES else "llama"), generate, {}
-        if load == "gemma4":
+        if load in ("gemma4", "kimi_k25"):
             work = lambda llm: llm.chat(vision.asking(vision.picture(33, 16)), exact(2))  # noqa: E731
         elif load == "embedder":
             folder = save_tiny_embedder(tmp_path_factory.mktemp(load), "mpnet")
             work = lambda llm: vectors(llm, TEXTS[:2])  # noqa: E731
         elif load == "adapter":
-            adapter = save_adapter(folder, tmp_path_factory.mktemp(load) / "a")
+            folder, targets = tiny_family("phi3"), ["embed_tokens", "qkv_proj", "gate_up_proj"]
+            adapter = save_adapter(folder, tmp_path_factory.mktemp(load), target_modules=targets)
             flags = {"enable_lora": True, "lora_modules": [f"a={adapter}"]}
+            flags["lora_target_modules"] = ["embed_tokens"]
             flags["compilation_config"] = {"passes": False}
             work = lambda llm: generate(llm, lora_request=["a", None])  # noqa: E731
         return [live_outputs(folder, device, work, **flags) for device in ("cpu", "torch:cpu")]
@@ -74,4 +79,5 @@ def test_each_launch_agrees_with_its_reference(on_both, load):
 def test_no_kernel_is_left_out(on_both):
     left_out = LOWERINGS.keys() - {op for load in LOADS for op, _ in on_both(load)[0]}
     among_ranks = {"AllGather", "GatherOwned", "OwnIndices", "Transfer"}  # See ranks/on_hosts.py.
-    assert {op.__name__ for op in left_out} == among_ranks | {"Spread"}  # Only drafters have it.
+    elsewhere = {"RecentAttention", "Spread"}  # The tests of audio and of drafters have these.
+    assert {op.__name__ for op in left_out} == among_ranks | elsewhere

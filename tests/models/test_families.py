@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     save_tiny_checkpoint,
 )
 from tests.support.models import NO_IMAGES, exact, fingerprints, logprob_errors, small_llm
+from tests.support.shapes import ALIASES, BUILT_APART, SETTINGS
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -41,7 +42,7 @@ def worst_error(folder, **flags):
 
 
 CASES = {
-    **{name: (name, {}) for name in FAMILIES if name not in ("idefics3", "qwen2_5_vl")},
+    **{name: (name, {}) for name in FAMILIES if name not in (*BUILT_APART, *ALIASES)},
     "llama, tied and biased": (
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -136,6 +137,16 @@ CASES = {
         "mistral3",
         {"model_type": "mistral", "sliding_window": 19, **rope(rope_type="default")},
     ),
+    "bailing_hybrid with no floor": (
+        "bailing_hybrid",
+        {"kda_safe_gate": False, "q_lora_rank": None},
+    ),
+    "deepseek_v4 at its published rates": (
+        "deepseek_v4",
+        {"compress_rates": None, "index_topk": 8},
+    ),
+    "laguna with a gate for each column": ("laguna", {"gating": "per-element"}),
+    "mistral3 around mistral4": ("mistral3", SETTINGS["mistral4"] | {"model_type": "mistral4"}),
     "gpt2, unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
 }
 
@@ -280,7 +291,11 @@ def test_tensors_under_the_names_of_transformers_5_are_the_same(tmp_path, tiny_f
         ("muse_glimmer", {"layer_rope_theta": [1, 2, 3, 0]}, "layer_rope_theta cannot be"),
         ("phi3", rope(rope_type="longrope", short_factor=[1], long_factor=[1]), "_factor cannot"),
         ("qwen3_vl_moe", {"norm_topk_prob": False}, "norm_topk_prob cannot be False"),
-        ("qwen4_moe", {"indexer_compress_ratio": 3}, "indexer_compress_ratio cannot be 3"),
+        ("qwen4_moe", {"indexer_compress_ratio": 5}, "indexer_budget cannot be 24"),
+        ("llama4", {"num_experts_per_tok": 2}, "num_experts_per_tok"),
+        ("glm_moe_dsa", {"indexer_types": ["shared"] * 3}, "the first layer needs an index"),
+        ("minimax_m3_vl", {"index_n_heads": 3}, "index_n_heads cannot be 3"),
+        ("deepseek_v4", {"o_groups": 4}, "o_groups cannot be 4"),
         ("qwen4_moe", {"ple_layer_ids": [4]}, "ple_layer_ids cannot be"),
     ],
 )
@@ -292,7 +307,7 @@ def test_a_config_that_cannot_run_is_refused_by_its_key_before_any_weight_is_loo
         small_llm(tmp_path, hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("family", ["mistral3", "muse_glimmer", "qwen4"])
+@pytest.mark.parametrize("family", ["llama4", "minimax_m3_vl", "step3p7"])
 def test_a_wrapper_whose_encoder_is_not_run_refuses_an_image(tiny_family, family):
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     with pytest.raises(RequestError, match="'image_url' is not supported, only text"):
@@ -324,6 +339,15 @@ def test_mistral_with_no_window_key_has_a_window_of_4096(tmp_path):
         ("lfm3", "sliding_window", 1000),
         ("deepseek_v3", "topk_group", 3),
         ("qwen4", "indexer_budget", 1000),
+        ("gemma2", "attn_logit_softcapping", None),
+        ("llama4", "attention_chunk_size", None),
+        ("llama4", "floor_scale", 1000),
+        ("deepseek_v32", "index_topk", 1000),
+        ("deepseek_v4", "index_topk", 1000),
+        ("deepseek_v4", "swiglu_limit", 1000),
+        ("minimax_m3_vl", "index_topk_blocks", 1000),
+        ("step3p7", "swiglu_limits", []),
+        ("laguna", "moe_router_logit_softcapping", 0),
     ],
 )
 def test_the_tiny_checkpoints_limits_are_low_enough_to_matter(tiny_family, family, key, value):

@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 from ritorno.ir.sampling import decode_logprobs
 from ritorno.layers.draft_heads import MtpHead
 from tests.support.checkpoints import load_oracle, random_prompt
-from tests.support.models import exact, small_llm
+from tests.support.models import exact, fingerprints, small_llm
 
 ERNIE = "ernie4_5_moe"
 
@@ -127,3 +127,27 @@ def test_a_head_can_tap_a_layer_of_the_target(tiny_family, monkeypatch, family):
     runner = llm._engine.runner
     cached = runner.backend.read(runner.target._shared.hidden_cache)()
     assert_allclose(cached[cached.any(axis=1)], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "bailing_hybrid",
+        "deepseek_v4",
+        "deepseek_v32",
+        "glm_moe_dsa",
+        "hy_v3",
+        "mellum",
+        "mimo_v2_flash",
+        "step3p7",
+    ],
+)
+def test_a_head_that_has_no_oracle_drafts_and_changes_no_bit(tiny_family, family):
+    speculation = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
+    params = exact(40, logit_bias=dict.fromkeys(range(40, 43), 12))
+    drafted, plain = (
+        small_llm(tiny_family(family), **flags).generate(random_prompt(50), params)
+        for flags in ({"speculative_config": speculation}, {})
+    )
+    assert fingerprints(drafted) == fingerprints(plain)
+    assert drafted[0].outputs[0].num_accepted_tokens

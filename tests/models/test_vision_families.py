@@ -39,6 +39,8 @@ def worst_error(folder, sizes, **options):
 @pytest.mark.parametrize("case", SIZES)
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_float32_is_within_1e_3_of_transformers(tiny_family, family, case):
+    if (family, case) == ("mistral3", "tiny"):
+        pytest.skip("transformers fails on an image of one token")
     assert worst_error(tiny_family(family), SIZES[case]) < 1e-3
 
 
@@ -49,6 +51,15 @@ def test_float32_is_within_1e_3_of_transformers(tiny_family, family, case):
         ("qwen2_5_vl", {"min_pixels": 15_000}),
         ("idefics3", {"do_image_splitting": False}),
         ("qwen3_vl", {"max_pixels": 2000}),
+        (
+            "gemma3",
+            {
+                "do_pan_and_scan": True,
+                "pan_and_scan_min_crop_size": 20,
+                "pan_and_scan_max_num_crops": 4,
+                "pan_and_scan_min_ratio_to_activate": 1.2,
+            },
+        ),
         ("gemma4", {"max_soft_tokens": 140}),
         ("gemma4_unified", {"max_soft_tokens": 140}),
     ],

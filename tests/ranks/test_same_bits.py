@@ -32,6 +32,12 @@ TIGHT = {
 NGRAMS = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
 KINDS = "llama", "qwen3_moe", "granitemoehybrid", "qwen3_5_moe", "deepseek_v3"
 OTHERS = {"gemma4": "tp3", "gpt_oss": "tp2 ep", "qwen4_moe": "tp2", "zamba2": "pp2", "gpt2": "tp3"}
+OTHERS |= {
+    "deepseek_v4": "tp2 ep",
+    "kimi_linear": "tp3",
+    "minimax_m3_vl": "tp2",
+    "glm_moe_dsa": "pp2",
+}
 
 
 def cases(names, usual, others=()):

@@ -15,6 +15,7 @@ import transformers
 from tests.support import reference
 from tests.support.mtp_heads import add_mtp_head
 from tests.support.shapes import (
+    ALIASES,
     IMAGE_TOKEN,
     PROCESSORS,
     QWEN_3_5_LINE,
@@ -41,6 +42,12 @@ _BEFORE_IMAGE, _AFTER_IMAGE = "<fake_token_around_image>", "<global-img>"
 
 def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
     """`outer` has settings for a wrapper, and the others are for its language model."""
+    if model_type in ALIASES:
+        save_tiny_checkpoint(folder, ALIASES[model_type], seed, outer, **overrides)
+        saved = json.loads((folder / "config.json").read_text())
+        alias = saved.get("text_config", saved) | {"model_type": model_type, "dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(alias))
+        return folder
     torch.manual_seed(seed)
     text = settings = copy.deepcopy(USUAL | SETTINGS.get(model_type, {}) | overrides)
     if model_type in WRAPPERS:
@@ -62,7 +69,7 @@ def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
 def _auto_class(config):
     if config.model_type == "qwen3_asr":
         return transformers.AutoModelForMultimodalLM
-    is_wrapper = hasattr(config, "vision_config")
+    is_wrapper = hasattr(config, "vision_config") or config.model_type == "mistral4"
     return (
         transformers.AutoModelForImageTextToText
         if is_wrapper
@@ -71,8 +78,11 @@ def _auto_class(config):
 
 
 def load_oracle(folder, dtype=torch.float32):
-    kind = _auto_class(transformers.AutoConfig.from_pretrained(folder))
-    return kind.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    if config.model_type == "gemma2":  # Its usual attention leaves out the cap.
+        options["attn_implementation"] = "eager"
+    return _auto_class(config).from_pretrained(folder, **options)
 
 
 def image_processor(family, **options):
@@ -81,7 +91,10 @@ def image_processor(family, **options):
 
 
 def add_image_files(folder, family):
-    image_processor(family).save_pretrained(folder)
+    if PROCESSORS[family][0]:
+        image_processor(family).save_pretrained(folder)
+    else:
+        (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSORS[family][1]))
     add_media_tokens(folder, family)
 
 
@@ -90,6 +103,8 @@ def add_media_tokens(folder, family):
     (folder / "chat_template.jinja").write_text(_IMAGE_TEMPLATE.replace("<image>", marker))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     spare = [f"<spare {n}>" for n in range(IMAGE_TOKEN - 4 - tokenizer.get_vocab_size())]
+    if family == "mistral3":
+        spare[:2] = "[IMG_BREAK]", "[IMG_END]"
     video = "<|video|>" if family.startswith("gemma") else "<|video_pad|>"
     tokenizer.add_special_tokens([*spare, "<audio>", video, _BEFORE_IMAGE, _AFTER_IMAGE, "<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -119,6 +134,8 @@ def save_with_random_weights(model, folder):
                 buffer.uniform_(0.7, 1.2)
             elif name.endswith("_bias"):
                 buffer.normal_(0, 0.2)
+            elif name.endswith("tid2eid"):
+                buffer.copy_(torch.rand(len(buffer), 11).argsort()[:, : buffer.shape[1]])
             elif name.endswith(("put_min", "put_max")):
                 buffer.uniform_(1, 2).mul_(1 if name.endswith("max") else -1)
     model.save_pretrained(folder)
@@ -171,7 +188,8 @@ def oracle_logprobs(model, sequences, dtype=torch.float32, groups_mamba_norms=Fa
     """For each sequence, transformers' log probabilities of what follows each position. Its older
     releases take Mamba's gated norm over all the groups at once, so ours can stand in for it."""
     oracle = load_oracle(model, dtype)
-    oracle.config.image_token_id = -1  # With no image, it is a token like any other.
+    # With no image, these are tokens like any other.
+    oracle.config.image_token_id = oracle.config.video_token_id = -1
     for layer in oracle.modules() if groups_mamba_norms else ():
         if hasattr(layer, "n_groups") and hasattr(layer, "norm"):
             layer.norm.forward = functools.partial(_gated_norm, layer.norm, layer.n_groups)

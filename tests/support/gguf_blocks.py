@@ -16,6 +16,13 @@ _HALVES = {
     "Q4_K": ([0, 2], 3e-4),
     "Q5_K": ([0, 2], 2e-4),
     "Q6_K": ([208], 7e-5),
+    "IQ1_S": ([0], 1e-2),
+    "IQ1_M": ([], 0),
+    "IQ2_XXS": ([0], 2e-3),
+    "IQ2_XS": ([0], 2e-3),
+    "IQ2_S": ([0], 2e-3),
+    "IQ3_XXS": ([0], 7e-4),
+    "IQ3_S": ([0], 7e-4),
     "IQ4_NL": ([0], 1e-3),
     "IQ4_XS": ([0], 7e-5),
     "MXFP4": ([], 0),
@@ -34,6 +41,8 @@ def random_blocks(name, shape, seed=0):
         blocks[:, place : place + 2] = halves.view(np.uint8)
     if name == "MXFP4":
         blocks[:, 0] = blocks[:, 0] % 4 + 119
+    if name == "IQ1_M":  # The top bits of its last four words are its float16.
+        blocks[:, -1] = blocks[:, -1] & 0x8F | 0x10
     if name == "NVFP4":
         blocks[:, :4] %= 24
     data = blocks.reshape(*shape[:-1], -1)

@@ -8,6 +8,7 @@ DISTINCT_FAMILIES = sorted(
     FAMILIES.keys()
     - {"gemma3_text", "gemma4_unified_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"}
     - {"qwen4_text", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text", "smolvlm"}
+    - {"kimi_k2", "llama4_text", "step3p5"}
 )
 NO_IMAGES = {"limit_mm_per_prompt": {"image": 0}}
 

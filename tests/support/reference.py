@@ -41,6 +41,8 @@ ACTIVATIONS = {
     Activation.SIGMOID: lambda x: (1 + np.tanh(x / 2)) / 2,
     Activation.TANH: np.tanh,
     Activation.RELU_SQUARED: lambda x: np.maximum(x, 0) ** 2,
+    Activation.SOFTPLUS: lambda x: np.logaddexp(0, x),
+    Activation.QUICK_GELU: lambda x: x / (1 + np.exp(-1.702 * x)),
     Activation.SIGNED_ROOT: lambda x: np.sign(x) * np.sqrt(np.maximum(np.abs(x), 1e-6)),
 }
 

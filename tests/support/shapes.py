@@ -106,6 +106,7 @@ _YARN = {
 _MINISTRAL = {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}}
 _CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _THREE_AXES = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [6, 3, 3]}
+_HALF_ON_THREE_AXES = _THREE_AXES | {"mrope_section": [2, 1, 3], "partial_rotary_factor": 0.5}
 _QWEN3_VL = {"num_hidden_layers": 3, "rope_parameters": _THREE_AXES}
 _STREAMS = {
     "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
@@ -126,8 +127,160 @@ _NGRAMS = {
     "output_gate_type": "sigmoid",
 }
 
+_KINDS_ROPE = {
+    "full_attention": _YARN,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+}
+_PARTLY_TURNED = {kind: rope | {"partial_rotary_factor": 0.5} for kind, rope in _KINDS_ROPE.items()}
+_NUMBERED_EXPERTS = {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 43}
+_DENSE_FIRST = {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+# With fewer heads, many keys tie at zero, and transformers picks any.
+_INDEX = {"index_topk": 21, "index_n_heads": 19, "index_head_dim": 18}
+_DELTA_LATENT = {
+    **{key: value for key, value in _LATENT.items() if key != "n_routed_experts"},
+    "num_local_experts": 12,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "pad_token_id": 0,
+}
+_LLAMA4 = {
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "attention_chunk_size": 19,
+    "floor_scale": 23,
+    "attn_scale": 0.4,
+    "num_local_experts": 5,
+    "moe_layers": [0, 2],
+    "intermediate_size": 48,  # So that a stack's shape does not tell its orientation.
+    "intermediate_size_mlp": 151,
+}
+_LIMITS = {"swiglu_limits": [0, 0.9, 1.5], "swiglu_limits_shared": [1.1, 0, 0.8]}
+_STEP = {
+    **_SLIDING,
+    **_DENSE_FIRST,
+    **_LIMITS,
+    "num_sliding_attention_heads": 8,
+    "n_routed_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 43,
+    "share_expert_dim": 77,
+    "num_nextn_predict_layers": 1,
+    "moe_router_scaling_factor": 1.7,
+    "rope_parameters": _PARTLY_TURNED,
+}
+
+# transformers runs these only under the second name, or within its wrapper.
+ALIASES = {"kimi_k2": "deepseek_v3", "step3p5": "step3p7"}
+
+BUILT_APART = "idefics3", "qwen2_5_vl", "smolvlm"  # In vision.py.
+
 # What each family changes of the usual settings. A wrapper's are those of its language model.
 SETTINGS = {
+    "mixtral": _EXPERTS | {"intermediate_size": 43, "sliding_window": 19},
+    "gemma2": {
+        "sliding_window": 19,
+        "query_pre_attn_scalar": 37,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "qwen2_moe": _NUMBERED_EXPERTS | {"shared_expert_intermediate_size": 77},
+    "glm4": _IDS,
+    "smollm3": _IDS | {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 19},
+    "olmo3": _SLIDING | {"rope_parameters": _KINDS_ROPE},
+    "mistral4": {
+        **_LATENT,
+        "head_dim": _LATENT["qk_nope_head_dim"] + _LATENT["qk_rope_head_dim"],
+        "n_group": 1,
+        "topk_group": 1,
+        "num_nextn_predict_layers": 0,
+        "rope_parameters": _MINISTRAL["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "hy_v3": _NUMBERED_EXPERTS | {"router_scaling_factor": 1.7, "num_nextn_predict_layers": 1},
+    "mellum": {
+        **_SLIDING,
+        **_NUMBERED_EXPERTS,
+        **_DENSE_FIRST,
+        "rope_parameters": _KINDS_ROPE,
+        "num_nextn_predict_layers": 1,
+    },
+    "laguna": {
+        **_SLIDING,
+        **_NUMBERED_EXPERTS,
+        "shared_expert_intermediate_size": 77,
+        "num_attention_heads_per_layer": [8, 6, 8],
+        "moe_routed_scaling_factor": 1.7,
+        "moe_router_logit_softcapping": 1.5,
+        "rope_parameters": _PARTLY_TURNED,
+    },
+    "mimo_v2_flash": {
+        **_SLIDING,
+        **_GROUPED_EXPERTS,
+        "num_key_value_heads": 1,
+        "v_head_dim": 19,
+        "rope_parameters": _PARTLY_TURNED,
+    },
+    "step3p7": _STEP,
+    "deepseek_v32": _LATENT | _INDEX,
+    "glm_moe_dsa": {
+        **_LATENT,
+        **_INDEX,
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "shared", "full"],
+    },
+    "kimi_linear": {
+        **_DELTA_LATENT,
+        "num_nextn_predict_layers": 0,
+        "linear_num_heads": 3,
+        "linear_head_dim": 37,
+    },
+    "bailing_hybrid": {
+        **_DELTA_LATENT,
+        "head_dim": 19,
+        "kda_lower_bound": -1.5,
+        "expert_swiglu_limit_list": _LIMITS["swiglu_limits"],
+        "share_expert_swiglu_limit_list": _LIMITS["swiglu_limits_shared"],
+    },
+    **dict.fromkeys(["llama4", "llama4_text"], _LLAMA4),
+    "minimax_m3_vl": {
+        **_EXPERTS,
+        "mlp_layer_types": ["dense", "sparse"],
+        "layer_types": ["indexed_attention", "full_attention"],
+        "intermediate_size": 43,
+        "dense_intermediate_size": 151,
+        "shared_intermediate_size": 77,
+        "swiglu_limit": 1.5,
+        "index_n_heads": 2,
+        "index_head_dim": 18,
+        "index_block_size": 7,
+        "index_topk_blocks": 5,
+        "index_local_blocks": 2,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5},
+    },
+    "deepseek_v4": {
+        **_INDEX,
+        "index_topk": 9,
+        "num_hidden_layers": 3,
+        "layer_types": [
+            *("compressed_sparse_attention", "sliding_attention", "heavily_compressed_attention")
+        ],
+        "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 37},
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "num_key_value_heads": 1,
+        "qk_rope_head_dim": 6,
+        "q_lora_rank": 29,
+        "o_groups": 3,
+        "o_lora_rank": 17,
+        "sliding_window": 19,
+        "hc_mult": 3,
+        "hc_sinkhorn_iters": 4,
+        "swiglu_limit": 1.5,
+        "n_routed_experts": 11,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 43,
+        "intermediate_size": 43,
+        "rope_parameters": _YARN,
+        "num_nextn_predict_layers": 1,
+    },
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3 | {"final_logit_softcapping": 3.0},  # transformers' wrapper has no cap.
     "gemma4": _GEMMA4_SMALL,
@@ -141,6 +294,12 @@ SETTINGS = {
         "swiglu_limit": 1.5,
         "rope_parameters": _YARN | {"truncate": False},
     },
+    "qwen2_vl": _IDS | {"num_attention_heads": 4, "rope_parameters": _THREE_AXES},
+    "glm4v": {"num_attention_heads": 4, "rope_parameters": _HALF_ON_THREE_AXES},
+    "glm4v_moe": _GROUPED_EXPERTS
+    | {"rope_parameters": _HALF_ON_THREE_AXES, "num_nextn_predict_layers": 0},
+    "kimi_k25": _LATENT | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0},
+    "lfm2_vl": _CONVOLUTIONS | {"model_type": "lfm2", "block_multiple_of": 7},
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 43},
     "nemotron_h": {
@@ -255,6 +414,10 @@ _QWEN_ENCODER = {
     "out_hidden_size": 96,
 }
 _QWEN3_5_WRAPPER = {"vision_config": _QWEN_ENCODER, "image_token_id": IMAGE_TOKEN}
+_GLM_WRAPPER = _QWEN3_5_WRAPPER | {
+    "vision_config": {key: own for key, own in _QWEN_ENCODER.items() if "position" not in key}
+    | {"image_size": 28}
+}
 _QWEN3_VL_WRAPPER = _QWEN3_5_WRAPPER | {
     "vision_config": _QWEN_ENCODER | {"deepstack_visual_indexes": [0, 2]}
 }
@@ -273,6 +436,9 @@ _GEMMA4_TOKENS = {
 
 # The settings around a wrapper's language model.
 WRAPPERS = {
+    "llama4": {"vision_config": _ENCODER | {"image_size": 16}},
+    "minimax_m3_vl": {"vision_config": _ENCODER, "projector_hidden_size": 37},
+    "step3p7": {"vision_config": _ENCODER | {"image_size": 16}},
     "qwen3_asr": {
         "audio_config": {
             "num_mel_bins": 21,
@@ -319,11 +485,36 @@ WRAPPERS = {
         },
         **_GEMMA4_TOKENS,
     },
-    "mistral3": {"vision_config": _ENCODER | {"model_type": "pixtral", "image_size": 16}},
+    "mistral3": {
+        "vision_config": _ENCODER | {"model_type": "pixtral", "image_size": 120},
+        "image_token_index": IMAGE_TOKEN,
+    },
     "muse_glimmer": {
-        "vision_config": _ENCODER,
+        "vision_config": _ENCODER | {"pos_emb_height": 6, "pos_emb_width": 6},
         "out_hidden_size": 240,
         "projector_hidden_size": 16,
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "qwen2_vl": {
+        "vision_config": {
+            "depth": 2,
+            "embed_dim": 60,
+            "hidden_size": 96,
+            "num_heads": 3,
+            "patch_size": 4,
+        },
+        "image_token_id": IMAGE_TOKEN,
+    },
+    **dict.fromkeys(["glm4v", "glm4v_moe"], _GLM_WRAPPER),
+    "kimi_k25": {
+        "vision_config": _ENCODER | {"pos_emb_height": 7, "pos_emb_width": 7},
+        "projection_hidden_size": 60,
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "lfm2_vl": {
+        "vision_config": _ENCODER | {"num_patches": 49, "vision_use_head": False},
+        "projector_hidden_size": 37,
+        "image_token_id": IMAGE_TOKEN,
     },
 }
 
@@ -333,11 +524,22 @@ _TILES = {
     "max_image_size": {"longest_edge": 40},
     "image_mean": [0.4, 0.5, 0.6],
 }
+_GLM_AREAS = {"patch_size": 4, "size": {"shortest_edge": 512, "longest_edge": 30_000}}
 _GEMMA4_BUDGET = {"max_soft_tokens": 70}
 # For the families that take images, transformers' class of image processor and its settings.
 PROCESSORS = {
     **dict.fromkeys(["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"], _QWEN_PROCESSOR),
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe"], _QWEN_PROCESSOR),
+    **dict.fromkeys(["qwen2_vl", "qwen3_5", "qwen3_5_moe"], _QWEN_PROCESSOR),
+    **dict.fromkeys(["qwen4", "qwen4_moe", "qwen4_exp"], _QWEN_PROCESSOR),
+    **dict.fromkeys(["glm4v", "glm4v_moe"], ("Glm4v", _GLM_AREAS)),
+    "mistral3": ("Pixtral", {"patch_size": 8, "size": {"longest_edge": 100}}),
+    # These have no class, since transformers' needs torchvision.
+    "muse_glimmer": (None, {"max_image_tokens": 150}),
+    "kimi_k25": (None, {"max_patches": 500, "size": {"max_height": 50, "max_width": 50}}),
+    "lfm2_vl": (
+        None,
+        {"tile_size": 40, "max_tiles": 6, "min_image_tokens": 6, "max_image_tokens": 40},
+    ),
     "idefics3": ("Idefics3", _TILES),
     "smolvlm": ("SmolVLM", _TILES),
     "gemma3": ("Gemma3", {"size": {"height": 72, "width": 72}, "image_mean": [0.4, 0.5, 0.6]}),

@@ -3,12 +3,15 @@
 import base64
 import io
 import json
+from functools import partial
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
 
+from ritorno.checkpoint.folder import FolderCheckpoint
+from ritorno.models.registry import family_of
 from tests.support.checkpoints import (
     add_image_files,
     image_processor,
@@ -18,7 +21,9 @@ from tests.support.checkpoints import (
 from tests.support.shapes import EOS, IMAGE_TOKEN, PROCESSORS, VOCAB_SIZE
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-VISION_FAMILIES = tuple(family for family in PROCESSORS if family != "smolvlm")
+VISION_FAMILIES = tuple(
+    family for family in PROCESSORS if family not in ("smolvlm", "qwen4", "qwen4_exp")
+)
 
 _TEXT = {
     "vocab_size": VOCAB_SIZE,
@@ -74,11 +79,14 @@ def save_tiny_vision_checkpoint(folder, family):
 def vision_logprobs(folder, tokens, images, **options):
     model = load_oracle(folder)
     family, ids = model.config.model_type, torch.tensor([tokens])
-    processor = image_processor(family, **options)
-    inputs = dict(processor([images] if family == "idefics3" else images, return_tensors="pt"))
+    if PROCESSORS[family][0]:
+        processor = image_processor(family, **options)
+        inputs = dict(processor([images] if family == "idefics3" else images, return_tensors="pt"))
+    else:
+        inputs = inputs_from_our_items(folder, images, options)
     for key in ("num_crops", "num_soft_tokens_per_image"):
         inputs.pop(key, None)
-    if family != "idefics3":
+    if family not in ("idefics3", "mistral3", "muse_glimmer", "kimi_k25", "lfm2_vl"):
         key = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
         inputs[key] = (ids == IMAGE_TOKEN).int()
     if family == "gemma4_unified":
@@ -89,6 +97,32 @@ def vision_logprobs(folder, tokens, images, **options):
         )
     with torch.no_grad():
         return model(ids, **inputs).logits[0].log_softmax(-1).numpy()
+
+
+def inputs_from_our_items(folder, images, options):
+    """Our processor resizes and cuts the images. Here the patches get transformers' layout."""
+    checkpoint = FolderCheckpoint(folder)
+    name, family = checkpoint.config.values["model_type"], family_of(checkpoint.config)
+    processor = family.images(family.config.parse(checkpoint.config), checkpoint.image_settings)
+    items = (item for one in images for item in processor.layout(one.size, options, 9999).cut(one))
+    side, grids, patches = processor.patch, [], []
+    for item in items:
+        pixels = torch.from_numpy(np.array(item)) / 127.5 - 1
+        grid = pixels.unfold(0, side, side).unfold(1, side, side)  # To colour, and then pixel.
+        grids.append(grid.shape[:2])
+        patches.append(grid.flatten(0, 1))
+    if name == "lfm2_vl":
+        padded = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        return {
+            "pixel_values": padded([one.permute(0, 2, 3, 1).flatten(1) for one in patches]),
+            "pixel_attention_mask": padded([torch.ones(len(one), dtype=int) for one in patches]),
+            "spatial_shapes": torch.tensor(grids),
+        }
+    values = torch.cat(patches)
+    return {
+        "pixel_values": values if name == "kimi_k25" else values.flatten(1).repeat(1, 2),
+        "image_grid_thw": torch.tensor([(1, *grid) for grid in grids]),
+    }
 
 
 def picture(width, height, seed=0):

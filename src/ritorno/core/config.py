@@ -219,6 +219,9 @@ class EngineFlags:
     max_lora_rank: Annotated[int, Meta(ge=1, le=1024)] = _flag(
         16, "The highest rank of an adapter."
     )
+    lora_target_modules: list[Literal["experts", "embed_tokens", "lm_head"]] | None = _flag(
+        None, "What has room for adapters, beside attention and MLP projections.", "NAMES"
+    )
     revision: str | None = _flag(None, "A branch, tag or commit on the hub.", "TEXT")
     tokenizer: str | None = _flag(None, "Another tokenizer's hub name or folder.", "NAME")
     tokenizer_revision: str | None = _flag(None, "Its branch, tag or commit.", "TEXT")
@@ -327,7 +330,12 @@ class EngineConfig(EngineFlags):
             values["speculation"] = Speculation.parse(values["speculative_config"], str(model))
         values["adapters"] = _adapters(values.get("lora_modules", []))
         if not values.get("enable_lora"):
-            for name in values.keys() & {"lora_modules", "max_loras", "max_lora_rank"}:
+            for name in values.keys() & {
+                "lora_modules",
+                "max_loras",
+                "max_lora_rank",
+                "lora_target_modules",
+            }:
                 raise ConfigError(f"{flag_name(name)} needs --enable-lora")
         ranks = values.get("tensor_parallel_size", 1) * values.get("pipeline_parallel_size", 1)
         if values.get("enable_sleep_mode"):

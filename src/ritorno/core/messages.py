@@ -68,6 +68,8 @@ class MediaItem:
     later_time: int | None = None
     """Set if it shares its rotary rows and columns with the item before it. It is then so many
     positions later than the first that has them."""
+    row_gap: int = 0
+    """The tokens of text between one of its rows and the next."""
 
     @property
     def tokens(self) -> int:
@@ -75,7 +77,7 @@ class MediaItem:
 
     @property
     def end(self) -> int:
-        return self.start + self.tokens
+        return self.start + self.tokens + (self.rows - 1) * self.row_gap
 
 
 @dataclass(frozen=True, slots=True, eq=False)

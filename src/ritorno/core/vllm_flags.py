@@ -122,9 +122,11 @@ REFUSED = {
         kv-cache-dtype-skip-layers* mm-encoder-fp8-scale-save-path quantization-config
     """,
     "change the model's config with --hf-overrides": "disable-sliding-window? hf-config-path",
-    "an adapter applies to attention and MLP projections, as a request's model; merge others": """
-        default-mm-loras enable-lora-embedding-modules? enable-tower-connector-lora?
-        lora-target-modules*
+    "an adapter applies to the language model, as a request's model; merge others": """
+        default-mm-loras enable-tower-connector-lora?
+    """,
+    "use --lora-target-modules embed_tokens lm_head": """
+        enable-lora-embedding-modules?
     """,
     "prompts are texts, token ids and images, and the tokenizer is always loaded; leave it out": """
         enable-mm-embeds? enable-prompt-embeds? media-io-kwargs skip-tokenizer-init? tokens-only?

@@ -29,7 +29,6 @@ class Blueprint:
     caches: list[KvSpec] = field(default_factory=list)
     """A shared cache is not listed, since it takes no memory."""
     pooled: list[PooledSpec] = field(default_factory=list)
-    """They all have groups of one size."""
     has_shared_caches: bool = False
     states: list[StateSpec] = field(default_factory=list)
     cross_caches: list[CrossSpec] = field(default_factory=list)

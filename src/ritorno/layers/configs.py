@@ -10,12 +10,17 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops.causal_conv import MAX_CONV_TAPS
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.ir.ops.route import MAX_EXPERTS
+from ritorno.ir.ops.select_keys import MAX_INDEX_HEADS
 
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 ExpertCount = Annotated[int, Meta(ge=0, le=MAX_EXPERTS)]
+HeadSize = Annotated[int, Meta(ge=1, le=MAX_HEAD_SIZE)]
+IndexHeads = Annotated[int, Meta(ge=1, le=MAX_INDEX_HEADS)]
 Taps = Annotated[int, Meta(ge=2, le=MAX_CONV_TAPS)]
 Silu = Literal["silu", "swish"]
-ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
+ActivationName = Literal[
+    "silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu2"
+]
 
 ACTIVATIONS: dict[ActivationName, Activation] = {
     "silu": Activation.SILU,
@@ -23,6 +28,7 @@ ACTIVATIONS: dict[ActivationName, Activation] = {
     "gelu": Activation.GELU,
     "gelu_new": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "quick_gelu": Activation.QUICK_GELU,
     "relu2": Activation.RELU_SQUARED,
 }
 _OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
@@ -71,6 +77,11 @@ def text_settings(given: ModelConfig, is_tied: bool = False) -> ModelConfig:
     `is_tied` is the outer one's default."""
     text, key = given.text(), "tie_word_embeddings"
     return text.replace(tie_word_embeddings=given.flag(key, is_tied) or text.flag(key))
+
+
+def with_defaults(given: ModelConfig, **defaults: Any) -> ModelConfig:
+    """For settings whose defaults follow from others."""
+    return given.replace(**{key: value for key, value in defaults.items() if not given.has(key)})
 
 
 def with_default_rope(given: ModelConfig, **settings: Any) -> ModelConfig:
@@ -153,7 +164,12 @@ def rope_by_kind(given: ModelConfig, full: dict[str, Any], sliding: dict[str, An
     """Gather the settings for a RopeByKind, given each kind's defaults. `rope_scaling` is the full
     layers' alone."""
     kinds = Literal["full_attention", "sliding_attention"]
-    saved = given.get("rope_parameters", dict[kinds, dict[str, Any] | None], {})
+    each = given.get("rope_parameters", dict[str, Any], {})
+    # Settings that stand beside the kinds' are left over from an older spelling.
+    nested = {key: own for key, own in each.items() if isinstance(own, dict | None)} or each
+    saved = ModelConfig({"rope_parameters": nested}, given.file_name).get(
+        "rope_parameters", dict[kinds, dict[str, Any] | None]
+    )
 
     def settings(kind: str, usual: dict[str, Any], scaling: object) -> ModelConfig:
         own = {"rope_theta": usual["rope_theta"], "rope_parameters": saved.get(kind) or usual}

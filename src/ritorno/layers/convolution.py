@@ -1,5 +1,7 @@
 """The short causal convolution of recurrent layers."""
 
+from collections.abc import Sequence
+
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -11,15 +13,16 @@ class CausalConv:
     def __init__(
         self,
         blueprint: Blueprint,
-        name: str,
+        name: str | Sequence[str],
         channels: int,
         taps: int,
         bias: bool = False,
         dilation: int = 1,
     ) -> None:
-        weights = blueprint.weights
-        kernel = Tensor(f"{name}.weight", (channels, 1, taps))
-        self._taps = weights.taps(kernel, dilation)
+        """With several names, each has an equal run of the channels."""
+        weights, names = blueprint.weights, [name] if isinstance(name, str) else name
+        kernels = (Tensor(f"{one}.weight", (channels // len(names), 1, taps)) for one in names)
+        self._taps = weights.taps(*kernels, dilation=dilation)
         self._bias = weights.vector(Tensor(f"{name}.bias", (channels,))) if bias else None
         self._state = blueprint.add_state((self._taps.rows - 1 + blueprint.draft_tokens) * channels)
 

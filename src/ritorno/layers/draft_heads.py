@@ -58,10 +58,12 @@ class MtpNames:
     projection: str
     final_norm: str
     embedding: str = "model.embed_tokens"
+    head: str | None = None
+    """Its own LM head, if it was trained with one."""
 
 
 class MtpHead(DraftHead):
-    """A multi-token prediction head, which shares the model's embeddings and LM head."""
+    """A multi-token prediction head, which shares the model's embeddings."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class MtpHead(DraftHead):
         layers: Sequence[DecoderLayer],
         rope: Rope | None,
     ) -> None:
-        super().__init__(config, blueprint, names.embedding, rope)
+        super().__init__(config, blueprint, names.embedding, rope, names.head or "lm_head")
         self._embedding_norm, self._hidden_norm = (
             norm(names.embedding_norm),
             norm(names.hidden_norm),

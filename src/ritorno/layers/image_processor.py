@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from msgspec import Meta
 
 from ritorno.checkpoint.model_config import ModelConfig
+from ritorno.core.errors import RequestError
 
 if TYPE_CHECKING:  # A model that takes no images starts sooner without it.
     from PIL.Image import Image
@@ -41,6 +42,8 @@ class Layout:
     """The image is first resized to this, so it need not be decoded any larger."""
     cut: Callable[["Image"], list["Image"]]
     """Makes the items that the encoder takes."""
+    arrange: Callable[[str], str] = str
+    """Makes all its part of the prompt from the text with its fences, if that is only a piece."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class ImageProcessor(ABC):
     """The keys of `mm_processor_kwargs` that it takes."""
     is_colour_last: ClassVar[bool] = False
     """Whether the encoder takes a patch pixel by pixel, and not colour by colour."""
+    row_gap: ClassVar[int] = 0
+    """The tokens of text that it writes between an item's rows."""
 
     tokens: ImageTokens
     patch: int
@@ -76,6 +81,13 @@ class ImageProcessor(ABC):
             tokens,
             size,
             lambda one: [one.resize(size, self.resampling)],
+        )
+
+
+def require_room(tokens: int, most_tokens: int) -> None:
+    if tokens > most_tokens:
+        raise RequestError(
+            f"it takes {tokens:,} tokens; the limit is {most_tokens:,}; send a smaller one"
         )
 
 

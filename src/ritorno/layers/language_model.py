@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 
+from ritorno.checkpoint.adapter_sites import EMBEDDING, HEAD, AdapterSite
 from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
@@ -13,7 +14,7 @@ from ritorno.ir.ops import Ops
 from ritorno.layers.audio import AudioEncoder
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import DecoderConfig
-from ritorno.layers.linear import Layer, dense_layer
+from ritorno.layers.linear import Layer, Linear, dense_layer
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.vision import VisionEncoder
@@ -57,15 +58,23 @@ class Model(ABC):
 
 
 class LanguageModel(Model):
+    _embedding_site: AdapterSite | None = None
+    _head_site: AdapterSite | None = None
+
     def __init__(
-        self, config: DecoderConfig, blueprint: Blueprint, embedding: str, rope: Rope | None
+        self,
+        config: DecoderConfig,
+        blueprint: Blueprint,
+        embedding: str,
+        rope: Rope | None,
+        head_name: str = "lm_head",
     ) -> None:
         self.hidden_size, self.saved_vocab_size = config.hidden_size, config.vocab_size
         self.vocab_size = blueprint.vocab_size or config.vocab_size
         self.max_positions = rope.max_positions if rope else config.max_position_embeddings
         self.position_axes = rope.axes if rope else 1
         self._rope, weights = rope, blueprint.weights
-        table, head = self._table(embedding), self._table("lm_head")
+        table, head = self._table(embedding), self._table(head_name)
         # A fine-tune may say that they are tied, and still have trained a head of its own.
         if config.tie_word_embeddings and not weights.differ(table, head):
             head = table
@@ -74,6 +83,8 @@ class LanguageModel(Model):
         with weights.at_least_8_bits():
             self.embedding = weights.matrix(MatrixSpec((table,), is_table=True, is_embedding=True))
             self.lm_head = weights.matrix(MatrixSpec((head,), is_table=True))
+        self._embedding_site = weights.table_site(EMBEDDING, table)
+        self._head_site = weights.table_site(HEAD, head) if blueprint.needs_logits else None
 
     def serve(self, target: Model, embedding: Matrix, rope: Rope | None) -> None:
         """Take the place of `__init__`, in a drafter that has its target's tokens."""
@@ -82,14 +93,17 @@ class LanguageModel(Model):
         self.max_positions = target.max_positions
 
     def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
-        return ops.linear(hidden, self.lm_head)
+        return Linear(self.lm_head, site=self._head_site)(ops, hidden)
 
     def angles(self, ops: Ops, step: StepInputs) -> Buffer | None:
         return self._rope.angles(ops, step) if self._rope else None
 
     def embed(self, ops: Ops, step: StepInputs, scale: float = 1) -> Buffer:
         """A media item's tokens take the encoder's outputs, which are not scaled."""
-        hidden = ops.scale(ops.embed(step.tokens, self.embedding), scale)
+        hidden = ops.embed(step.tokens, self.embedding)
+        if (site := self._embedding_site) and site.applies(ops, hidden):
+            hidden = ops.add_low_rank(hidden, step.tokens, site.slots)
+        hidden = ops.scale(hidden, scale)
         if not step.media:
             return hidden
         cache, rows = step.media

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ritorno.checkpoint.lora import AdapterSite
+from ritorno.checkpoint.adapter_sites import AdapterSite
 from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
@@ -24,11 +24,10 @@ class Linear:
     site: AdapterSite | None = None
 
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:
-        bias, slots = self.bias, ops.adapter_slots
-        if self.site and slots and slots.rows == source.rows:
+        bias = self.bias
+        if self.site and self.site.applies(ops, source):
             # As a bias for each row, an adapter's share leaves the product and its fusions alone.
             bias = ops.low_rank(source, self.site.slots, self.weight.whole_rows, bias)
-            self.site.is_applied = True
         own = ops.linear(source, self.weight, bias)
         return ops.concatenate(own, self.rest(ops, source)) if self.rest else own
 

@@ -8,6 +8,7 @@ from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.clamped_glu import Clamping
 from ritorno.layers.linear import Layer, Linear, linear, linear_of
 
 NUMBERED_MLPS = [(".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2.")]
@@ -17,10 +18,12 @@ NUMBERED_MLPS = [(".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.",
 @dataclass(frozen=True)
 class Mlp:
     up: Linear
-    activation: Activation
+    activation: Activation | Clamping
     down: Linear
 
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:
+        if isinstance(self.activation, Clamping):
+            return self.down(ops, ops.clamped_glu(self.up(ops, source), self.activation))
         activate = ops.glu if self.up.gated else ops.activate
         return self.down(ops, activate(self.up(ops, source), self.activation))
 
@@ -31,7 +34,12 @@ def relu(weights: Weights) -> Layer:
 
 
 def gated_mlp(
-    weights: Weights, name: str, hidden: int, inner: int, activation: Activation, bias: bool = False
+    weights: Weights,
+    name: str,
+    hidden: int,
+    inner: int,
+    activation: Activation | Clamping,
+    bias: bool = False,
 ) -> Mlp:
     zeros = -inner % weights.width_multiple
     halves = f"{name}.gate_proj", f"{name}.up_proj"
@@ -44,6 +52,14 @@ def gated_mlp(
         activation,
         linear_of(weights, [down], [down_bias] if bias else ()),
     )
+
+
+def fused_mlp(
+    weights: Weights, name: str, hidden: int, inner: int, activation: Activation | Clamping
+) -> Mlp:
+    """A gated one whose two halves are saved as one matrix."""
+    up = linear(weights, {f"{name}.gate_up_proj": 2 * inner}, hidden, gated=True)
+    return Mlp(up, activation, linear(weights, {f"{name}.down_proj": hidden}, inner))
 
 
 def plain_mlp(

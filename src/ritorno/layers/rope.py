@@ -78,6 +78,7 @@ class Rope:
 
     def angles(self, ops: Ops, step: StepInputs) -> Buffer:
         positions = step.long_rope_positions if self._has_two_sets else step.positions
+        positions = step.grid_positions if self.axes > 1 else positions
         assert positions is not None
         return self.angles_at(ops, positions)
 
@@ -86,9 +87,13 @@ class Rope:
 
 
 def rope_of_kind(
-    blueprint: Blueprint, config: AttentionConfig, ropes: RopeByKind, kind: str
+    blueprint: Blueprint,
+    config: AttentionConfig,
+    ropes: RopeByKind,
+    kind: str,
+    partial_factor: float | None = None,
 ) -> Rope:
-    return Rope(blueprint, replace(config, rope=getattr(ropes, kind)))
+    return Rope(blueprint, replace(config, rope=getattr(ropes, kind)), (), partial_factor)
 
 
 def alternating_axes(rope: RopeConfig, usual: tuple[int, int, int]) -> list[int]:
@@ -99,6 +104,13 @@ def alternating_axes(rope: RopeConfig, usual: tuple[int, int, int]) -> list[int]
     return [
         axis * (turn < sections[axis]) for turn in range(max(*sections, 1)) for axis in range(3)
     ]
+
+
+def sectioned_axes(rope: RopeConfig, usual: tuple[int, ...], count: int) -> list[int]:
+    """Time, row and column each have a run of the frequencies."""
+    sections = rope.mrope_section or usual
+    rope.require(sum(sections) == count, "mrope_section", f"it must add up to {count}")
+    return [number % 3 for number, size in enumerate(sections) for _ in range(size)]
 
 
 def patch_frequencies(

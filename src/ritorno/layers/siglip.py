@@ -44,16 +44,8 @@ class SiglipConfig(Config):
         )
 
 
-def siglip(
-    weights: Weights,
-    name: str,
-    config: SiglipConfig,
-    settings: ModelConfig,
-    shape: EncoderShape,
-    merger: Layer,
-    outputs: int,
-) -> VisionTransformer:
-    hidden, epsilon, patch = config.hidden_size, config.layer_norm_eps, config.patch_size
+def siglip_blocks(weights: Weights, name: str, config: SiglipConfig) -> list[EncoderBlock]:
+    hidden, epsilon = config.hidden_size, config.layer_norm_eps
 
     def block(name: str) -> EncoderBlock:
         parts = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
@@ -67,6 +59,19 @@ def siglip(
             mlp=plain_mlp(weights, *mlp, ACTIVATIONS[config.hidden_act], bias=True),
         )
 
+    return [block(f"{name}.encoder.layers.{layer}") for layer in range(config.num_hidden_layers)]
+
+
+def siglip(
+    weights: Weights,
+    name: str,
+    config: SiglipConfig,
+    settings: ModelConfig,
+    shape: EncoderShape,
+    merger: Layer,
+    outputs: int,
+) -> VisionTransformer:
+    hidden, epsilon, patch = config.hidden_size, config.layer_norm_eps, config.patch_size
     inputs, scaling = f"{name}.embeddings", PixelScaling.read(settings, HALF, HALF)
     positions = Tensor(f"{inputs}.position_embedding.weight", (config.side_patches**2, hidden))
     return VisionTransformer(
@@ -74,7 +79,7 @@ def siglip(
         PatchEmbedding(
             weights, f"{inputs}.patch_embedding", (hidden, 3, patch, patch), True, scaling
         ),
-        [block(f"{name}.encoder.layers.{layer}") for layer in range(config.num_hidden_layers)],
+        siglip_blocks(weights, name, config),
         LayerNorm(weights, f"{name}.post_layernorm", hidden, epsilon),
         merger,
         outputs,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from ritorno.ir.buffers import Buffer, KVCache, PooledKeys, Recurrence, Sequences
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.select_keys import Selection
 from ritorno.layers.caches import CrossSpec, KvSpec, PooledSpec, StateSpec
 
 
@@ -25,6 +26,10 @@ class PooledCache:
     """For a token that ends a group, that group's row of the keys, and for any other -1."""
     group_starts: Buffer
     """For a token that ends a group, the position of the group's first."""
+
+    def store(self, ops: Ops, keys: Buffer) -> None:
+        """Keep the rows of the tokens that end groups."""
+        ops.scatter(keys, self.slots, self.keys.rows)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,6 @@ class StepInputs:
 
     tokens: Buffer
     positions: Buffer
-    """With a column for each of the model's axes."""
     history: Buffer
     """Each request's tokens, in its row."""
     token_rows: Buffer
@@ -55,6 +59,8 @@ class StepInputs:
     states: dict[StateSpec, tuple[Recurrence, Buffer]] = field(default_factory=dict)
     media: tuple[Buffer, Buffer] | None = None
     """The media cache, and for each token the row of it that replaces its embedding, or -1."""
+    grid_positions: Buffer | None = None
+    """For M-RoPE: each token's time, row and column."""
     later_image_tokens: Buffer | None = None
     """For each token of an image, how many of that image follow it, if they may see each other."""
     clips: Clips | None = None
@@ -70,6 +76,8 @@ class StepInputs:
     text_offsets: Buffer | None = None
     """For an encoder: where each text begins, and where the last one ends."""
     token_types: Buffer | None = None
+    selection: Selection | None = None
+    """The last one that an index made, which later layers may share."""
     taps: list[Buffer] = field(default_factory=list)
     """The output of each layer so far, which a draft head may read, and a stage may end at."""
 
@@ -90,8 +98,10 @@ class StepInputs:
         scale: float,
         visible: Visibility | None = None,
         sinks: Buffer | None = None,
+        cap: float = 0,
     ) -> Buffer:
         """The window is always the cache's."""
         paged = self.caches[spec.owner or spec]
         visible = replace(visible or Visibility(), window=spec.window)
-        return ops.paged_attention(queries, paged.sequences, paged.cache, scale, visible, sinks)
+        sequences, cache = paged.sequences, paged.cache
+        return ops.paged_attention(queries, sequences, cache, scale, visible, sinks, cap)

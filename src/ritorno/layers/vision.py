@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, auto
 from typing import Annotated, Protocol
 
 from msgspec import Meta
@@ -15,6 +15,7 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, Matrix
+from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.linear import Layer as Layer
@@ -25,16 +26,35 @@ PatchSide = Annotated[int, Meta(ge=1, le=64)]
 Colour = tuple[float, float, float]
 
 HALF = (0.5, 0.5, 0.5)
+CLIP_MEAN, CLIP_DEVIATION = (
+    (0.48145466, 0.4578275, 0.40821073),
+    (0.26862954, 0.26130258, 0.27577711),
+)
 
 
-class LearnedPositions(IntEnum):
-    """How a patch finds its rows of a table of positions. The value is how many rows it takes."""
+class LearnedPositions(Enum):
+    """How a patch finds its rows of a table of positions."""
 
-    IN_ORDER = 1
-    BY_AXIS = 2
+    IN_ORDER = auto()
+    BY_AXIS = auto()
     """The sum of its column's and its row's. The table has `table_side` of each, in that order."""
-    RESIZED = 4
+    RESIZED = auto()
     """The table is a square of `table_side`, which is resized to the image, corner to corner."""
+    BICUBIC = auto()
+    """This and the rest resize it edge to edge."""
+    SMOOTHED = auto()
+    """Bilinear, over a wider reach where the table shrinks."""
+    ACROSS = auto()
+    """Bilinear with zeros outside, as if the patches filled a grid with the sides exchanged."""
+
+    @property
+    def is_resized(self) -> bool:
+        return self.name not in ("IN_ORDER", "BY_AXIS")
+
+    @property
+    def is_blended(self) -> bool:
+        """Whether the table is a vector of weights, and not a matrix."""
+        return self.is_resized and self.name != "RESIZED"
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,12 @@ class EncoderShape:
     def token_patches(self) -> int:
         return self.merge**2
 
+    @property
+    def table_rows(self) -> int:
+        """Those that a patch reads."""
+        counts = {"IN_ORDER": 1, "BY_AXIS": 2, "BICUBIC": 16, "SMOOTHED": self.table_side**2}
+        return counts.get(self.positions.name, 4)
+
 
 @dataclass(frozen=True)
 class EncoderInputs:
@@ -76,6 +102,12 @@ class EncoderInputs:
     """Has a row for each token."""
     patch_weights: Buffer | None = None
     """Those of a resized table's rows, laid out as a routing to experts is."""
+
+    def add_positions(self, ops: Ops, hidden: Buffer, table: Matrix | Buffer) -> Buffer:
+        if isinstance(table, Matrix):
+            return ops.add(hidden, self.positions(ops, table))
+        assert self.patch_weights
+        return ops.add(hidden, ops.blend_rows(self.patch_weights, table, hidden.columns))
 
     def positions(self, ops: Ops, table: Matrix) -> Buffer:
         """Return each patch's learned position."""
@@ -154,6 +186,19 @@ class PatchEmbedding:
         return ops.linear(self._scale(ops, pixels), self.weight, self._bias)
 
 
+def by_channel(name: str, outputs: int, hidden: int, merge: int) -> Tensor:
+    """Name a matrix that takes a token channel by channel. Here it comes patch by patch."""
+    return Tensor(f"{name}.weight", (outputs, hidden * merge**2), taps=merge**2)
+
+
+def in_turn(*layers: Layer) -> Layer:
+    return lambda ops, source: functools.reduce(lambda rows, one: one(ops, rows), layers, source)
+
+
+def activating(activation: Activation) -> Layer:
+    return lambda ops, source: ops.activate(source, activation)
+
+
 @dataclass(frozen=True)
 class EncoderBlock:
     attention_norm: Layer
@@ -178,23 +223,26 @@ class EncoderBlock:
 @dataclass(frozen=True)
 class VisionTransformer:
     shape: EncoderShape
-    patches: PatchEmbedding
+    patches: Layer
     blocks: Sequence[EncoderBlock]
     norm: Layer
     merger: Layer
     outputs: int
-    position_table: Matrix | None = None
+    position_table: Matrix | Buffer | None = None
     frequencies: Buffer | None = None
     """For rotating by row and by column."""
     side_mergers: Mapping[int, Layer] = field(default_factory=dict)
     """Each reads the block of its number, and its result follows the merger's in the output."""
+    first_norm: Layer | None = None
 
     def forward(self, ops: Ops, inputs: EncoderInputs) -> Buffer:
         table, frequencies = self.position_table, self.frequencies
         angles = ops.rope_angles(inputs.patch_positions, frequencies, 1) if frequencies else None
         hidden, sides = self.patches(ops, inputs.pixels), []
         if table:
-            hidden = ops.add(hidden, inputs.positions(ops, table))
+            hidden = inputs.add_positions(ops, hidden, table)
+        if self.first_norm:
+            hidden = self.first_norm(ops, hidden)
         for number, block in enumerate(self.blocks):
             offsets = inputs.window_offsets if block.windowed else inputs.item_offsets
             hidden = block(ops, hidden, offsets, angles)

@@ -116,6 +116,8 @@ class MediaPrompts:
         )
         for token, item in placed:
             items.append(replace(item, start=tokens.index(token, items[-1].end if items else 0)))
+            if item.row_gap and tokens[items[-1].start : items[-1].end].count(token) != item.tokens:
+                raise RequestError("the tokenizer has no one token for the end of an image's row")
         return tokens, tuple(items)
 
     def _split(

@@ -8,6 +8,7 @@ import numpy as np
 from ritorno.core.step import Encoding
 from ritorno.ir.host_arrays import HostArray
 from ritorno.layers.vision import EncoderShape, LearnedPositions
+from ritorno.runner.resizing import table_shares
 from ritorno.runner.step_buffer import Padding, Section
 
 
@@ -32,10 +33,11 @@ def sections(shape: EncoderShape, most_items: int) -> dict[str, Section]:
         side = shape.window_side
         return most_windows(tokens, most_items, side) + 1 if side else item_offsets(tokens)
 
-    weights = {"patch_weights": Section(width=2 * shape.positions, capacity=patches)}
-    return (weights if shape.positions is LearnedPositions.RESIZED else {}) | {
+    shares = {"patch_weights": Section(width=2 * shape.table_rows, capacity=patches)}
+    listed = 1 if shape.positions.is_blended else shape.table_rows
+    return (shares if shape.positions.is_resized else {}) | {
         "cache_rows": Section(Padding.NO_SLOT),
-        "patch_numbers": Section(capacity=lambda tokens: patches(tokens) * shape.positions),
+        "patch_numbers": Section(capacity=lambda tokens: patches(tokens) * listed),
         "patch_positions": Section(width=2, capacity=patches),
         "item_offsets": Section(Padding.REPEAT_LAST, capacity=item_offsets),
         "window_offsets": Section(Padding.REPEAT_LAST, capacity=window_offsets),
@@ -88,19 +90,9 @@ def _table_rows(
     if shape.positions is LearnedPositions.BY_AXIS:
         # Only a made-up image can be longer than the table.
         return {"patch_numbers": np.stack([column % side, side + row % side], -1)}
-
-    def neighbours(index: HostArray, count: int) -> tuple[HostArray, HostArray]:
-        lower, share = np.divmod(index * (side - 1) / max(count - 1, 1), 1)
-        both = np.stack([lower, np.minimum(lower + 1, side - 1)], -1).astype(np.int32)
-        return both, np.stack([1 - share, share], -1).astype(np.float32)
-
-    (down, down_shares), (across, across_shares) = (
-        neighbours(row, rows),
-        neighbours(column, columns),
-    )
-    numbers = (down[:, :, None] * side + across[:, None]).reshape(-1, 4)
-    weights = (down_shares[:, :, None] * across_shares[:, None]).reshape(-1, 4)
-    return {"patch_numbers": numbers, "patch_weights": np.hstack([numbers, weights.view(np.int32)])}
+    numbers, weights = table_shares(shape.positions, side, row, column, rows, columns)
+    listed = numbers[:, :1] if shape.positions.is_blended else numbers
+    return {"patch_numbers": listed, "patch_weights": np.hstack([numbers, weights.view(np.int32)])}
 
 
 def batches(encodings: Sequence[Encoding], tokens: int, items: int) -> Iterator[list[Encoding]]:

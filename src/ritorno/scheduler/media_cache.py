@@ -84,7 +84,9 @@ class MediaCache:
                 encodings.append(Encoding(item, tuple(self._rows_of[key])))
                 self._on_cached(MEDIA, key)
             first, stop = max(item.start, start), min(item.end, end)
-            own_rows = self._rows_of[key][first - item.start : stop - item.start]
+            own_rows = _by_position(item, self._rows_of[key])[
+                first - item.start : stop - item.start
+            ]
             rows[first - start : stop - start] = own_rows
         return tuple(rows), encodings
 
@@ -130,3 +132,10 @@ def media_cache_for(limits: MediaLimits, on_cached: OnCached) -> MediaCache:
 def key_of(sequence: Sequence, item: MediaItem) -> bytes:
     # Salted like prefixes, or a quick reply would show that someone else had sent the image.
     return hashlib.sha256(item.digest + ascii(sequence.request.cache_salt).encode()).digest()
+
+
+def _by_position(item: MediaItem, rows: list[int]) -> list[int]:
+    if not item.row_gap:
+        return rows
+    gap, lines = [NO_SLOT] * item.row_gap, range(0, item.tokens, item.columns)
+    return [row for first in lines for row in rows[first : first + item.columns] + gap]

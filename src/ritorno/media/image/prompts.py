@@ -43,7 +43,8 @@ class ImagePrompts(KindPrompts):
             pieces = layout.cut(image)
             del image
         items = [item_of(processor, [piece] * processor.frames) for piece in pieces]
-        return Expansion(layout.text(self.placeholder).join(self.fences), items)
+        text = layout.text(self.placeholder).join(self.fences)
+        return Expansion(layout.arrange(text), items)
 
 
 def item_of(
@@ -57,4 +58,6 @@ def item_of(
     within = (3, 6, 7, 0) if processor.is_colour_last else (7, 0, 3, 6)
     pixels = grid.transpose(1, 4, 2, 5, *within).tobytes()
     digest = hashlib.sha256(f"{columns} {later_time} ".encode() + pixels).digest()
-    return MediaItem(0, rows, columns, pixels, digest, later_time=later_time)
+    return MediaItem(
+        0, rows, columns, pixels, digest, later_time=later_time, row_gap=processor.row_gap
+    )

@@ -1,12 +1,11 @@
 """Llama 2 and 3, SmolLM2 and their kin. Its clones share this forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, Size
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.layers.attention import Attention, AttentionSpec
@@ -38,6 +37,16 @@ class LlamaCloneConfig(AttentionConfig):
     def rotary(self, blueprint: Blueprint) -> Rope:
         return Rope(blueprint, self)
 
+    def rotaries(self, blueprint: Blueprint) -> Sequence[Rope | None]:
+        """Each layer's, or None for one that does not turn."""
+        return [self.rotary(blueprint)] * self.num_hidden_layers
+
+    def norm(self, weights: Weights, name: str) -> RmsNorm:
+        return RmsNorm(weights, name, self.hidden_size, self.rms_norm_eps)
+
+    def layer(self, blueprint: Blueprint, name: str, layer: int) -> DecoderLayer:
+        return LlamaLayer(self, blueprint, name, layer)
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         return gated_mlp(weights, name, self.hidden_size, self.intermediate_size, self.activation)
 
@@ -59,10 +68,10 @@ class LlamaLayer:
     def __init__(
         self, config: LlamaCloneConfig, blueprint: Blueprint, name: str, layer: int
     ) -> None:
-        weights, hidden, epsilon = blueprint.weights, config.hidden_size, config.rms_norm_eps
-        self._attention_norm = RmsNorm(weights, f"{name}.input_layernorm", hidden, epsilon)
+        weights = blueprint.weights
+        self._attention_norm = config.norm(weights, f"{name}.input_layernorm")
         self.attention = config.mixer(blueprint, f"{name}.self_attn", layer)
-        self._mlp_norm = RmsNorm(weights, f"{name}.post_attention_layernorm", hidden, epsilon)
+        self._mlp_norm = config.norm(weights, f"{name}.post_attention_layernorm")
         self._mlp = config.feed_forward(weights, f"{name}.mlp", layer)
 
     def __call__(self, ops: Ops, hidden: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
@@ -75,32 +84,42 @@ class Llama(LanguageModel):
     def __init__(
         self, config: LlamaCloneConfig, blueprint: Blueprint, prefix: str = "model"
     ) -> None:
-        weights = blueprint.weights
-        super().__init__(config, blueprint, f"{prefix}.embed_tokens", config.rotary(blueprint))
+        self._ropes = config.rotaries(blueprint)
+        ropes = filter(None, self._ropes)
+        longest = max(ropes, key=lambda rope: rope.max_positions, default=None)
+        super().__init__(config, blueprint, f"{prefix}.embed_tokens", longest)
         self._layers = [
-            LlamaLayer(config, blueprint, f"{prefix}.layers.{layer}", layer)
+            config.layer(blueprint, f"{prefix}.layers.{layer}", layer)
             for layer in range(config.num_hidden_layers)
         ]
-        self._norm = RmsNorm(weights, f"{prefix}.norm", config.hidden_size, config.rms_norm_eps)
+        self._norm = config.norm(blueprint.weights, f"{prefix}.norm")
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
-        angles, hidden = self.angles(ops, step), self.embed(ops, step)
-        for layer in self._layers:
-            hidden = step.tap(layer(ops, hidden, step, angles))
+        angles = {
+            rope: rope.angles(ops, step) if rope else None for rope in dict.fromkeys(self._ropes)
+        }
+        hidden = self.embed(ops, step)
+        for layer, rope in zip(self._layers, self._ropes, strict=True):
+            hidden = step.tap(layer(ops, hidden, step, angles[rope]))
         return self._norm(ops, hidden)
 
 
 FAMILY = Family(LlamaConfig, Llama)
 
 
-def _gguf_settings(header: Header) -> Settings:
-    if experts := header.get("expert_count", Count, 0):
-        raise CheckpointError(f"{header.file.name} is a Mixtral of {experts} experts, not a Llama")
+def gguf_rope(header: Header) -> Settings:
     rope = header.partial_rope()
     if header.file.has("^rope_freqs"):  # Llama 3's scaling, worked out for each frequency.
         divisors = dict.fromkeys(("short_factor", "long_factor"), header.floats("rope_freqs"))
         rope |= divisors | {"rope_type": "longrope", "attention_factor": 1}
-    return {"rope_parameters": rope, "mlp_bias": header.file.has(r"ffn_up\.bias")}
+    return rope
+
+
+def _gguf_settings(header: Header) -> Settings:
+    settings = {"rope_parameters": gguf_rope(header)}
+    if experts := header.get("expert_count", Count, 0):
+        return settings | {"model_type": "mixtral", "num_local_experts": experts}
+    return settings | {"mlp_bias": header.file.has(r"ffn_up\.bias")}
 
 
 GGUF = Architecture("llama", _gguf_settings, pairs_neighbours=True)

@@ -1,21 +1,20 @@
-"""Ministral 3, whose queries grow with their position, and Mistral 3's wrapper around it or around
-Mistral. The wrapper's Pixtral encoder is not loaded."""
+"""Ministral 3, whose queries grow with position, and Mistral 3's wrapper, which gives Pixtral's
+encoder to that, to Mistral or to Mistral Small 4."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
-from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.ir.buffers import Buffer
-from ritorno.ir.ops import Ops
-from ritorno.layers.attention import Attention
+from ritorno.checkpoint.model_config import Config, ModelConfig
+from ritorno.layers.attention import QueryGrowth, SharpeningAttention
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import text_settings, with_default_rope
-from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import Llama, Mixer
 from ritorno.models.dense.mistral import MistralConfig
+from ritorno.models.dense.pixtral import Lines, PixtralConfig
 from ritorno.models.family import Family
-from ritorno.models.gemma.gemma3 import LLAVA_NAMES
+from ritorno.models.gemma.gemma3 import WITH_TOWER
+from ritorno.models.moe.mistral4 import Mistral4Config
 
 _USUAL_ROPE = {
     "rope_type": "yarn",
@@ -28,12 +27,11 @@ _USUAL_ROPE = {
 }
 
 
-class Mistral3Config(MistralConfig):
+class _TextConfig(MistralConfig):
     model_type: Literal["ministral3", "mistral"] = "mistral"
 
     @classmethod
-    def respell(cls, given: ModelConfig) -> ModelConfig:
-        text = text_settings(given, is_tied=given.has("text_config"))
+    def respell(cls, text: ModelConfig) -> ModelConfig:
         if text.get("model_type", str, "mistral") == "ministral3":
             usual = {"sliding_window": None, "head_dim": 128, "rms_norm_eps": 1e-5}
             usual |= {"num_key_value_heads": 8, "max_position_embeddings": 262_144}
@@ -41,26 +39,36 @@ class Mistral3Config(MistralConfig):
         return super().respell(text)
 
     def mixer(self, blueprint: Blueprint, name: str, layer: int) -> Mixer:
-        attention, rope = (
-            Attention(blueprint, name, self.hidden_size, self.attention(layer)),
-            self.rope,
-        )
-        if not rope.llama_4_scaling_beta:
-            return attention
-        period, heads = rope.original_max_position_embeddings or 0, attention.heads
-        rope.require(period, "original_max_position_embeddings", "llama_4_scaling_beta needs it")
-
-        def attend(ops: Ops, source: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
-            queries, keys, values = attention.qkv(ops, source).split_columns(*heads.spec.widths)
-            scales = ops.position_scales(step.positions, period, rope.llama_4_scaling_beta)
-            queries = heads.turn(ops, "q", ops.multiply(queries, scales), angles)
-            step.store_kv(ops, heads.cache, heads.turn(ops, "k", keys, angles), values)
-            return attention.output(ops, heads.attend(ops, queries, step))
-
-        return attend
+        if not (growth := QueryGrowth.of(self.rope)):
+            return super().mixer(blueprint, name, layer)
+        return SharpeningAttention(blueprint, name, self.hidden_size, self.attention(layer), growth)
 
 
-FAMILY = Family(Mistral3Config, Llama, renames=LLAVA_NAMES)
+class Mistral3Config(Config):
+    text: _TextConfig | Mistral4Config
+    vision: PixtralConfig | None
+
+    @classmethod
+    def parse(cls, given: ModelConfig) -> Self:
+        text = text_settings(given, is_tied=given.has("text_config"))
+        kind = Mistral4Config if text.get("model_type", str, "") == "mistral4" else _TextConfig
+        vision = PixtralConfig.parse(given) if given.has("vision_config") else None
+        return cls(text=kind.parse(text), vision=vision)
+
+
+def _model(config: Mistral3Config, blueprint: Blueprint) -> Llama:
+    model = Llama(config.text, blueprint)
+    if config.vision and (settings := blueprint.image_settings):
+        with blueprint.weights.at_least_8_bits():
+            model.encoder = config.vision.encoder(blueprint.weights, settings, config.text)
+    return model
+
+
+def _images(config: Mistral3Config, settings: ModelConfig) -> Lines | None:
+    return config.vision.images(settings) if config.vision else None
+
+
+FAMILY = Family(Mistral3Config, _model, images=_images, renames=WITH_TOWER)
 
 
 def _gguf_settings(header: Header) -> Settings:

@@ -1,5 +1,4 @@
-"""Muse Glimmer: Gemma's layers with gated attention, and no rotation in every fourth. Its vision
-encoder is not loaded."""
+"""Muse Glimmer: Gemma's layers with gated attention, and no rotation in every fourth."""
 
 import math
 
@@ -22,6 +21,7 @@ from ritorno.layers.mlp import gated_mlp
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
+from ritorno.models.dense.muse_vision import MuseWrapper, NearestShapes
 from ritorno.models.family import Family
 from ritorno.models.gemma.gemma3 import KINDS, SandwichLayer
 
@@ -45,10 +45,11 @@ class MuseConfig(AttentionConfig):
     qk_scale_factor: Positive = 3.87
     output_multiplier: Positive = 26**-0.5
     final_logit_softcapping: Positive = 20
+    wrapper: MuseWrapper
 
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
-        return super().respell(text_settings(given))
+        return super().respell(text_settings(given).replace(wrapper=given))
 
     def slides(self, layer: int) -> bool:
         if self.layer_types is not None:
@@ -93,6 +94,9 @@ class Muse(LanguageModel):
             RmsNorm(blueprint.weights, name, self.hidden_size, config.rms_norm_eps)
             for name in (None, "model.norm")
         )
+        if config.wrapper.has_encoder and (settings := blueprint.image_settings):
+            with blueprint.weights.at_least_8_bits():
+                self.encoder = config.wrapper.encoder(blueprint.weights, settings, self.hidden_size)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         angles, hidden = self.angles(ops, step), self._embedding_norm(ops, self.embed(ops, step))
@@ -105,7 +109,11 @@ class Muse(LanguageModel):
         return ops.soft_cap(logits, self._config.final_logit_softcapping)
 
 
-FAMILY = Family(MuseConfig, Muse, renames=[("model.", "model.language_model.")])
+def _images(config: MuseConfig, settings: ModelConfig) -> NearestShapes | None:
+    return config.wrapper.images(settings) if config.wrapper.has_encoder else None
+
+
+FAMILY = Family(MuseConfig, Muse, images=_images, renames=[("model.", "model.language_model.")])
 
 
 def _gguf_settings(header: Header) -> Settings:

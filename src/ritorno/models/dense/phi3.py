@@ -8,7 +8,7 @@ from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import rope_settings
 from ritorno.layers.linear import linear
-from ritorno.layers.mlp import Mlp
+from ritorno.layers.mlp import fused_mlp
 from ritorno.layers.rope import Rope
 from ritorno.models.dense.llama import FeedForward, Llama, LlamaCloneConfig, Mixer
 from ritorno.models.family import Family
@@ -41,9 +41,7 @@ class Phi3Config(LlamaCloneConfig):
         )
 
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        up = linear(weights, {f"{name}.gate_up_proj": 2 * inner}, hidden, gated=True)
-        return Mlp(up, self.activation, linear(weights, {f"{name}.down_proj": hidden}, inner))
+        return fused_mlp(weights, name, self.hidden_size, self.intermediate_size, self.activation)
 
 
 FAMILY = Family(Phi3Config, Llama)

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from msgspec import Meta
 
 from ritorno.checkpoint.gguf.architecture import Architecture, Projector
 from ritorno.checkpoint.gguf.header import Header, Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
@@ -44,7 +45,13 @@ from ritorno.layers.vision import VisionEncoder
 from ritorno.models.dense.llama import FeedForward, Mixer
 from ritorno.models.family import Family
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 KINDS = ("full_attention", "sliding_attention")
+
+_CROPS = "Here is the original image {} and here are some crops to help you see better {}"
+"""The wording that the model was trained with, around an image and its crops."""
 
 
 class GemmaConfig(AttentionConfig):
@@ -216,19 +223,60 @@ def _encoder(config: Gemma3Config, weights: Weights, settings: ModelConfig) -> V
 
 @dataclass(frozen=True)
 class Squares(ImageProcessor):
-    """An image is stretched to one square."""
+    """An image is stretched to one square. With pan-and-scan, so is each of a long one's crops."""
+
+    option_types: ClassVar[Mapping[str, Any]] = {
+        "do_pan_and_scan": bool,
+        "pan_and_scan_min_crop_size": Size,
+        "pan_and_scan_max_num_crops": Annotated[int, Meta(ge=1, le=64)],
+        "pan_and_scan_min_ratio_to_activate": Positive,
+    }
 
     side: int
+    defaults: Mapping[str, Any]
 
     def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
-        return self.as_one_item(self.side // self.token_side, self.side // self.token_side)
+        whole = self.as_one_item(self.side // self.token_side, self.side // self.token_side)
+        if not (boxes := _crops(size, {**self.defaults, **options})):
+            return whole
+
+        def cut(image: "Image") -> list["Image"]:
+            # A very large image has been shrunk as it was decoded.
+            scales = [own / its for own, its in zip(image.size, size, strict=True)] * 2
+            own = (
+                [round(at * scale) for at, scale in zip(box, scales, strict=True)] for box in boxes
+            )
+            crops = [image.crop((left, top, right, bottom)) for left, top, right, bottom in own]
+            return [item for one in (image, *crops) for item in whole.cut(one)]
+
+        def arrange(one: str) -> str:
+            crops = " ".join([one] * len(boxes))
+            return _CROPS.format(one, crops)
+
+        longest = (self.side * len(boxes),) * 2
+        return Layout(whole.text, whole.tokens * (1 + len(boxes)), longest, cut, arrange)
+
+
+def _crops(size: Sides, options: Mapping[str, Any]) -> list[tuple[int, ...]]:
+    """List each one's left, top, right and bottom."""
+    long, short, least = max(size), min(size), options["pan_and_scan_min_crop_size"]
+    if (
+        not options["do_pan_and_scan"]
+        or long / short < options["pan_and_scan_min_ratio_to_activate"]
+    ):
+        return []
+    count = max(min(math.floor(long / short + 0.5), long // least), 2)
+    length = math.ceil(long / (count := min(count, options["pan_and_scan_max_num_crops"])))
+    spans = [(first, min(first + length, long)) for first in range(0, count * length, length)]
+    if min(length, short) < least or spans[-1][0] >= long:
+        return []
+    return [(a, 0, b, short) if size[0] == long else (0, a, short, b) for a, b in spans]
 
 
 def _images(config: Gemma3Config, settings: ModelConfig) -> Squares | None:
     if not config.has_encoder:
         return None
-    if settings.flag("do_pan_and_scan"):
-        raise CheckpointError("do_pan_and_scan cannot be True: an image is always one square")
+    usual = zip(Squares.option_types.items(), (False, 256, 4, 1.2), strict=True)
     fences, vision = (config.boi_token_index, config.eoi_token_index), config.vision_config
     return Squares(
         ImageTokens(config.image_token_index, fences[0], fences, margin="\n\n"),
@@ -236,6 +284,7 @@ def _images(config: Gemma3Config, settings: ModelConfig) -> Squares | None:
         merge=config.merge,
         resampling=resampling(settings, BILINEAR),
         side=vision.image_size,
+        defaults={key: settings.get(key, kind, value) for (key, kind), value in usual},
     )
 
 
@@ -244,13 +293,13 @@ LLAVA_NAMES = [
     ("language_model.model.", "model.language_model."),
     ("lm_head", "language_model.lm_head"),
 ]
-_RENAMES = [
+WITH_TOWER = [
     *LLAVA_NAMES,
     ("vision_tower.vision_model.", "vision_tower."),
     ("vision_tower.", "model.vision_tower."),
     ("multi_modal_projector.", "model.multi_modal_projector."),
 ]
-FAMILY = Family(Gemma3Config, Gemma3, images=_images, renames=_RENAMES)
+FAMILY = Family(Gemma3Config, Gemma3, images=_images, renames=WITH_TOWER)
 
 
 # The width, the heads and the head size of Gemma 3 27B, which alone scales its queries by the width

@@ -14,6 +14,7 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
@@ -238,6 +239,7 @@ class _Layer:
         hidden = ops.add(hidden, self._after_mlp(ops, fed))
         if own_input:
             mlp = self._input_mlp
+            assert isinstance(mlp.activation, Activation)
             gated = ops.multiply(ops.activate(mlp.up(ops, hidden), mlp.activation), own_input)
             hidden = ops.add(hidden, self._after_input(ops, mlp.down(ops, gated)))
         return ops.multiply(hidden, self._scalar)

@@ -210,16 +210,16 @@ class Lfm(LanguageModel):
         return self._norm(ops, hidden)
 
 
-_RENAMES = [
+RENAMES = [
     *NUMBERED_MLPS,
     ("self_attn.o_proj", "self_attn.out_proj"),
     ("self_attn.gate_proj", "self_attn.g_proj"),
     (".q_norm", ".q_layernorm"),
     (".k_norm", ".k_layernorm"),
 ]
-DENSE = Family(Lfm2Config, Lfm, renames=_RENAMES)
-MOE = Family(Lfm2MoeConfig, Lfm, renames=_RENAMES)
-LFM3 = Family(Lfm3Config, Lfm, renames=_RENAMES)
+DENSE = Family(Lfm2Config, Lfm, renames=RENAMES)
+MOE = Family(Lfm2MoeConfig, Lfm, renames=RENAMES)
+LFM3 = Family(Lfm3Config, Lfm, renames=RENAMES)
 
 
 def _gguf_settings(header: Header) -> Settings:

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and its kin, GLM-4.7-Flash among them: latent attention, and experts in groups.
+"""DeepSeek-V3 and its kin, such as Kimi K2 and GLM-4.7-Flash: latent attention, grouped experts.
 
 An MTP head is saved as one more layer, after the last.
 """
@@ -12,16 +12,17 @@ from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
+from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.clamped_glu import Clamping
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
 from ritorno.layers.blueprint import Blueprint
-from ritorno.layers.configs import ExpertCount, respelled
+from ritorno.layers.configs import ExpertCount, respelled, with_defaults
 from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.experts import ExpertMlps, ExpertsSpec, GroupedRouterConfig
 from ritorno.layers.latent_attention import LatentAttention, LatentSpec
 from ritorno.layers.mlp import gated_mlp
-from ritorno.layers.norms import RmsNorm
-from ritorno.models.dense.llama import FeedForward, Llama, LlamaCloneConfig, LlamaLayer, Mixer
+from ritorno.models.dense.llama import FeedForward, Llama, LlamaCloneConfig, Mixer
 from ritorno.models.family import Family
 
 
@@ -38,39 +39,57 @@ class DeepseekMoeConfig(LlamaCloneConfig, GroupedRouterConfig):
 
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
-        return super().respell(respelled(given, num_nextn_predict_layers="num_mtp_layers"))
+        given = respelled(given, num_nextn_predict_layers="num_mtp_layers")
+        return super().respell(mlp_kinds(given))
 
     def skipped_keys(self, layer: int) -> int:
         """The MTP head starts at position 1."""
         return int(layer == self.num_hidden_layers)
 
+    @property
+    def shared_size(self) -> int:
+        return self.moe_intermediate_size * self.n_shared_experts
+
+    def glu_of(self, layer: int, is_routed: bool) -> Activation | Clamping:
+        return self.activation
+
+    def mlp(self, weights: Weights, name: str, inner: int, layer: int) -> FeedForward:
+        return gated_mlp(weights, name, self.hidden_size, inner, self.glu_of(layer, False))
+
+    def is_dense(self, layer: int) -> bool:
+        if self.mlp_layer_types is None:
+            return layer < self.first_k_dense_replace
+        kinds = [*self.layer_kinds("mlp_layer_types", ("dense", "sparse")), "sparse"]
+        return kinds[layer] == "dense"
+
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
-        is_dense = layer < self.first_k_dense_replace
-        if self.mlp_layer_types is not None:
-            kinds = [*self.layer_kinds("mlp_layer_types", ("dense", "sparse")), "sparse"]
-            is_dense = kinds[layer] == "dense"
-        if is_dense:
-            return super().feed_forward(weights, name, layer)
-        return _Experts(self, weights, name)
+        if self.is_dense(layer):
+            return self.mlp(weights, name, self.intermediate_size, layer)
+        router = self.router(weights, f"{name}.gate", self.hidden_size)
+        experts = SharedAndRouted(self, weights, name, layer)
+        return lambda ops, source: experts(ops, source, router(ops, source))
 
 
-class _Experts:
-    def __init__(self, config: DeepseekMoeConfig, weights: Weights, name: str) -> None:
-        hidden, inner, activation = (
-            config.hidden_size,
-            config.moe_intermediate_size,
-            config.activation,
-        )
-        self._router = config.router(weights, f"{name}.gate", hidden)
-        spec = ExpertsSpec(config.n_routed_experts, hidden, inner, activation)
+class SharedAndRouted:
+    def __init__(self, config: DeepseekMoeConfig, weights: Weights, name: str, layer: int) -> None:
+        sizes = config.hidden_size, config.moe_intermediate_size
+        spec = ExpertsSpec(config.n_routed_experts, *sizes, config.glu_of(layer, True))
         self._mlps = ExpertMlps(weights, f"{name}.experts", spec)
         self._scale, self._shared = config.routed_scaling_factor, None
-        if shared := inner * config.n_shared_experts:
-            self._shared = gated_mlp(weights, f"{name}.shared_experts", hidden, shared, activation)
+        if inner := config.shared_size:
+            self._shared = config.mlp(weights, f"{name}.shared_experts", inner, layer)
 
-    def __call__(self, ops: Ops, source: Buffer) -> Buffer:
-        routed = ops.scale(self._mlps(ops, source, self._router(ops, source)), self._scale)
+    def __call__(self, ops: Ops, source: Buffer, routing: Buffer) -> Buffer:
+        routed = ops.scale(self._mlps(ops, source, routing), self._scale)
         return ops.add(routed, self._shared(ops, source)) if self._shared else routed
+
+
+def mlp_kinds(given: ModelConfig) -> ModelConfig:
+    """Some list for each layer whether it has experts, under the key of DeepSeek's interval."""
+    if not isinstance(given.unchecked("moe_layer_freq"), list):
+        return given
+    kinds = ["sparse" if one else "dense" for one in given.get("moe_layer_freq", list[int])]
+    return with_defaults(given, mlp_layer_types=kinds).replace(moe_layer_freq=None)
 
 
 class DeepseekConfig(DeepseekMoeConfig):
@@ -101,10 +120,13 @@ class DeepseekConfig(DeepseekMoeConfig):
         self.require(self.kv_lora_rank <= most, "kv_lora_rank", f"the limit is {most}")
 
     def mixer(self, blueprint: Blueprint, name: str, layer: int) -> Mixer:
+        return LatentAttention(blueprint, name, self.latent(layer))
+
+    def latent(self, layer: int) -> LatentSpec:
         rope, scale = self.rope, (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5
         if rope.rope_type != "default":  # YaRN's growth is for the dimensions that do not turn too.
             scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor or 1, 1))) ** 2
-        spec = LatentSpec(
+        return LatentSpec(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
             query_rank=self.q_lora_rank,
@@ -117,7 +139,6 @@ class DeepseekConfig(DeepseekMoeConfig):
             interleaved=self.rope_interleave,
             skipped_keys=self.skipped_keys(layer),
         )
-        return LatentAttention(blueprint, name, spec)
 
 
 class GlmLiteConfig(DeepseekConfig):
@@ -136,14 +157,15 @@ class GlmLiteConfig(DeepseekConfig):
     v_head_dim: Size = 256
 
 
-def mtp_head(config: DeepseekMoeConfig, blueprint: Blueprint) -> MtpHead:
+def mtp_head(
+    config: DeepseekMoeConfig, blueprint: Blueprint, final_norm: str = "shared_head.norm"
+) -> MtpHead:
     """The checkpoint's copies of the embeddings and the LM head are not loaded."""
     has_head, number = config.num_nextn_predict_layers, config.num_hidden_layers
     config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
-    name, parts = f"model.layers.{number}", ("enorm", "hnorm", "eh_proj", "shared_head.norm")
-    names = MtpNames(*(f"{name}.{part}" for part in parts))
-    norm = partial(RmsNorm, blueprint.weights, size=config.hidden_size, epsilon=config.rms_norm_eps)
-    layer = LlamaLayer(config, blueprint, name, number)
+    name = f"model.layers.{number}"
+    names = MtpNames(*(f"{name}.{part}" for part in ("enorm", "hnorm", "eh_proj", final_norm)))
+    layer, norm = config.layer(blueprint, name, number), partial(config.norm, blueprint.weights)
     return MtpHead(config, blueprint, names, norm, [layer], config.rotary(blueprint))
 
 
@@ -151,7 +173,7 @@ FAMILY = Family(DeepseekConfig, Llama, mtp_head)
 GLM_LITE = Family(GlmLiteConfig, Llama, mtp_head)
 
 
-def _gguf_settings(header: Header) -> Settings:
+def gguf_settings(header: Header) -> Settings:
     def size(key: str) -> int:  # Older files have no latent cache, and so no other sizes.
         return header.size(f"attention.{key}_mla", header.size(f"attention.{key}"))
 
@@ -167,4 +189,4 @@ def _gguf_settings(header: Header) -> Settings:
     }
 
 
-GGUF = Architecture("deepseek_v3", _gguf_settings)
+GGUF = Architecture("deepseek_v3", gguf_settings)

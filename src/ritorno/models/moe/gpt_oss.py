@@ -8,6 +8,7 @@ from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
+from ritorno.ir.ops.clamped_glu import Clamping
 from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.configs import ExpertCount, Silu, respelled, with_default_rope
@@ -102,9 +103,8 @@ class _Experts:
     def __call__(self, ops: Ops, source: Buffer) -> Buffer:
         config, routing = self._config, self._router(ops, source)
         halves = ops.grouped_linear(source, routing, self._up, self._up_bias)
-        inner = ops.clamped_glu(
-            halves, config.swiglu_limit, config.swiglu_alpha, config.num_experts_per_tok
-        )
+        clamping = Clamping(config.swiglu_limit, config.swiglu_limit, config.swiglu_alpha, offset=1)
+        inner = ops.clamped_glu(halves, clamping, config.num_experts_per_tok)
         outputs = ops.grouped_linear(inner, routing, self._down, self._down_bias)
         return ops.combine_experts(outputs, routing)
 

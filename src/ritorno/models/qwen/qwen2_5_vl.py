@@ -33,8 +33,10 @@ from ritorno.layers.image_processor import (
 from ritorno.layers.linear import linear
 from ritorno.layers.mlp import Mlp, gated_mlp
 from ritorno.layers.norms import RmsNorm
-from ritorno.layers.rope import Rope, patch_frequencies
+from ritorno.layers.rope import Rope, patch_frequencies, sectioned_axes
 from ritorno.layers.vision import (
+    CLIP_DEVIATION,
+    CLIP_MEAN,
     EncoderBlock,
     EncoderShape,
     PatchEmbedding,
@@ -49,8 +51,6 @@ from ritorno.models.family import Family
 from ritorno.models.qwen.qwen2 import Qwen2Config
 from ritorno.models.qwen.video import OneGrid
 
-_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
 _ENCODER_EPSILON = 1e-6
 _MAX_ASPECT_RATIO = 200
 
@@ -68,6 +68,11 @@ class WholeImages(ImageProcessor):
     @property
     def frames(self) -> int:
         return self.temporal_patch
+
+    def shape(self, patch_values: int) -> EncoderShape:
+        return EncoderShape(
+            patch_values, self.merge, token_pixels=self.token_side**2, max_pixels=self.max_pixels
+        )
 
     def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
         side, area = self.token_side, math.prod(size)
@@ -93,14 +98,11 @@ class WholeImages(ImageProcessor):
         return self.as_one_item(*grid)
 
 
-class _TextConfig(Qwen2Config):
+class QwenVlTextConfig(Qwen2Config):
     rms_norm_eps: Positive = 1e-5
 
     def rotary(self, blueprint: Blueprint) -> Rope:
-        sections, count = self.rope.mrope_section or (16, 24, 24), self.heads[2] // 2
-        self.rope.require(sum(sections) == count, "mrope_section", f"it must add up to {count}")
-        axis_of = [number % 3 for number, size in enumerate(sections) for _ in range(size)]
-        return Rope(blueprint, self, axis_of)
+        return Rope(blueprint, self, sectioned_axes(self.rope, (16, 24, 24), self.heads[2] // 2))
 
 
 class QwenVisionConfig(Config):
@@ -130,8 +132,15 @@ class QwenVisionConfig(Config):
 
     def patches(self, weights: Weights, settings: ModelConfig, bias: bool) -> PatchEmbedding:
         kernel = self.hidden_size, 3, self.temporal_patch_size, self.patch_size, self.patch_size
-        scaling = PixelScaling.read(settings, _CLIP_MEAN, _CLIP_DEVIATION)
+        scaling = PixelScaling.read(settings, CLIP_MEAN, CLIP_DEVIATION)
         return PatchEmbedding(weights, "visual.patch_embed.proj", kernel, bias, scaling)
+
+    def merger(self, weights: Weights, outputs: int) -> Mlp:
+        merged = self.hidden_size * self.spatial_merge_size**2
+        up = linear(weights, {"visual.merger.mlp.0": merged}, merged, bias=True)
+        return Mlp(
+            up, Activation.GELU, linear(weights, {"visual.merger.mlp.2": outputs}, merged, True)
+        )
 
     def frequencies(self, weights: Weights) -> Buffer:
         theta = self.rope.rope_theta or 10000.0
@@ -162,7 +171,7 @@ class _VisionConfig(QwenVisionConfig):
 
 
 class Qwen25VlConfig(Config):
-    text_config: _TextConfig
+    text_config: QwenVlTextConfig
     vision_config: _VisionConfig
     image_token_id: Count = 151_655
 
@@ -198,7 +207,6 @@ def _encoder(config: Qwen25VlConfig, weights: Weights, settings: ModelConfig) ->
             windowed=layer not in vision.fullatt_block_indexes,
         )
 
-    merged = hidden * merge**2
     return VisionTransformer(
         EncoderShape(
             patches.weight.inputs,
@@ -210,11 +218,7 @@ def _encoder(config: Qwen25VlConfig, weights: Weights, settings: ModelConfig) ->
         patches,
         [block(layer) for layer in range(vision.depth)],
         RmsNorm(weights, "visual.merger.ln_q", hidden, _ENCODER_EPSILON),
-        merger=Mlp(
-            linear(weights, {"visual.merger.mlp.0": merged}, merged, bias=True),
-            Activation.GELU,
-            linear(weights, {"visual.merger.mlp.2": outputs}, merged, bias=True),
-        ),
+        merger=vision.merger(weights, outputs),
         outputs=outputs,
         frequencies=vision.frequencies(weights),
     )
@@ -229,8 +233,8 @@ def _video(config: Qwen25VlConfig, settings: ModelConfig) -> OneGrid:
 
 
 # As transformers 5 names them in memory.
-_RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
-FAMILY = Family(Qwen25VlConfig, _model, images=_images, video=_video, renames=_RENAMES)
+RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
+FAMILY = Family(Qwen25VlConfig, _model, images=_images, video=_video, renames=RENAMES)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:

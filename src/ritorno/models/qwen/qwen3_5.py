@@ -17,13 +17,11 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.delta_rule import DeltaWeights
 from ritorno.ir.ops.paged_attention import Visibility
-from ritorno.ir.ops.route import RouterSpec
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, Silu, Taps, text_settings
 from ritorno.layers.convolution import CausalConv
 from ritorno.layers.draft_heads import MtpHead, MtpNames
-from ritorno.layers.experts import Experts, ExpertsSpec
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear, linear_of
 from ritorno.layers.mlp import gated_mlp
@@ -34,6 +32,7 @@ from ritorno.models.dense.llama import FeedForward
 from ritorno.models.family import Family
 from ritorno.models.qwen import qwen3_vl
 from ritorno.models.qwen.qwen2_5_vl import WholeImages
+from ritorno.models.qwen.qwen2_moe import SparseMlp
 from ritorno.models.qwen.qwen3_vl import WRAPPED, Qwen3VisionConfig
 from ritorno.models.qwen.video import timed_pairs
 
@@ -91,11 +90,16 @@ class Qwen35Config(AttentionConfig):
     def delta_gate(self) -> Activation:
         return Activation.SILU
 
+    @property
+    def usual_share(self) -> float:
+        """Of a head, the part that turns."""
+        return 0.25
+
     def rotary(self, blueprint: Blueprint) -> Rope:
         # Text is at the same position on all three axes of M-RoPE, so alone it needs only one.
         has_images = self.has_encoder and blueprint.image_settings
         axis_of = alternating_axes(self.rope, _SECTIONS) if has_images else ()
-        return Rope(blueprint, self, axis_of, partial_factor=0.25)
+        return Rope(blueprint, self, axis_of, partial_factor=self.usual_share)
 
     def norm(self, weights: Weights, name: str) -> RmsNorm:
         return RmsNorm(weights, name, self.hidden_size, self.rms_norm_eps, zero_centered=True)
@@ -129,26 +133,6 @@ class Qwen35MoeConfig(Qwen35Config):
     def feed_forward(self, weights: Weights, name: str, layer: int) -> FeedForward:
         self.require(self.num_experts, "num_experts", "every layer has experts")
         return SparseMlp(self, weights, name, renormalize=True)
-
-
-class SparseMlp:
-    """Routed experts, and a shared one that a gate of its own weighs."""
-
-    def __init__(
-        self, config: Qwen35MoeConfig, weights: Weights, name: str, renormalize: bool
-    ) -> None:
-        hidden, activation = config.hidden_size, config.activation
-        spec = ExpertsSpec(config.num_experts, hidden, config.moe_intermediate_size, activation)
-        routing = RouterSpec(config.num_experts_per_tok, renormalize)
-        self._experts = Experts(weights, name, spec, routing)
-        inner = config.shared_expert_intermediate_size
-        self._shared = gated_mlp(weights, f"{name}.shared_expert", hidden, inner, activation)
-        self._gate = exact_linear(weights, Tensor(f"{name}.shared_expert_gate.weight", (1, hidden)))
-
-    def __call__(self, ops: Ops, source: Buffer) -> Buffer:
-        weight = ops.activate(self._gate(ops, source), Activation.SIGMOID)
-        shared = ops.multiply(self._shared(ops, source), weight)
-        return ops.add(shared, self._experts(ops, source))
 
 
 class GatedDeltaNet:
@@ -275,14 +259,14 @@ def mtp_head(config: Qwen35Config, blueprint: Blueprint) -> MtpHead:
     return MtpHead(config, blueprint, names, norm, [layer], config.rotary(blueprint))
 
 
-def _images(config: Qwen35Config, settings: ModelConfig) -> WholeImages | None:
+def images(config: Qwen35Config, settings: ModelConfig) -> WholeImages | None:
     if not config.has_encoder:
         return None
     return config.vision_config.images(settings, config.image_token_id)
 
 
-DENSE = Family(Qwen35Config, Qwen35, mtp_head, _images, WRAPPED, video=timed_pairs)
-MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, _images, WRAPPED, video=timed_pairs)
+DENSE = Family(Qwen35Config, Qwen35, mtp_head, images, WRAPPED, video=timed_pairs)
+MOE = Family(Qwen35MoeConfig, Qwen35, mtp_head, images, WRAPPED, video=timed_pairs)
 
 
 def _gguf_settings(header: Header) -> Settings:

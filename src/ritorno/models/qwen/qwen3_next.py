@@ -10,11 +10,11 @@ from ritorno.layers.configs import ExpertCount, Layers
 from ritorno.models.dense.llama import FeedForward
 from ritorno.models.family import Family
 from ritorno.models.qwen import qwen3_5
+from ritorno.models.qwen.qwen2_moe import SparseMlp
 from ritorno.models.qwen.qwen3_5 import (
     Qwen35,
     Qwen35Config,
     Qwen35MoeConfig,
-    SparseMlp,
     mtp_head,
 )
 

@@ -1,5 +1,5 @@
 """Qwen4, dense and with experts: Qwen3.5's layers over several residual streams, with hashed n-gram
-embeddings and sparse attention. Its vision encoder and its MTP head are not loaded."""
+embeddings and sparse attention. Its MTP head is not loaded."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.causal_conv import MAX_CONV_TAPS
 from ritorno.ir.ops.hash_ngrams import NgramHashing
-from ritorno.ir.ops.paged_attention import KEY_GROUP_SIZES, Visibility
+from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount, Taps
@@ -31,14 +31,15 @@ from ritorno.layers.step_inputs import StepInputs
 from ritorno.models.dense.llama import FeedForward, Mixer
 from ritorno.models.family import Family
 from ritorno.models.qwen import qwen3_5
+from ritorno.models.qwen.qwen2_moe import SparseMlp
 from ritorno.models.qwen.qwen3_5 import (
     GatedDeltaNet,
     Qwen35Attention,
     Qwen35Config,
     Qwen35MoeConfig,
-    SparseMlp,
 )
 from ritorno.models.qwen.qwen3_vl import WRAPPED
+from ritorno.models.qwen.video import timed_pairs
 
 _MOST_TABLE_ROWS = 2**31 - 1
 _Few = Annotated[int, Meta(ge=2, le=16)]
@@ -64,7 +65,7 @@ class Qwen4MoeConfig(Qwen35MoeConfig):
     indexer_kv_heads: Literal[1] = 1
     indexer_head_dim: Annotated[int, Meta(ge=2, le=256)] = 256
     indexer_budget: Size = 2048
-    indexer_compress_ratio: Size = 4
+    indexer_compress_ratio: Taps = 4
 
     @property
     def kinds(self) -> list[str]:
@@ -81,9 +82,6 @@ class Qwen4MoeConfig(Qwen35MoeConfig):
         super().check()
         ratio, turned = self.indexer_compress_ratio, self.rope.partial_rotary_factor or 1
         self.require(
-            ratio in KEY_GROUP_SIZES, "indexer_compress_ratio", "only 2, 4, 8 or 16 can run"
-        )
-        self.require(
             self.indexer_budget % ratio == 0, "indexer_budget", f"groups have {ratio} keys"
         )
         size = int(self.head_dim * turned)
@@ -95,8 +93,9 @@ class Qwen4MoeConfig(Qwen35MoeConfig):
             f"there are {layers} layers",
         )
 
-    def rotary(self, blueprint: Blueprint) -> Rope:
-        return Rope(blueprint, self, partial_factor=1)
+    @property
+    def usual_share(self) -> float:
+        return 1
 
     def stream_norm(self, weights: Weights, name: str) -> Callable[[Ops, Buffer], Buffer]:
         norm = RmsNorm(weights, name, self.hc_count * self.hidden_size, self.rms_norm_eps, True)
@@ -243,27 +242,19 @@ class _IndexedAttention:
     def __call__(self, ops: Ops, source: Buffer, step: StepInputs, angles: Buffer | None) -> Buffer:
         assert angles
         config, cache = self._config, step.pooled[self._pooled]
-        heads, size, ratio = (
-            config.indexer_n_heads,
-            config.indexer_head_dim,
-            self._pooled.group_keys,
-        )
+        heads, size = config.indexer_n_heads, config.indexer_head_dim
         queries, keys = self._input(ops, source).split_columns(heads * size, size)
         means = ops.causal_conv(keys, *step.states[self._state], self._mean_taps, None)
         at_start = Rotation(self._rope.angles_at(ops, cache.group_starts))
-        ops.scatter(
-            ops.rope(self._key_norm(ops, means), at_start, size), cache.slots, cache.keys.rows
-        )
+        cache.store(ops, ops.rope(self._key_norm(ops, means), at_start, size))
         selected = ops.select_keys(
             ops.rope(self._query_norm(ops, queries, heads), Rotation(angles), size),
             cache.keys,
             step.token_rows,
             step.positions,
-            config.indexer_budget // ratio,
-            self._rope.max_positions,
+            config.indexer_budget // self._pooled.group_keys,
         )
-        visible = Visibility(selected=selected, group_keys=ratio)
-        return self._attention(ops, source, step, angles, visible)
+        return self._attention(ops, source, step, angles, Visibility(selected=selected))
 
 
 class _Layer:
@@ -297,6 +288,9 @@ class _Layer:
 class Qwen4(LanguageModel):
     def __init__(self, config: Qwen4MoeConfig, blueprint: Blueprint) -> None:
         super().__init__(config, blueprint, "model.embed_tokens", rope := config.rotary(blueprint))
+        if config.has_encoder and (settings := blueprint.image_settings):
+            vision = config.vision_config
+            self.encoder = vision.encoder(blueprint.weights, settings, self.hidden_size)
         self._streams, layers = config.hc_count, range(config.num_hidden_layers)
         self._layers = [_Layer(config, blueprint, layer, rope) for layer in layers]
         self._read = _StreamReader(config, blueprint.weights, "model.hyper_connection_mixer")
@@ -308,8 +302,8 @@ class Qwen4(LanguageModel):
         return self._read(ops, self._read.norm(ops, streams))
 
 
-DENSE = Family(Qwen4Config, Qwen4, renames=WRAPPED)
-MOE = Family(Qwen4MoeConfig, Qwen4, renames=WRAPPED)
+DENSE = Family(Qwen4Config, Qwen4, images=qwen3_5.images, video=timed_pairs, renames=WRAPPED)
+MOE = Family(Qwen4MoeConfig, Qwen4, images=qwen3_5.images, video=timed_pairs, renames=WRAPPED)
 
 
 def _gguf_settings(header: Header) -> Settings:

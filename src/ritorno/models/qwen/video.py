@@ -32,7 +32,8 @@ class _QwenVideos(VideoProcessor):
 class OneGrid(_QwenVideos):
     """Qwen2.5-VL's: the pairs follow each other with no text, and their positions tell the time."""
 
-    positions_per_second: float
+    positions_per_second: float | None
+    """With None, each pair is one position later, as in Qwen2-VL."""
 
     def layout(
         self, footage: Footage, options: Mapping[str, Any], images: ImageProcessor
@@ -43,7 +44,8 @@ class OneGrid(_QwenVideos):
             _LEAST_FRAME_TOKENS * token_pixels, _MOST_FRAME_TOKENS * token_pixels
         )
         share = min(most, min(_MOST_FRAME_TOKENS, _MOST_VIDEO_TOKENS / items) * token_pixels)
-        step = self.positions_per_second * footage.seconds / items
+        rate = self.positions_per_second
+        step = rate * footage.seconds / items if rate else 1
         return VideoLayout(
             footage.runs(items * images.frames),
             [_resized(footage, options, images, least, share)],

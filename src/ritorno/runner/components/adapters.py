@@ -24,7 +24,8 @@ class Adapters(Component):
         self._loaded: dict[int, bytes] = {}
 
     def sections(self) -> Mapping[str, Section]:
-        return {"adapter_slots": Section()}
+        outputs = Section(capacity=self._shared.limits.logit_rows)
+        return {"adapter_slots": Section(), "output_adapter_slots": outputs}
 
     def contents(self, layout: StepLayout) -> Contents:
         for chunk in layout.chunks:
@@ -32,7 +33,11 @@ class Adapters(Component):
                 self._slot_of_row[chunk.row] = admission.adapter_slot
                 if admission.request.adapter:
                     self._load(admission.request.adapter, admission.adapter_slot)
-        return {"adapter_slots": self._slot_of_row[layout.token_rows].view(np.int32)}
+        slots = self._slot_of_row.view(np.int32)
+        return {
+            "adapter_slots": slots[layout.token_rows],
+            "output_adapter_slots": slots[layout.output_rows],
+        }
 
     def before_model(self, ops: Ops, views: Views, step: StepInputs) -> None:
         # As floats, they can be gathered with the activations when a pass drops unused rows.

@@ -1,6 +1,7 @@
 """A head turns the final hidden states of a step's output rows into its results."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -90,6 +91,8 @@ class SamplingHead(Head):
         assert isinstance(model, LanguageModel)
         for start in range(0, outputs.rows, self._group_rows):
             group = start, min(start + self._group_rows, outputs.rows)
+            if slots := views.get("output_adapter_slots"):
+                ops.adapter_slots = replace(slots.slice(*group), dtype=DType.FLOAT32)
             logits = model.logits(ops, outputs.slice(*group))
             if self.kept_logits:
                 ops.scatter(logits, views["kept_rows"].slice(*group), self.kept_logits)

@@ -74,7 +74,7 @@ class GridPositions(Component):
         return {"grid_positions": positions}
 
     def before_model(self, ops: Ops, views: Views, step: StepInputs) -> None:
-        step.positions = views["grid_positions"]
+        step.grid_positions = views["grid_positions"]
 
 
 def grid_positions(images: Sequence[MediaItem], span: range) -> list[int]:
