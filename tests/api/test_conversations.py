@@ -225,3 +225,22 @@ def test_the_store_counts_shared_turns_once_and_keeps_to_its_bytes():
     store.put("other", StoredResponse(b"", (bytes(19_000),)))
     store.delete("other")
     assert store.bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "result"),
+    [
+        ("deepseek_v32", "\n\n<function_results>\n<result>r</result>\n</function_results>\n\n"),
+        ("deepseek_v4", "<|User|><tool_result>r</tool_result><|Assistant|>"),
+    ],
+)
+def test_deepseek_has_a_template_though_it_publishes_none(tiny_family, tmp_path, family, result):
+    folder = edited_copy(tiny_family(family), tmp_path)
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "tokenizer_config.json").write_text("{}")
+    messages = [*said("system", "user"), {"role": "assistant", "tool_calls": [CALL]}, RESULT]
+    text = rendered(folder, None, messages, [TOOL]).replace("\uff5c", "|").replace("\u2581", " ")
+    assert text.startswith("<|begin of sentence|>s\n\nYou can call")
+    assert "<|User|>u<|Assistant|></think><|DSML|" in text
+    assert '<|DSML|parameter name="a" string="false">1</|DSML|parameter>' in text
+    assert text.endswith(f"<|end of sentence|>{result}</think>")

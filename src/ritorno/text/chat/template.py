@@ -20,6 +20,7 @@ from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.core.fields import read_text
 from ritorno.core.request_limits import MAX_BODY_TEXT_BYTES
 from ritorno.text.chat.conversation import Message
+from ritorno.text.chat.own_templates import OWN_TEMPLATES
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -77,7 +78,8 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, override: str | None = None) -> None:
         self.special_tokens = checkpoint.special_tokens
         self.settings = checkpoint.tokenizer_settings.values
-        own = checkpoint.chat_templates.get("default", "")
+        model_type = checkpoint.settings_in("config.json").get("model_type", str, "")
+        own = checkpoint.chat_templates.get("default") or OWN_TEMPLATES.get(model_type, "")
         self.source = given_template(override) if override else own
         self._template = _compile(self.source) if self.source else None
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ritorno.core.errors import RequestError
 from ritorno.text.chat.conversation import Message
+from ritorno.text.chat.own_templates import OWN_TEMPLATES
 from ritorno.text.chat.template import ChatTemplate
 
 _MARK = "qzmark"
@@ -87,7 +88,8 @@ class TemplateTraits:
     @cached_property
     def shows_results(self) -> bool:
         calls = [self._arguments("Oslo")] * (self.arguments_form is not None)
-        return self.shows_tools and _MARK in self._tool_loop(calls, result=_MARK)
+        knows_tools = self.shows_tools or self._template.source in OWN_TEMPLATES.values()
+        return knows_tools and _MARK in self._tool_loop(calls, result=_MARK)
 
     @cached_property
     def reasoning_form(self) -> Literal["reasoning_content", "thinking", "part"]:

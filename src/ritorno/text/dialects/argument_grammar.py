@@ -7,6 +7,7 @@ spelt out here.
 import json
 import re
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from ritorno.text.chat.conversation import FREE_FORM_KEY
@@ -51,13 +52,13 @@ class ArgumentGrammar:
             return self._object(schema, syntax, is_argument=True)
         rules, required, parts = self._rules, schema.get("required", ()), []
         for key, value in schema.get("properties", {}).items():
-            opening = rules.literal(syntax.before_key + key + syntax.before_value)
+            opening = rules.literal(syntax.before_key + key + _shared_start(syntax))
             name = rules.rule(f"{opening} {self._tagged(value, syntax)}")
             parts.append(name + "?" * (key not in required))
         if (others := schema.get("additionalProperties", False)) is not False:
             opening = f"{rules.literal(syntax.before_key)} /[\\w.-]+/"
             value = self._tagged(others, syntax)
-            parts.append(f"({opening} {rules.literal(syntax.before_value)} {value})*")
+            parts.append(f"({opening} {rules.literal(_shared_start(syntax))} {value})*")
         return rules.rule(" ".join(parts))
 
     def _branches(self, schema: object) -> list[Schema]:
@@ -89,17 +90,24 @@ class ArgumentGrammar:
 
     def _tagged(self, schema: object, tags: Tags) -> str:
         rules, options = self._rules, []
-        ending = rules.literal(tags.after_value)
+        ending, shared = rules.literal(tags.after_value), len(_shared_start(tags))
+        as_text, as_json = (tags.before(is_string)[shared:] for is_string in (True, False))
         for one in self._branches(schema):
             if (values := _listed(one)) is not None:
-                texts = (v if isinstance(v, str) else written_literal(v, JSON) for v in values)
+                texts = (
+                    as_text + v if isinstance(v, str) else as_json + written_literal(v, JSON)
+                    for v in values
+                )
                 options += [rules.literal(text + tags.after_value) for text in texts]
                 continue
             if "string" in (types := _types(one)):
-                options.append(rules.text_before(tags.after_value, self._raw_text(one)))
-            if (others := sorted(types - {"string"})) and types != JSON_TYPES:
-                options.append(f"{self._json({**one, 'type': others})} {ending}")
-        return f"{either(options or [ending])} {rules.literal(tags.after_argument)}"
+                text = rules.text_before(tags.after_value, self._raw_text(one))
+                options.append(f"{rules.literal(as_text)} {text}")
+            if (others := sorted(types - {"string"})) and (types != JSON_TYPES or as_json):
+                value = self._json({**one, "type": others})
+                options.append(f"{rules.literal(as_json)} {value} {ending}")
+        empty = rules.literal(as_text + tags.after_value)
+        return f"{either(options or [empty])} {rules.literal(tags.after_argument)}"
 
     def _raw_text(self, schema: Schema) -> str:
         self.unenforced.update({"format"} & schema.keys())
@@ -193,3 +201,8 @@ def _listed(schema: Schema) -> list[Any] | None:
 def _types(schema: Schema) -> frozenset[str]:
     named = schema.get("type", "object" if "properties" in schema else JSON_TYPES)
     return frozenset([named] if isinstance(named, str) else named)
+
+
+def _shared_start(tags: Tags) -> str:
+    """Return what follows a key whatever its value is."""
+    return commonprefix([tags.before(True), tags.before(False)])  # noqa: RUF071

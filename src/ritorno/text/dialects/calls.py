@@ -70,6 +70,8 @@ class CallReader:
                 cursor.taken = []
                 separator = "," if is_list else dialect.between_calls or ""
                 has_more = yield from cursor.accept(separator)
+                if separator.isspace() and not dialect.lead:  # A name is next, or else a tag.
+                    has_more = (yield from cursor.next_mark()) not in "<"
                 if not ((yield from cursor.sees(dialect.lead)) if dialect.lead else has_more):
                     break
             yield from cursor.accept("]" * is_list)
@@ -153,12 +155,17 @@ class CallReader:
         self._write("{")
         while (yield from cursor.accept(tags.before_key)):
             key = yield from cursor.word(key_end)
-            yield from cursor.expect(tags.before_value)
+            types = property_types(schema, key)
+            if tags.before_literal and (yield from cursor.accept(tags.before_literal)):
+                types = None
+            else:
+                yield from cursor.expect(tags.before_value)
+                types = frozenset({"string"}) if tags.before_literal else types
             if tags.before_value.endswith("\n") and (yield from cursor.ahead(1)) == "\n":
                 cursor.take(1)
             self._write(f"{separator}{quoted(key)}: ")
             separator = ", "
-            yield from self._tagged_value(tags, property_types(schema, key))
+            yield from self._tagged_value(tags, types)
         mark = yield from cursor.next_mark()
         # Anything but a closing tag may be the start of an argument that was cut off.
         if mark != "<" or not (yield from cursor.sees("</")):

@@ -56,6 +56,15 @@ GLM_4_7 = CallDialect(
     "</tool_call>",
     Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
 )
+HUNYUAN = CallDialect(
+    "hy_v3",
+    ("<tool_sep>",),
+    "<tool_calls>",
+    ("\n<tool_call>", NAME, "<tool_sep>\n", ARGUMENTS, "</tool_call>"),
+    "\n</tool_calls>",
+    GLM_4_5.arguments,
+    between_calls="",
+)
 MINIMAX = CallDialect(
     "minimax_m2",
     ("<minimax:tool_call>",),
@@ -124,6 +133,40 @@ LFM = CallDialect(
     is_list=True,
 )
 PYTHONIC = replace(LFM, name="pythonic", signs=("[func_name1(",), opening="", closing="")
+OLMO = CallDialect(
+    "olmo3",
+    ("<function_calls>",),
+    "<function_calls>",
+    (NAME, ARGUMENTS),
+    "</function_calls>",
+    LFM.arguments,
+    between_calls="\n",
+)
+
+
+def _dsml(name: str, section: str) -> CallDialect:
+    mark = "\uff5cDSML\uff5c"
+    return CallDialect(
+        name,
+        (f"<{mark}{section}>",),
+        f"<{mark}{section}>",
+        (f'\n<{mark}invoke name="', NAME, '">\n', ARGUMENTS, f"</{mark}invoke>"),
+        f"\n</{mark}{section}>",
+        Tags(
+            f'<{mark}parameter name="',
+            '" string="true">',
+            f"</{mark}parameter>",
+            "\n",
+            before_literal='" string="false">',
+        ),
+        between_calls="",
+    )
+
+
+DEEPSEEK_V3_2, DEEPSEEK_V4 = (
+    _dsml("deepseek_v32", "function_calls"),
+    _dsml("deepseek_v4", "tool_calls"),
+)
 
 
 def _deepseek(word: str) -> str:
@@ -165,9 +208,10 @@ NEMOTRON = _json_list("nemotron_json", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCAL
 
 # The first whose sign a template holds is chosen, so the more particular come first.
 CALL_DIALECTS = (
+    *(DEEPSEEK_V3_2, DEEPSEEK_V4, HUNYUAN),
     *(MUSE, HARMONY, MINIMAX, GEMMA_4, QWEN_XML, GLM_4_5, GLM_4_7, KIMI, DEEPSEEK_V3),
     *(DEEPSEEK_V3_1, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, NEMOTRON, PHI, GRANITE, HERMES),
-    *(LFM, PYTHONIC, LLAMA, HERMES_LIST),
+    *(OLMO, LFM, PYTHONIC, LLAMA, HERMES_LIST),
 )
 
 THINK = ThinkTags("qwen3", ("<think>", "</think>"))
@@ -193,6 +237,7 @@ REASONING_DIALECTS: tuple[ReasoningDialect, ...] = (
         "Here is my thought process:",
         "Here is my response:",
     ),
+    ThinkTags("minimax_m3", ("<mm:think>",), "<mm:think>", "</mm:think>"),
     THINK_AND_RESPONSE,
     THINK,
     ThinkTags("deepseek_r1", (), may_omit_opening=True),
@@ -209,7 +254,7 @@ _CALL_ALIASES = {
 }
 _REASONING_ALIASES = {
     **dict.fromkeys(("deepseek_v3", "glm45", "glm47", "kimi_k2", "ling3", "mimo"), "qwen3"),
-    **dict.fromkeys(("nano_v3", "nemotron_v3", "poolside_v1"), "qwen3"),
+    **dict.fromkeys(("deepseek_v4", "hy_v3", "nano_v3", "nemotron_v3", "poolside_v1"), "qwen3"),
     **dict.fromkeys(("minimax_m2", "olmo3", "step3", "step3p5"), "deepseek_r1"),
     "muse": "muse_glimmer",
 }

@@ -43,12 +43,17 @@ JSON = Literals()
 
 @dataclass(frozen=True)
 class Tags:
-    """Each argument between tags. A string is written bare, so only the schema tells its type."""
+    """Each argument between tags. A string is written bare, so its type may need the schema."""
 
     before_key: str
     before_value: str
     after_value: str
     after_argument: str = ""
+    before_literal: str = ""
+    """If there is one, it stands for `before_value` where the value is JSON, and not a string."""
+
+    def before(self, is_string: bool) -> str:
+        return self.before_value if is_string else self.before_literal or self.before_value
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _arguments(values: Mapping[str, Any], syntax: Literals | Tags) -> str:
     if isinstance(syntax, Literals):
         return syntax.opening + _members(values, syntax, is_argument=True) + syntax.closing
     return "".join(
-        f"{syntax.before_key}{key}{syntax.before_value}"
+        f"{syntax.before_key}{key}{syntax.before(isinstance(value, str))}"
         f"{value if isinstance(value, str) else written_literal(value, JSON)}"
         f"{syntax.after_value}{syntax.after_argument}"
         for key, value in values.items()
