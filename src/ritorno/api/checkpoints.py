@@ -23,4 +23,10 @@ def check_text_flags(config: EngineConfig) -> None:
 
 def checked_checkpoint(config: EngineConfig) -> Checkpoint:
     check_text_flags(config)
-    return locate_checkpoint(config)
+
+    def require_fit(checkpoint: Checkpoint) -> None:
+        from ritorno.engine.forecast import forecast
+
+        forecast(config, checkpoint)
+
+    return locate_checkpoint(config, require_fit)

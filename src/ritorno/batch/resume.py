@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ritorno.api.checkpoints import checked_checkpoint
+from ritorno.api.checkpoints import check_text_flags
 from ritorno.batch.lines import Line, Result
 from ritorno.batch.output import StoredRecord
 from ritorno.checkpoint.digests import digest
@@ -11,6 +11,7 @@ from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.locate import Hub, locate_adapter
 from ritorno.checkpoint.lora import adapter_digest
 from ritorno.core.errors import ConfigError
+from ritorno.engine.models import locate_checkpoint
 from ritorno.server.options import NamedConfig
 
 # The flags that can only lift a refusal.
@@ -35,7 +36,8 @@ class Digests:
         self._by_name: dict[str, _Model] = {}
         self._bases, refusals = [], []
         for config, names in models:
-            identity = ModelIdentity(config, checked_checkpoint(config)).whole
+            check_text_flags(config)
+            identity = ModelIdentity(config, locate_checkpoint(config)).whole
             self._bases.append(base := _Model(identity, config.tool_call_parser))
             self._by_name |= dict.fromkeys(names or [config.model], base)
             for name, path in config.adapters.items():

@@ -13,6 +13,7 @@ from ritorno.cli import (
     bench_serve,
     cache,
     chat,
+    check,
     generate,
     graphs,
     run_batch,
@@ -56,6 +57,7 @@ def build_app() -> typer.Typer:
     app.callback()(_root)
     for command in (
         serve.serve,
+        check.check,
         chat.chat,
         generate.generate,
         transcribe.transcribe,

@@ -115,7 +115,7 @@ def weights_in(
     if is_dummy and (own := checkpoint.quantization):
         if own.usual_coding.format.is_coded:
             source = RandomSource(own.usual_coding, own.usual_names)
-        else:
+        elif own.usual_coding.format is WeightFormat.FP8:
             quantization = quantization or own.usual_coding.format.label
     can_pack = backend.format_for(WeightFormat.PACKED, False) is WeightFormat.PACKED
     if config.pack_weights and (quantization or dtype is not DType.BFLOAT16 or not can_pack):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from ritorno.core.errors import CheckpointError, ConfigError
+from ritorno.core.limits import Limits
 from ritorno.core.units import gigabytes, readable_bytes
 from ritorno.engine.cache_identity import maker_of
 from ritorno.engine.capacity import resolve_limits
@@ -23,10 +24,10 @@ from ritorno.tiers.stack import TierStack, open_tiers
 logger = logging.getLogger(__name__)
 
 
-def load_runner(declared: Declared, memory_bytes: int) -> Runner:
+def share_memory(declared: Declared, memory_bytes: int) -> tuple[Limits, int]:
+    """Return the limits, and the bytes that the weights and the caches then leave."""
     config, backend, defaults = declared.config, declared.backend, declared.defaults
-    target, drafter, costs = declared.target, declared.drafter, declared.costs
-    all_weights, weight_bytes = declared.weights, declared.weight_bytes
+    target, costs, weight_bytes = declared.target, declared.costs, declared.weight_bytes
     encoder = target.model.encoder
     if weight_bytes > memory_bytes and config.ranks > 1:
         raise CheckpointError(
@@ -57,7 +58,23 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
             f"the memory does not hold {limits.clip_slots:,} clips of "
             f"{readable_bytes(costs.clip_bytes)}; lower --max-num-seqs"
         )
+    return limits, spare_bytes
 
+
+def require_room_for_step(step_bytes: int, spare_bytes: int) -> None:
+    if step_bytes > spare_bytes:
+        raise ConfigError(
+            f"a step needs {readable_bytes(step_bytes)}, and the weights and the caches leave "
+            f"{readable_bytes(spare_bytes)}; lower --max-num-batched-tokens, --max-model-len or "
+            "--kv-cache-memory-bytes"
+        )
+
+
+def load_runner(declared: Declared, memory_bytes: int) -> Runner:
+    config, backend, costs = declared.config, declared.backend, declared.costs
+    target, drafter = declared.target, declared.drafter
+    all_weights, weight_bytes = declared.weights, declared.weight_bytes
+    limits, spare_bytes = share_memory(declared, memory_bytes)
     tiers = open_tiers(config.tiers, config.ranks_per_host)  # Before the slow reading of weights.
     head, is_late = None, expects_late_drafter(config)
     if is_late:
@@ -82,13 +99,7 @@ def load_runner(declared: Declared, memory_bytes: int) -> Runner:
         is_late,
         head,
     )
-    step_bytes = runner.step_bytes()
-    if step_bytes > spare_bytes:
-        raise ConfigError(
-            f"a step needs {readable_bytes(step_bytes)}, and the weights and the caches leave "
-            f"{readable_bytes(spare_bytes)}; lower --max-num-batched-tokens, --max-model-len or "
-            "--kv-cache-memory-bytes"
-        )
+    require_room_for_step(step_bytes := runner.step_bytes(), spare_bytes)
     logger.info(
         "%s: the memory goes to %s of weights, %s of caches and %s for a step",
         config.model,

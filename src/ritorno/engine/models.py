@@ -4,7 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from ritorno.checkpoint.checkpoint import Checkpoint
-from ritorno.checkpoint.locate import Hub, locate
+from ritorno.checkpoint.expert_file import MapsMatrices
+from ritorno.checkpoint.locate import Check, Hub, locate
 from ritorno.checkpoint.lora import ADAPTER_CONFIG
 from ritorno.checkpoint.weights import DeviceWeights
 from ritorno.core.config import EngineConfig
@@ -23,7 +24,7 @@ from ritorno.models.registry import gguf_catalog
 from ritorno.runner.components.component import BuiltModel
 
 
-def locate_checkpoint(config: EngineConfig) -> Checkpoint:
+def locate_checkpoint(config: EngineConfig, before_weights: Check | None = None) -> Checkpoint:
     """What the settings alone show to be wrong is refused before any weights are downloaded."""
 
     def check(checkpoint: Checkpoint) -> None:
@@ -39,7 +40,16 @@ def locate_checkpoint(config: EngineConfig) -> Checkpoint:
 
     need_weights = config.load_format != "dummy"
     hub = Hub.of(config, config.revision)
-    return locate(config.model, hub, need_weights, config.hf_overrides, check, gguf_catalog())
+    return locate(
+        config.model,
+        hub,
+        need_weights,
+        config.hf_overrides,
+        check,
+        gguf_catalog(),
+        True,
+        before_weights,
+    )
 
 
 def build_models(
@@ -47,8 +57,11 @@ def build_models(
 ) -> tuple[BuiltModel, BuiltModel | None, list[DeviceWeights]]:
     """Return the target, its drafter if any, and their weights, which are yet to be loaded."""
     weights = device_weights(backend, config, checkpoint, place)
+    weights.may_map_experts = isinstance(backend, MapsMatrices) and not config.enable_sleep_mode
     if config.enable_lora:
-        weights.make_room_for_adapters(config.max_loras, config.max_lora_rank)
+        weights.make_room_for_adapters(
+            config.max_loras, config.max_lora_rank, config.lora_target_modules or ()
+        )
     target = build_target(config, checkpoint, weights)
     require_place_for_tensors(checkpoint, weights, target)
     if expects_late_drafter(config) or not (drafter := drafter_of(config, checkpoint)):
