@@ -163,9 +163,38 @@ _LFM2 = {
     "block_ff_dim": 12288,
 }
 _QWEN_4 = _QWEN_3_5 | {"model_type": "qwen4_text", "architectures": ["Qwen4ForCausalLM"]}
+# These have the published widths, with a few layers, and only twice the experts that a token uses.
+_SPARSE = {"torch_dtype": "bfloat16", "vocab_size": 8192, "num_attention_heads": 64}
+_GLM_5 = _SPARSE | {
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 16,
+}
+_DEEPSEEK_V4 = _SPARSE | {
+    "model_type": "deepseek_v4",
+    "hidden_size": 4096,
+    "num_hidden_layers": 2,
+    "compress_ratios": [4, 128],
+    "num_hash_layers": 0,
+    "n_routed_experts": 12,
+}
+_MINIMAX_M3 = _SPARSE | {
+    "model_type": "minimax_m3",
+    "hidden_size": 6144,
+    "num_hidden_layers": 2,
+    "layer_types": ["indexed_attention"] * 2,
+    "intermediate_size": 3072,
+    "num_local_experts": 8,
+    "partial_rotary_factor": 0.5,
+}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHAPES = {
+    "deepseek-v4-flash": _DEEPSEEK_V4,
     "gemma-4-e2b": _GEMMA_4,
+    "glm-5": _GLM_5,
+    "minimax-m3": _MINIMAX_M3,
     "glm-4.7-flash": _GLM_FLASH,
     "gpt-oss-20b": _GPT_OSS,
     "granite-4.0-h-350m": _GRANITE,

@@ -40,9 +40,9 @@ HARMLESS_IN = {
     "gpt2": "intermediate_size",
     "qwen3_asr": "max_position_embeddings output_dim scale_embedding",  # None is used.
     "mamba2": "head_dim intermediate_size num_attention_heads num_key_value_heads",
-    # Their images are refused. transformers' model does not read rotary_dim.
-    **dict.fromkeys(("llama4", "step3p7"), ".*(projector|vision).*"),
-    "minimax_m3_vl": ".*(projector|vision|merge).* image_seq_length rotary_dim",
+    **dict.fromkeys(("llama4", "step3p7"), ".*(projector|vision).*"),  # Images are refused.
+    # transformers' model reads none of these but the second, which follows from others.
+    **dict.fromkeys(("minimax_m3", "minimax_m3_vl"), "image_size merged_hidden_size rotary_dim"),
     "mistral3": "image_size",  # The processor has the limit.
     "kimi_k25": "projection_hidden_size pos_emb_time",  # A shape, and a setting for video.
     "gemma2": "use_bidirectional_attention",  # It is refused unless it is neutral.

@@ -53,6 +53,7 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
                 * (-1 if "ssm_a" in name else 1)
                 for name, shape in gguf_files.shapes_in(header).items()
             }
+            tensors |= {key: one.astype(np.int32) for key, one in tensors.items() if "tid2" in key}
             convert(source, tmp_path / file, name, tensors)
             written |= tensors.keys()
     mapped = Stored.mapped

@@ -186,7 +186,7 @@ def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=
     head = family.mtp_head and built(family.mtp_head, DraftStyle.CATCHING_UP)
     for matrix in weights._matrices.values():
         backend.place_matrix(matrix)
-    images = MediaLimits(2048, 2048, 8192, (64, 2048), 32)
+    images = MediaLimits(2048, 2048, 8192, (64, 2048), 32) if target.model.encoder else None
     windows = memory_costs(backend, target, head, 32).windows
     limits = Limits(32768, 256, 8192, 32, 9999, 4, images, drafts, windows, scored_tokens)
     recorders = [*dict.fromkeys(Runner(backend, target, head, limits, passes).recorders.values())]

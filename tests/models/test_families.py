@@ -307,7 +307,7 @@ def test_a_config_that_cannot_run_is_refused_by_its_key_before_any_weight_is_loo
         small_llm(tmp_path, hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("family", ["llama4", "minimax_m3_vl", "step3p7"])
+@pytest.mark.parametrize("family", ["llama4", "step3p7"])
 def test_a_wrapper_whose_encoder_is_not_run_refuses_an_image(tiny_family, family):
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
     with pytest.raises(RequestError, match="'image_url' is not supported, only text"):

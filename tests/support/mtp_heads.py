@@ -22,6 +22,8 @@ def add_mtp_head(file, model_type, layers):
         shapes |= {
             f"mtp.0.{n[n.index('hc_') :]}": t.shape for n, t in tensors.items() if "hc_head" in n
         }
+    if model_type == "step3p7":
+        shapes[f"model.layers.{layers}.shared_head.head.weight"] = tensors["lm_head.weight"].shape
     if model_type == "mimo_v2_flash":
         shapes = {name.replace("post_attention", "pre_mlp"): one for name, one in shapes.items()}
     offset = -0.5 if model_type.startswith("qwen") else 0.5  # Its norms multiply by 1 + w.
@@ -45,7 +47,7 @@ def _layout(model_type, layers):
         return {1: "mtp.0."}, ("mtp.0.enorm", "mtp.0.hnorm", "mtp.0.norm"), "mtp.0.e_proj"
     own = "model.mtp.layers.0." if model_type == "mimo_v2_flash" else f"model.layers.{layers}."
     like = {"mimo_v2_flash": 0, "bailing_hybrid": 1, "hy_v3": 1}
-    step = {"step3p7": 1}  # Its full layer, since the head is one.
+    step = {"step3p7": 0}  # Its dense layer.
     last = "final_layernorm" if model_type in like else "shared_head.norm"
     norms = [own + name for name in ("enorm", "hnorm", last)]
     return {(like | step).get(model_type, layers - 1): own}, norms, own + "eh_proj"

@@ -164,13 +164,15 @@ _STEP = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 43,
     "share_expert_dim": 77,
+    "mtp_layer_types": ["sliding_attention"],
+    "mtp_mlp_layer_types": ["dense"],
     "num_nextn_predict_layers": 1,
     "moe_router_scaling_factor": 1.7,
     "rope_parameters": _PARTLY_TURNED,
 }
 
 # transformers runs these only under the second name, or within its wrapper.
-ALIASES = {"kimi_k2": "deepseek_v3", "step3p5": "step3p7"}
+ALIASES = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl", "step3p5": "step3p7"}
 
 BUILT_APART = "idefics3", "qwen2_5_vl", "smolvlm"  # In vision.py.
 
@@ -186,6 +188,19 @@ SETTINGS = {
     "qwen2_moe": _NUMBERED_EXPERTS | {"shared_expert_intermediate_size": 77},
     "glm4": _IDS,
     "smollm3": _IDS | {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 19},
+    "seed_oss": {"attention_out_bias": True},
+    "afmoe": _SLIDING | _NUMBERED_EXPERTS | {"route_scale": 1.7, "mup_enabled": True},
+    "hunyuan_v1_moe": {
+        "num_experts": 11,
+        "moe_topk": [3, 3],
+        "intermediate_size": 43,
+        "rope_parameters": {
+            "rope_type": "dynamic",
+            "alpha": 50.0,
+            "factor": 1.0,
+            "rope_theta": 500.0,
+        },
+    },
     "olmo3": _SLIDING | {"rope_parameters": _KINDS_ROPE},
     "mistral4": {
         **_LATENT,
@@ -437,7 +452,11 @@ _GEMMA4_TOKENS = {
 # The settings around a wrapper's language model.
 WRAPPERS = {
     "llama4": {"vision_config": _ENCODER | {"image_size": 16}},
-    "minimax_m3_vl": {"vision_config": _ENCODER, "projector_hidden_size": 37},
+    "minimax_m3_vl": {
+        "vision_config": _ENCODER,
+        "projector_hidden_size": 37,
+        "image_token_index": IMAGE_TOKEN,
+    },
     "step3p7": {"vision_config": _ENCODER | {"image_size": 16}},
     "qwen3_asr": {
         "audio_config": {
@@ -532,6 +551,7 @@ PROCESSORS = {
     **dict.fromkeys(["qwen2_vl", "qwen3_5", "qwen3_5_moe"], _QWEN_PROCESSOR),
     **dict.fromkeys(["qwen4", "qwen4_moe", "qwen4_exp"], _QWEN_PROCESSOR),
     **dict.fromkeys(["glm4v", "glm4v_moe"], ("Glm4v", _GLM_AREAS)),
+    "minimax_m3_vl": _QWEN_PROCESSOR,  # Its own needs torchvision, and does the same.
     "mistral3": ("Pixtral", {"patch_size": 8, "size": {"longest_edge": 100}}),
     # These have no class, since transformers' needs torchvision.
     "muse_glimmer": (None, {"max_image_tokens": 150}),

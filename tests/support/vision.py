@@ -86,7 +86,14 @@ def vision_logprobs(folder, tokens, images, **options):
         inputs = inputs_from_our_items(folder, images, options)
     for key in ("num_crops", "num_soft_tokens_per_image"):
         inputs.pop(key, None)
-    if family not in ("idefics3", "mistral3", "muse_glimmer", "kimi_k25", "lfm2_vl"):
+    if family not in (
+        "idefics3",
+        "mistral3",
+        "muse_glimmer",
+        "kimi_k25",
+        "lfm2_vl",
+        "minimax_m3_vl",
+    ):
         key = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
         inputs[key] = (ids == IMAGE_TOKEN).int()
     if family == "gemma4_unified":

@@ -83,6 +83,9 @@ class Weights:
     def permutation(self, name: str, count: int) -> list[int]:
         return [*range(count)]
 
+    def choices(self, name: str, count: int, options: int) -> list[int]:
+        return [at % options for at in range(count)]
+
     @contextmanager
     def at_least_8_bits(self) -> Iterator[None]:
         """Declare under this the matrices that 4 bits would harm most."""
@@ -228,6 +231,13 @@ class DeviceWeights(Weights):
             return super().permutation(name, count)
         if sorted(values := self.integers(name, count)) != [*range(count)]:
             raise CheckpointError(f"the tensor {name} must hold each of 0 to {count - 1:,} once")
+        return values
+
+    def choices(self, name: str, count: int, options: int) -> list[int]:
+        if isinstance(self.source, RandomSource):
+            return super().choices(name, count, options)
+        if not 0 <= min(values := self.integers(name, count)) <= max(values) < options:
+            raise CheckpointError(f"the tensor {name} must hold only 0 to {options - 1:,}")
         return values
 
     @contextmanager

@@ -26,8 +26,10 @@ class AttentionSpec:
     output_bias: bool = False
     window: int | None = None
     head_norm_epsilon: float | None = None
-    """Set if queries and keys are normalised before they are rotated."""
-    norms: Literal["plain", "zero-centered", "weightless", "across heads"] = "plain"
+    """Set if queries and keys are normalised, which as a rule is before they turn."""
+    norms: Literal["plain", "zero-centered", "weightless", "across heads", "after turning"] = (
+        "plain"
+    )
     scale: float | None = None
     """Of the scores, in place of one over the root of the head size."""
     interleaved: bool = False
@@ -116,12 +118,14 @@ class AttentionHeads:
     def turn(self, ops: Ops, part: str, heads: Buffer, angles: Buffer | None) -> Buffer:
         """Normalise and rotate the queries, "q", or the keys, "k"."""
         spec = self.spec
-        if norm := self._norms.get(part):
+        norm = self._norms.get(part)
+        rotation = Rotation(angles, spec.interleaved) if angles else None
+        if rotation and spec.norms == "after turning":
+            heads, rotation = ops.rope(heads, rotation, spec.head_size), None
+        if norm:
             groups = 1 if spec.norms == "across heads" else heads.columns // spec.head_size
             heads = norm(ops, heads, groups)
-        if not angles:
-            return heads
-        return ops.rope(heads, Rotation(angles, spec.interleaved), spec.head_size)
+        return ops.rope(heads, rotation, spec.head_size) if rotation else heads
 
     def attend(
         self, ops: Ops, queries: Buffer, step: StepInputs, selected: Visibility | None = None

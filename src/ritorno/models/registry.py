@@ -26,6 +26,7 @@ _HEADS = (
 
 # Each is a module of this package and a name in it. Only the one that is used is imported.
 FAMILIES = {
+    "afmoe": "moe.afmoe:FAMILY",
     "bailing_hybrid": "hybrid.bailing_hybrid:FAMILY",
     "deepseek_v3": "moe.deepseek_v3:FAMILY",
     "deepseek_v32": "moe.deepseek_v32:FAMILY",
@@ -48,6 +49,7 @@ FAMILIES = {
     "gpt_oss": "moe.gpt_oss:FAMILY",
     "granite": "dense.granite:FAMILY",
     "granitemoehybrid": "hybrid.granitemoehybrid:FAMILY",
+    "hunyuan_v1_moe": "moe.hunyuan_v1_moe:FAMILY",
     "hy_v3": "moe.hy_v3:FAMILY",
     "idefics3": "dense.idefics3:FAMILY",
     "kimi_k2": "moe.deepseek_v3:FAMILY",
@@ -65,7 +67,8 @@ FAMILIES = {
     "mellum": "moe.mellum:FAMILY",
     "mimo_v2_flash": "moe.mimo_v2_flash:FAMILY",
     "minimax_m2": "moe.minimax_m2:FAMILY",
-    "minimax_m3_vl": "moe.minimax_m3:FAMILY",
+    "minimax_m3": "moe.minimax_m3:FAMILY",
+    "minimax_m3_vl": "moe.minimax_m3_vl:FAMILY",
     "ministral3": "dense.mistral3:FAMILY",
     "mistral": "dense.mistral:FAMILY",
     "mistral3": "dense.mistral3:FAMILY",
@@ -95,6 +98,7 @@ FAMILIES = {
     "qwen4_moe": "qwen.qwen4:MOE",
     "qwen4_moe_text": "qwen.qwen4:MOE",
     "qwen4_text": "qwen.qwen4:DENSE",
+    "seed_oss": "dense.seed_oss:FAMILY",
     "smollm3": "dense.smollm3:FAMILY",
     "smolvlm": "dense.idefics3:FAMILY",
     "step3p5": "moe.step3p5:FAMILY",
@@ -113,8 +117,10 @@ ENCODERS = {
 TRANSCRIBERS = {"whisper": "speech.whisper:FAMILY"}
 # By a GGUF file's architecture, with that of its vision file's projector after a plus sign.
 GGUF_FILES = {
+    "bailingmoe3": "hybrid.bailing_hybrid:GGUF",
     "deepseek2": "moe.deepseek_v3:GGUF",
     "deepseek32": "moe.deepseek_v32:GGUF",
+    "deepseek4": "moe.deepseek_v4_gguf:GGUF",
     "ernie4_5-moe": "moe.ernie4_5_moe:GGUF",
     "gemma2": "gemma.gemma2:GGUF",
     "gemma3": "gemma.gemma3:GGUF",
@@ -130,6 +136,7 @@ GGUF_FILES = {
     "granite": "dense.granite:GGUF",
     "granitehybrid": "hybrid.granitemoehybrid:GGUF",
     "hy_v3": "moe.hy_v3:GGUF",
+    "kimi-linear": "hybrid.kimi_linear:GGUF",
     "laguna": "moe.laguna:GGUF",
     "lfm2": "hybrid.lfm2:GGUF",
     "lfm2moe": "hybrid.lfm2:GGUF_MOE",
@@ -139,8 +146,11 @@ GGUF_FILES = {
     "llama4": "moe.llama4:GGUF",
     "mamba2": "hybrid.mamba2:GGUF",
     "mellum": "moe.mellum:GGUF",
+    "mimo2": "moe.mimo_v2_flash:GGUF",
     "minimax-m2": "moe.minimax_m2:GGUF",
+    "minimax-m3": "moe.minimax_m3:GGUF",
     "mistral3": "dense.mistral3:GGUF",
+    "mistral4": "moe.mistral4:GGUF",
     "muse-glimmer": "dense.muse_glimmer:GGUF",
     "nemotron_h": "hybrid.nemotron_h:GGUF",
     "nemotron_h_moe": "hybrid.nemotron_h:GGUF",
@@ -162,7 +172,9 @@ GGUF_FILES = {
     "qwen3vlmoe": "qwen.qwen3_moe:GGUF",
     "qwen3vlmoe+qwen3vl_merger": "qwen.qwen3_vl:GGUF_MOE",
     "qwen4exp": "qwen.qwen4:GGUF",
+    "seed_oss": "dense.seed_oss:GGUF",
     "smollm3": "dense.smollm3:GGUF",
+    "step35": "moe.step3p5:GGUF",
 }
 
 

@@ -186,7 +186,8 @@ class _Reader(gguf.GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
             name, (*_, sizes, (number,), (offset,)) = field.name, field.parts
-            if number not in TYPES:
+            is_table = number == GGMLQuantizationType.I32 and name.endswith("tid2eid.weight")
+            if number not in TYPES and not is_table:
                 raise CheckpointError(
                     f"the tensor {name} in {self._path} is of the type "
                     f"{_TYPE_NAMES.get(number, number)}; only "

@@ -51,8 +51,9 @@ _LAYER_RULES: Rules = {
     r"linear_attn\.in_proj_a": "ssm_alpha",
     r"linear_attn\.in_proj_b": "ssm_beta",
     # MTP heads
+    r"shared_head\.head": "nextn.shared_head_head",
     r"(eh_proj|enorm|hnorm)": r"nextn.\1",
-    r"shared_head\.norm|final_layernorm": "nextn.shared_head_norm",
+    r"shared_head\.norm|final_layernorm": "nextn.shared_head_norm layer_output_norm",
 }
 # An MTP head is one more layer, whose parts have these names in it.
 _MTP_PARTS = {
@@ -75,7 +76,7 @@ _MERGED = {
 }
 
 _NAME = re.compile(
-    r"(?:(?P<mtp>mtp\.)|(?:model\.text_model|model|backbone|transformer)\.)?"
+    r"(?:(?P<mtp>(?:model\.)?mtp\.)|(?:model\.text_model|model|backbone|transformer)\.)?"
     r"(?:(?:layers|h)\.(?P<layer>\d+)\.)?(?P<stem>.+?)(?P<suffix>\.weight|\.bias)?"
 )
 _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(gate|up|down)_proj")
@@ -159,7 +160,7 @@ class TextNames:
             view = self._by_key_head(view, stems[0])
         if view and stems[0] == "ssm_a":
             order = slice(None) if view.rows is None else view.rows
-            return replace(view, undo=lambda rates: np.log(-rates.ravel()[order]))
+            return replace(view, undo=lambda rates: np.log(abs(rates.ravel()[order])))
         if view and stems[0] in ("attn_q", "attn_k") and self._architecture.pairs_neighbours:
             heads = self._config.size("num_attention_heads")
             heads = heads if stems[0] == "attn_q" else self._config.size("num_key_value_heads")

@@ -62,7 +62,7 @@ class GgufSource(TensorSource):
         multipliers: Sequence[int] = (),
     ) -> None:
         """`factors` has, by a matrix's name, the tensor with its factor or each of its experts'.
-        `multipliers` are the only integers that a family asks for."""
+        `multipliers` are integers that the metadata holds."""
         self._files, self._find = files, find
         self._factors, self._multipliers = factors, multipliers
         self._stored = {name: one for file in files for name, one in file.tensors.items()}
@@ -124,6 +124,10 @@ class GgufSource(TensorSource):
         return view.parts[0].mapped().view(HOST_DTYPES[dtype]).reshape(shape), dtype
 
     def integers(self, name: str, count: int) -> list[int]:
+        if (view := self._find(name)) and view.parts[0].type.name == "I32":
+            self.check(name, (count,))
+            values: list[int] = view.parts[0].read().view(np.int32).tolist()
+            return values
         if len(self._multipliers) != count:
             raise CheckpointError(f"{self._files[0].name} must have {count} integers for {name}")
         return list(self._multipliers)

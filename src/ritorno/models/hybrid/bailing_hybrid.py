@@ -6,6 +6,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import (
@@ -22,8 +24,14 @@ from ritorno.models.dense.llama import (
     Llama,
 )
 from ritorno.models.family import Family
-from ritorno.models.hybrid.kimi_linear import FORGET_GATES, KINDS, DeltaLatentConfig
-from ritorno.models.moe.clamped import ClampedConfig
+from ritorno.models.hybrid.kimi_linear import (
+    DELTA_NAMES,
+    FORGET_GATES,
+    KINDS,
+    DeltaLatentConfig,
+    delta_latent_settings,
+)
+from ritorno.models.moe.clamped import GGUF_LIMITS, ClampedConfig
 from ritorno.models.moe.deepseek_v3 import (
     mtp_head,
 )
@@ -87,3 +95,13 @@ _RENAMES = [
 FAMILY = Family(
     BailingConfig, Llama, partial(mtp_head, final_norm="final_layernorm"), renames=_RENAMES
 )
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return delta_latent_settings(header) | header.take(
+        kda_lower_bound="kda.gate_lower_bound", kda_safe_gate="kda.safe_gate", **GGUF_LIMITS
+    )
+
+
+_GGUF_NAMES = {r"self_attn\.f_proj": "ssm_f_a", r"self_attn\.g_proj": "ssm_g_a attn_gate"}
+GGUF = Architecture("bailing_hybrid", _gguf_settings, names=DELTA_NAMES | _GGUF_NAMES)

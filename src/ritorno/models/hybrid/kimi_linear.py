@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -28,6 +30,7 @@ from ritorno.models.dense.llama import Llama, Mixer
 from ritorno.models.family import Family
 from ritorno.models.moe.deepseek_v3 import (
     DeepseekConfig,
+    gguf_settings,
 )
 
 KINDS = ("linear_attention", "full_attention")
@@ -141,3 +144,24 @@ class KimiLinearConfig(DeltaLatentConfig):
 FORGET_GATES = [(f".{name}", f".forget_gate.{name}") for name in ("f_", "dt_bias", "A_log")]
 _RENAMES = [*FORGET_GATES, (".mlp.", ".block_sparse_moe."), *NUMBERED_MLPS]
 FAMILY = Family(KimiLinearConfig, Llama, renames=_RENAMES)
+
+
+def delta_latent_settings(header: Header) -> Settings:
+    kinds = header.kinds(recurrent=KINDS[0])
+    first = kinds.index(KINDS[0]) if KINDS[0] in kinds else 0
+    return gguf_settings(header) | {
+        "layer_types": kinds,
+        "linear_num_heads": header.file.tensor(f"blk.{first}.ssm_beta.weight").rows,
+        "linear_head_dim": header.size("kda.head_dim"),
+        "linear_conv_kernel_dim": header.size("ssm.conv_kernel"),
+        "norm_topk_prob": header.keys.flag("expert_weights_norm", True),
+    }
+
+
+DELTA_NAMES = {
+    r"self_attn\.([qkv])_conv1d": r"ssm_conv1d_\1",
+    r"self_attn\.([fg]_[ab])_proj": r"ssm_\1",
+    r"self_attn\.b_proj": "ssm_beta",
+    r"self_attn\.o_norm": "ssm_norm",
+}
+GGUF = Architecture("kimi_linear", delta_latent_settings, names=DELTA_NAMES)

@@ -11,6 +11,8 @@ from ritorno.models.moe.deepseek_v3 import DeepseekMoeConfig
 
 Limits = tuple[Annotated[float, Meta(ge=0)] | None, ...]
 
+GGUF_LIMITS = {"swiglu_limits": "swiglu_clamp_exp", "swiglu_limits_shared": "swiglu_clamp_shexp"}
+
 
 class ClampedConfig(DeepseekMoeConfig):
     hidden_act: Silu = "silu"

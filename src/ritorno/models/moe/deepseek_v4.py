@@ -12,7 +12,6 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.specs import MatrixSpec
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, DType, PooledKeys
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
@@ -260,9 +259,7 @@ class _Experts:
         self._spec = RouterSpec(top_k, config.norm_topk_prob, sum_epsilon=1e-20, takes_weights=True)
         self._bias = self._table = None
         if config.routes_by_hash(layer):
-            chosen = weights.integers(table := f"{name}.gate.tid2eid", config.vocab_size * top_k)
-            if not 0 <= min(chosen) <= max(chosen) < count:
-                raise CheckpointError(f"the tensor {table} names an expert that does not exist")
+            chosen = weights.choices(f"{name}.gate.tid2eid", config.vocab_size * top_k, count)
             self._table = weights.indices(chosen, config.vocab_size)
         else:
             self._bias = weights.vector(Tensor(f"{name}.gate.e_score_correction_bias", (count,)))

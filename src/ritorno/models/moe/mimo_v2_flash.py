@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings, share
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.attention import Attention, AttentionSpec
@@ -118,3 +120,29 @@ _RENAMES = [
     ("mtp.layers.0.post_attention_layernorm", "mtp.layers.0.pre_mlp_layernorm"),
 ]
 FAMILY = Family(MimoConfig, Llama, _mtp_head, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    kinds, ropes = header.kinds(), header.ropes_by_kind()
+    kv_heads = dict(zip(kinds, header.each_layer("attention.head_count_kv"), strict=True))
+    names = (f"blk.{layer}.attn_sinks.weight" for layer in range(header.layers))
+    sinks = {kind: name in header.file.tensors for kind, name in zip(kinds, names, strict=True)}
+    turned = share(header.size("rope.dimension_count"), header.size("attention.key_length"))
+    return header.grouped_experts() | {
+        "layer_types": kinds,
+        "mlp_layer_types": header.mlp_kinds(),
+        "num_key_value_heads": kv_heads.get(KINDS[0], 1),
+        "swa_num_key_value_heads": kv_heads.get(KINDS[1]),
+        "add_full_attention_sink_bias": sinks.get(KINDS[0], False),
+        "add_swa_attention_sink_bias": sinks.get(KINDS[1], False),
+        "v_head_dim": header.size("attention.value_length"),
+        "attention_value_scale": header.get("attention.value_scale", float, 1),
+        "sliding_window_size": header.size("attention.sliding_window"),
+        "norm_topk_prob": True,
+        "rope_parameters": {
+            kind: ropes[kind] | {"partial_rotary_factor": turned} for kind in KINDS
+        },
+    }
+
+
+GGUF = Architecture("mimo_v2_flash", _gguf_settings)

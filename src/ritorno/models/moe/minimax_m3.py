@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -153,11 +155,39 @@ class _IndexedAttention(Attention):
         return self.output(ops, self.heads(ops, self.qkv(ops, source), step, angles, visible))
 
 
-_RENAMES = [
+RENAMES = [
     *LLAVA_NAMES,
     (".mlp.gate.e_score", ".block_sparse_moe.e_score"),
     (".mlp.", ".block_sparse_moe."),
     (".indexer.", ".index_"),
     *NUMBERED_MLPS,
 ]
-FAMILY = Family(MiniMaxM3Config, Llama, renames=_RENAMES)
+FAMILY = Family(MiniMaxM3Config, Llama, renames=RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    settings, key = header.grouped_experts(), "attention.indexer.types"
+    layers, first = range(header.layers), settings.get("first_k_dense_replace", 0)
+    has_index = header.each_layer(key) if header.keys.has(key) else [n >= first for n in layers]
+    shared = f"blk.{header.layers - 1}.ffn_up_shexp.weight"
+    return settings | {
+        **{ours: header.size(f"attention.indexer.{its}") for ours, its in _GGUF_INDEX.items()},
+        "layer_types": [_KINDS[one] for one in has_index],
+        "intermediate_size": header.size("expert_feed_forward_length"),
+        "dense_intermediate_size": header.size("feed_forward_length"),
+        "shared_intermediate_size": header.file.tensor(shared).rows,
+        "rope_parameters": header.partial_rope(),
+    }
+
+
+_GGUF_INDEX = dict(
+    zip(
+        _INDEX_KEYS,
+        ("head_count", "key_length", "block_size", "top_k", "local_blocks"),
+        strict=True,
+    )
+)
+_GGUF_NAMES = {r"self_attn\.(indexer\.\w+)": r"\1"}
+GGUF = Architecture(
+    "minimax_m3", _gguf_settings, centered_norms=r"norm\.weight$", names=_GGUF_NAMES
+)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -16,7 +18,7 @@ from ritorno.layers.latent_attention import LatentSpec
 from ritorno.layers.linear import exact_linear
 from ritorno.models.dense.llama import Llama
 from ritorno.models.family import Family
-from ritorno.models.moe.deepseek_v3 import DeepseekConfig
+from ritorno.models.moe.deepseek_v3 import DeepseekConfig, gguf_settings
 
 _USUAL_ROPE = {
     "rope_type": "yarn",
@@ -57,3 +59,13 @@ class Mistral4Config(DeepseekConfig):
 
 
 FAMILY = Family(Mistral4Config, Llama)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    settings = gguf_settings(header) | {"scoring_func": None}
+    growth = header.take(llama_4_scaling_beta="attention.temperature_scale")
+    usual = {"llama_4_scaling_beta": _USUAL_ROPE["llama_4_scaling_beta"]}
+    return settings | {"rope_parameters": settings["rope_parameters"] | usual | growth}
+
+
+GGUF = Architecture("mistral4", _gguf_settings)

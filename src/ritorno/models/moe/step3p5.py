@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
@@ -24,7 +26,7 @@ from ritorno.layers.norms import RmsNorm
 from ritorno.models.dense.llama import FeedForward, Llama, Mixer
 from ritorno.models.dense.sliding import KINDS, SlidingConfig, with_ropes
 from ritorno.models.family import Family
-from ritorno.models.moe.clamped import ClampedConfig
+from ritorno.models.moe.clamped import GGUF_LIMITS, ClampedConfig
 
 
 class StepConfig(SlidingConfig, ClampedConfig):
@@ -158,3 +160,34 @@ _RENAMES = [
     (".shared_head.head", ".shared_head.output"),
 ]
 FAMILY = Family(StepConfig, Llama, _mtp_head, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    kinds, size = header.kinds(), header.size("attention.key_length")
+    heads = dict(zip(kinds, header.each_layer("attention.head_count"), strict=True))
+    full = header.rope(partial_rotary_factor=0.5)
+    if header.file.has("^rope_freqs"):  # Llama 3's scaling, padded to a whole head.
+        divisors = header.floats("rope_freqs")[: size // 4]
+        full |= dict.fromkeys(("short_factor", "long_factor"), divisors)
+        full |= {"rope_type": "longrope", "attention_factor": 1}
+    sliding = {"rope_theta": header.get("rope.freq_base_swa", float, 1e4)}
+    head_slides = header.get("attention.sliding_window_pattern", list[bool], [])[header.layers :]
+    has_experts = f"blk.{header.layers}.ffn_gate_inp.weight" in header.file.tensors
+    return (
+        header.grouped_experts()
+        | header.take(**GGUF_LIMITS)
+        | {
+            "layer_types": kinds,
+            "mlp_layer_types": header.mlp_kinds(),
+            "mtp_layer_types": [KINDS[one] for one in head_slides],
+            "mtp_mlp_layer_types": ["sparse" if has_experts else "dense"],
+            "num_attention_heads": heads.get(KINDS[0], max(heads.values())),
+            "num_sliding_attention_heads": heads.get(KINDS[1]),
+            "share_expert_dim": header.size("expert_shared_feed_forward_length"),
+            "rope_parameters": dict(zip(KINDS, (full, sliding), strict=True)),
+        }
+    )
+
+
+_GGUF_NAMES = {r"self_attn\.g_proj": "attn_gate"}
+GGUF = Architecture("step3p5", _gguf_settings, centered_norms=r"norm\.weight$", names=_GGUF_NAMES)
