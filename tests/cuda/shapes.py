@@ -57,6 +57,7 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    "Gemma-2-9B": text(3584, 16, 8, 14336, 256000, model_type="gemma2"),
     "Mistral-7B": text(4096, 32, 8, 14336, 32000, model_type="mistral"),
     "ERNIE-4.5-21B-A3B": text(
         2560,

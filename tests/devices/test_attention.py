@@ -98,7 +98,7 @@ def test_one_captured_launch_serves_a_context_as_it_grows(device, normal, window
         paged.sequences([0], [1], [2]),
         device.live(keys[:2].reshape(1, -1), padding=0),
     )
-    visible = Visibility(window, skipped)
+    visible = Visibility(window, skipped_keys=skipped)
     replay = device.capture(
         lambda ops: ops.paged_attention(query, sequences, paged.cache, 0.25, visible)
     )
