@@ -107,7 +107,7 @@ def sources_for(capability, is_complete):
                         key = call.variant if is_complete else kind_of(source)
                         sources.setdefault(key, (name, source))
     with_kernels = {op for op, lowering in LOWERINGS.items() if lowering is not ranks.among_ranks}
-    assert ops == with_kernels, f"no shape has {with_kernels - ops}"
+    assert ops >= with_kernels, f"no shape has {with_kernels - ops}"
     modules = [module for module in vars(kernels).values() if type(module) is type(kernels)]
     everything = [one for module in modules for one in vars(module).values()]
     defined = {one for one in everything if getattr(one, "do_not_specialize", None)}

@@ -58,6 +58,10 @@ SHAPES = {
         norm_topk_prob=True,
     ),
     "Gemma-2-9B": text(3584, 16, 8, 14336, 256000, model_type="gemma2"),
+    "Llama-4-Scout": text(5120, 40, 8, 8192, 202048, model_type="llama4_text"),
+    "MiniMax-M3": text(
+        6144, 64, 4, 3072, 200064, model_type="minimax_m3", layer_types=["indexed_attention"] * 2
+    ),
     "Mistral-7B": text(4096, 32, 8, 14336, 32000, model_type="mistral"),
     "ERNIE-4.5-21B-A3B": text(
         2560,

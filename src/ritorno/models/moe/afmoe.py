@@ -1,4 +1,4 @@
-"""Arcee's Trinity: gated attention that turns only in its sliding layers, and four norms a layer."""
+"""Arcee's Trinity: gated attention that turns only in its sliding layers, four norms a layer."""
 
 from typing import Literal
 

@@ -62,7 +62,7 @@ FAMILY = Family(Mistral4Config, Llama)
 
 
 def _gguf_settings(header: Header) -> Settings:
-    settings = gguf_settings(header) | {"scoring_func": None}
+    settings: Settings = gguf_settings(header) | {"scoring_func": None}
     growth = header.take(llama_4_scaling_beta="attention.temperature_scale")
     usual = {"llama_4_scaling_beta": _USUAL_ROPE["llama_4_scaling_beta"]}
     return settings | {"rope_parameters": settings["rope_parameters"] | usual | growth}

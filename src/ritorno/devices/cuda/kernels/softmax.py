@@ -106,7 +106,7 @@ def add_keys(
     scores *= SCALE * 1.4426950408889634
     if scales is not None:
         scores *= scales[0]
-    if CAP:
+    if CAP > 0:
         LIMIT: tl.constexpr = CAP * 1.4426950408889634
         scores = LIMIT * (2 * tl.sigmoid(scores * (2 / LIMIT)) - 1)
     if biases is not None:
