@@ -222,7 +222,10 @@ def paged_attention(op: PagedAttention, device: Resources) -> list[Call]:
             FIRST_PART=0 if takes_short else short_shares * short.rows,
             BLOCK_SEQUENCES=sequence_lanes(sequences.table_rows),
             BLOCK_ROWS=tile.rows,
-            BLOCK_KEYS=tile.columns,
+            # A mask for each head takes registers of its own.
+            BLOCK_KEYS=max(tile.columns // 2, 16)
+            if selected and selected.sets > 1
+            else tile.columns,
         )
 
     calls = []
