@@ -251,6 +251,24 @@ def test_whatever_a_forcing_grammar_allows_is_a_valid_call(tiny, tmp_path, calls
     assert seen == everything
 
 
+@pytest.mark.parametrize(
+    ("template", "opening", "thinking"),
+    [
+        ("<seed:tool_call> <parameter= <seed:think>", "<seed:tool_call>", "<seed:think>"),
+        ("':opensource' <tool_sep{}>", "<tool_calls:opensource>", "<think:opensource>"),
+        ("<tool_sep> </arg_key>\n<arg_value> <think>", "<tool_calls>", "<think>"),
+        ("dsml_token + 'tool_calls> <think>", "<\uff5cDSML\uff5ctool_calls>", "<think>"),
+    ],
+)
+def test_a_template_that_builds_its_tags_is_recognized(template, opening, thinking):
+    found = choose_dialect(template, None, None)
+    assert (found.calls.opening, found.reasoning.opening) == (opening, thinking)
+
+
+def test_minimax_m3_is_not_taken_for_hermes():
+    assert not choose_dialect("]<]minimax[>[ <tool_call>", None, None).calls.signs
+
+
 def test_a_flag_overrides_the_template_and_a_wrong_name_is_refused():
     template = "<tool_call> <parameter= <think> [CALL_ID]"
     assert choose_dialect(template, None, None).calls.name == "qwen3_xml"

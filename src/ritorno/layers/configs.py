@@ -72,6 +72,16 @@ def rope_settings(given: ModelConfig) -> ModelConfig:
     return ModelConfig(values, f"the rope settings of {given.file_name}")
 
 
+class TurningEncoderConfig(Config):
+    """An image encoder's rotation is never scaled, whatever type it is saved under."""
+
+    rope: RopeConfig
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        return given.replace(rope=rope_settings(given).replace(rope_type=None))
+
+
 def text_settings(given: ModelConfig, is_tied: bool = False) -> ModelConfig:
     """Return a wrapper's language model's settings. Either level may tie the embeddings, and
     `is_tied` is the outer one's default."""

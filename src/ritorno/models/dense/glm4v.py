@@ -35,7 +35,7 @@ from ritorno.layers.vision import (
 )
 from ritorno.models.dense.glm4 import Glm4Config
 from ritorno.models.dense.llama import (
-    Llama,
+    llama_with,
 )
 from ritorno.models.family import Family
 from ritorno.models.moe.glm4_moe import GlmConfig
@@ -99,14 +99,6 @@ class Glm4vMoeConfig(Glm4vConfig):
     image_token_id: Count = 151_363
 
 
-def _model(config: Glm4vConfig, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
-
-
 def _encoder(config: Glm4vConfig, weights: Weights, settings: ModelConfig) -> VisionEncoder:
     vision, activation = config.vision_config, ACTIVATIONS[config.vision_config.hidden_act]
     hidden, outputs, merge = vision.hidden_size, vision.out_hidden_size, vision.spatial_merge_size
@@ -168,5 +160,5 @@ def _images(config: Glm4vConfig, settings: ModelConfig) -> WholeImages:
     return _WholeImages(**vars(config.vision_config.images(own, config.image_token_id)))
 
 
-DENSE = Family(Glm4vConfig, _model, images=_images, renames=RENAMES)
-MOE = Family(Glm4vMoeConfig, _model, images=_images, renames=RENAMES)
+DENSE = Family(Glm4vConfig, llama_with(_encoder), images=_images, renames=RENAMES)
+MOE = Family(Glm4vMoeConfig, llama_with(_encoder), images=_images, renames=RENAMES)

@@ -1,10 +1,11 @@
 """Llama 2 and 3, SmolLM2 and their kin. Its clones share this forward pass."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
-from ritorno.checkpoint.model_config import Count, Size
+from ritorno.checkpoint.model_config import Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -16,6 +17,7 @@ from ritorno.layers.mlp import gated_mlp
 from ritorno.layers.norms import RmsNorm
 from ritorno.layers.rope import Rope
 from ritorno.layers.step_inputs import StepInputs
+from ritorno.layers.vision import VisionEncoder
 from ritorno.models.family import Family
 
 FeedForward = Callable[[Ops, Buffer], Buffer]
@@ -102,6 +104,21 @@ class Llama(LanguageModel):
         for layer, rope in zip(self._layers, self._ropes, strict=True):
             hidden = step.tap(layer(ops, hidden, step, angles[rope]))
         return self._norm(ops, hidden)
+
+
+def llama_with(
+    encoder: Callable[[Any, Weights, ModelConfig], VisionEncoder],
+) -> Callable[[Any, Blueprint], Llama]:
+    """Make the model of a wrapper whose `text_config` is a clone's, and that takes images."""
+
+    def build(config: Any, blueprint: Blueprint) -> Llama:
+        model = Llama(config.text_config, blueprint)
+        if settings := blueprint.image_settings:
+            with blueprint.weights.at_least_8_bits():
+                model.encoder = encoder(config, blueprint.weights, settings)
+        return model
+
+    return build
 
 
 FAMILY = Family(LlamaConfig, Llama)

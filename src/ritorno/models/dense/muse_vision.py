@@ -13,8 +13,7 @@ from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
     Layers,
-    RopeConfig,
-    rope_settings,
+    TurningEncoderConfig,
 )
 from ritorno.layers.image_processor import (
     LANCZOS,
@@ -48,7 +47,7 @@ _BLOCK_EPSILON = 1e-5
 _FENCES = "<|image_start|>", "<|image_end|>"
 
 
-class _VisionConfig(Config):
+class _VisionConfig(TurningEncoderConfig):
     hidden_size: Size = 1536
     intermediate_size: Size = 8960
     num_hidden_layers: Layers = 50
@@ -61,11 +60,6 @@ class _VisionConfig(Config):
     merge_size: Size = 2
     pos_emb_height: Size = 32
     pos_emb_width: Size = 32
-    rope: RopeConfig
-
-    @classmethod
-    def respell(cls, given: ModelConfig) -> ModelConfig:
-        return given.replace(rope=rope_settings(given).replace(rope_type=None))
 
     def check(self) -> None:
         require_heads(self, "num_attention_heads", self.hidden_size, multiple=4)

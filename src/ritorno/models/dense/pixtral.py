@@ -13,8 +13,7 @@ from ritorno.layers.configs import (
     ActivationName,
     AttentionConfig,
     Layers,
-    RopeConfig,
-    rope_settings,
+    TurningEncoderConfig,
 )
 from ritorno.layers.image_processor import (
     BICUBIC,
@@ -49,18 +48,13 @@ _EPSILON = 1e-5
 _ROW_END, _IMAGE_END = "[IMG_BREAK]", "[IMG_END]"
 
 
-class _VisionConfig(Config):
+class _VisionConfig(TurningEncoderConfig):
     hidden_size: Size = 1024
     intermediate_size: Size = 4096
     num_hidden_layers: Layers = 24
     num_attention_heads: Size = 16
     hidden_act: ActivationName = "gelu"
     patch_size: PatchSide = 16
-    rope: RopeConfig
-
-    @classmethod
-    def respell(cls, given: ModelConfig) -> ModelConfig:
-        return given.replace(rope=rope_settings(given).replace(rope_type=None))
 
     def check(self) -> None:
         require_heads(self, "num_attention_heads", self.hidden_size, multiple=4)

@@ -10,7 +10,6 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.launch import Activation
-from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
@@ -48,7 +47,7 @@ from ritorno.layers.vision import (
     require_heads,
 )
 from ritorno.models.dense.llama import (
-    Llama,
+    llama_with,
 )
 from ritorno.models.family import Family
 from ritorno.models.gemma.gemma3 import LLAVA_NAMES
@@ -146,14 +145,6 @@ def _images(config: KimiK25Config, settings: ModelConfig) -> Padded:
     )
 
 
-def _model(config: KimiK25Config, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
-
-
 def _encoder(config: KimiK25Config, weights: Weights, settings: ModelConfig) -> VisionEncoder:
     vision, images, outputs = (
         config.vision_config,
@@ -222,4 +213,4 @@ _SAVED_BY_TRANSFORMERS = [
     ("vision_tower.patch_embed.", "vision_tower.encoder.patch_embed."),
 ]
 _RENAMES = [*LLAVA_NAMES, *_SAVED_BY_TRANSFORMERS]
-FAMILY = Family(KimiK25Config, _model, images=_images, renames=_RENAMES)
+FAMILY = Family(KimiK25Config, llama_with(_encoder), images=_images, renames=_RENAMES)

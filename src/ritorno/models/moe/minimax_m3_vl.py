@@ -9,13 +9,11 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.launch import Activation
-from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
     Layers,
-    RopeConfig,
-    rope_settings,
+    TurningEncoderConfig,
     text_settings,
 )
 from ritorno.layers.image_processor import BICUBIC, ImageTokens, Layout, Sides, resampling
@@ -34,7 +32,7 @@ from ritorno.layers.vision import (
     VisionTransformer,
     require_heads,
 )
-from ritorno.models.dense.llama import Llama
+from ritorno.models.dense.llama import llama_with
 from ritorno.models.family import Family
 from ritorno.models.moe.minimax_m3 import RENAMES, MiniMaxM3Config
 from ritorno.models.qwen.qwen2_5_vl import WholeImages
@@ -42,7 +40,7 @@ from ritorno.models.qwen.qwen2_5_vl import WholeImages
 _FENCED = "]<]start of image[>[{}]<]end of image[>["
 
 
-class _VisionConfig(Config):
+class _VisionConfig(TurningEncoderConfig):
     hidden_size: Size = 1280
     intermediate_size: Size = 5120
     num_hidden_layers: Layers = 32
@@ -52,11 +50,6 @@ class _VisionConfig(Config):
     patch_size: PatchSide = 14
     temporal_patch_size: PatchSide = 2
     spatial_merge_size: Size = 2
-    rope: RopeConfig
-
-    @classmethod
-    def respell(cls, given: ModelConfig) -> ModelConfig:
-        return given.replace(rope=rope_settings(given).replace(rope_type=None))
 
     def check(self) -> None:
         require_heads(self, "num_attention_heads", self.hidden_size, multiple=2)
@@ -148,12 +141,4 @@ def _encoder(config: MiniMaxM3VlConfig, weights: Weights, settings: ModelConfig)
     )
 
 
-def _model(config: MiniMaxM3VlConfig, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
-
-
-FAMILY = Family(MiniMaxM3VlConfig, _model, images=_images, renames=RENAMES)
+FAMILY = Family(MiniMaxM3VlConfig, llama_with(_encoder), images=_images, renames=RENAMES)

@@ -18,8 +18,7 @@ from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
     Layers,
-    RopeConfig,
-    rope_settings,
+    TurningEncoderConfig,
     text_settings,
 )
 from ritorno.layers.image_processor import (
@@ -46,7 +45,7 @@ from ritorno.layers.vision import (
     VisionTransformer,
     require_heads,
 )
-from ritorno.models.dense.llama import Llama
+from ritorno.models.dense.llama import llama_with
 from ritorno.models.family import Family
 from ritorno.models.qwen.qwen2 import Qwen2Config
 from ritorno.models.qwen.video import OneGrid
@@ -105,7 +104,7 @@ class QwenVlTextConfig(Qwen2Config):
         return Rope(blueprint, self, sectioned_axes(self.rope, (16, 24, 24), self.heads[2] // 2))
 
 
-class QwenVisionConfig(Config):
+class QwenVisionConfig(TurningEncoderConfig):
     """What the encoders of the Qwen-VL line share."""
 
     hidden_size: Size
@@ -116,12 +115,6 @@ class QwenVisionConfig(Config):
     patch_size: PatchSide = 14
     temporal_patch_size: PatchSide = 2
     spatial_merge_size: Size = 2
-    rope: RopeConfig
-
-    @classmethod
-    def respell(cls, given: ModelConfig) -> ModelConfig:
-        # The encoder's rotation is never scaled, whatever type it is saved under.
-        return given.replace(rope=rope_settings(given).replace(rope_type=None))
 
     @property
     def token_side(self) -> int:
@@ -180,14 +173,6 @@ class Qwen25VlConfig(Config):
         return given.replace(text_config=text_settings(given))
 
 
-def _model(config: Qwen25VlConfig, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
-
-
 def _encoder(config: Qwen25VlConfig, weights: Weights, settings: ModelConfig) -> VisionEncoder:
     vision, outputs = config.vision_config, config.text_config.hidden_size
     hidden, merge = vision.hidden_size, vision.spatial_merge_size
@@ -234,7 +219,7 @@ def _video(config: Qwen25VlConfig, settings: ModelConfig) -> OneGrid:
 
 # As transformers 5 names them in memory.
 RENAMES = [("model.", "model.language_model."), ("visual.", "model.visual.")]
-FAMILY = Family(Qwen25VlConfig, _model, images=_images, video=_video, renames=RENAMES)
+FAMILY = Family(Qwen25VlConfig, llama_with(_encoder), images=_images, video=_video, renames=RENAMES)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:

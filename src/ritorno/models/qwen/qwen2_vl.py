@@ -4,7 +4,6 @@ from functools import partial
 
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.weights import Weights
-from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
@@ -14,7 +13,7 @@ from ritorno.layers.linear import linear
 from ritorno.layers.mlp import plain_mlp
 from ritorno.layers.norms import LayerNorm
 from ritorno.layers.vision import EncoderBlock, VisionEncoder, VisionTransformer
-from ritorno.models.dense.llama import Llama
+from ritorno.models.dense.llama import llama_with
 from ritorno.models.family import Family
 from ritorno.models.qwen.qwen2_5_vl import RENAMES, QwenVisionConfig, QwenVlTextConfig, WholeImages
 from ritorno.models.qwen.video import OneGrid
@@ -40,14 +39,6 @@ class Qwen2VlConfig(Config):
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
         return given.replace(text_config=text_settings(given))
-
-
-def _model(config: Qwen2VlConfig, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
 
 
 def _encoder(config: Qwen2VlConfig, weights: Weights, settings: ModelConfig) -> VisionEncoder:
@@ -85,4 +76,4 @@ def _video(config: Qwen2VlConfig, settings: ModelConfig) -> OneGrid:
     return OneGrid(settings, positions_per_second=None)
 
 
-FAMILY = Family(Qwen2VlConfig, _model, images=_images, video=_video, renames=RENAMES)
+FAMILY = Family(Qwen2VlConfig, llama_with(_encoder), images=_images, video=_video, renames=RENAMES)

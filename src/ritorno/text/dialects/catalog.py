@@ -56,15 +56,31 @@ GLM_4_7 = CallDialect(
     "</tool_call>",
     Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
 )
-HUNYUAN = CallDialect(
-    "hy_v3",
-    ("<tool_sep>",),
-    "<tool_calls>",
-    ("\n<tool_call>", NAME, "<tool_sep>\n", ARGUMENTS, "</tool_call>"),
-    "\n</tool_calls>",
-    GLM_4_5.arguments,
-    between_calls="",
+SEED = replace(
+    QWEN_XML,
+    name="seed_oss",
+    signs=("<seed:tool_call>",),
+    opening="<seed:tool_call>",
+    closing="</seed:tool_call>",
+    arguments=Tags("<parameter=", ">", "</parameter>", "\n"),
 )
+
+
+def _hunyuan(sign: str, end: str) -> CallDialect:
+    """`end` ends each tag."""
+    return CallDialect(
+        "hy_v3",
+        (sign,),
+        f"<tool_calls{end}",
+        (f"\n<tool_call{end}", NAME, f"<tool_sep{end}\n", ARGUMENTS, f"</tool_call{end}"),
+        f"\n</tool_calls{end}",
+        Tags(f"<arg_key{end}", f"</arg_key{end}\n<arg_value{end}", f"</arg_value{end}", "\n"),
+        between_calls="",
+    )
+
+
+_OPEN_HUNYUAN = "':opensource'"
+HUNYUAN, HUNYUAN_PREVIEW = _hunyuan(_OPEN_HUNYUAN, ":opensource>"), _hunyuan("<tool_sep>", ">")
 MINIMAX = CallDialect(
     "minimax_m2",
     ("<minimax:tool_call>",),
@@ -148,7 +164,7 @@ def _dsml(name: str, section: str) -> CallDialect:
     mark = "\uff5cDSML\uff5c"
     return CallDialect(
         name,
-        (f"<{mark}{section}>",),
+        (f"<{mark}{section}>", f"dsml_token + '{section}>"),
         f"<{mark}{section}>",
         (f'\n<{mark}invoke name="', NAME, '">\n', ARGUMENTS, f"</{mark}invoke>"),
         f"\n</{mark}{section}>",
@@ -208,7 +224,7 @@ NEMOTRON = _json_list("nemotron_json", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCAL
 
 # The first whose sign a template holds is chosen, so the more particular come first.
 CALL_DIALECTS = (
-    *(DEEPSEEK_V3_2, DEEPSEEK_V4, HUNYUAN),
+    *(DEEPSEEK_V3_2, DEEPSEEK_V4, HUNYUAN, HUNYUAN_PREVIEW, SEED),
     *(MUSE, HARMONY, MINIMAX, GEMMA_4, QWEN_XML, GLM_4_5, GLM_4_7, KIMI, DEEPSEEK_V3),
     *(DEEPSEEK_V3_1, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, NEMOTRON, PHI, GRANITE, HERMES),
     *(OLMO, LFM, PYTHONIC, LLAMA, HERMES_LIST),
@@ -238,6 +254,8 @@ REASONING_DIALECTS: tuple[ReasoningDialect, ...] = (
         "Here is my response:",
     ),
     ThinkTags("minimax_m3", ("<mm:think>",), "<mm:think>", "</mm:think>"),
+    ThinkTags("seed_oss", ("<seed:think>",), "<seed:think>", "</seed:think>"),
+    ThinkTags("hy_v3", (_OPEN_HUNYUAN,), "<think:opensource>", "</think:opensource>"),
     THINK_AND_RESPONSE,
     THINK,
     ThinkTags("deepseek_r1", (), may_omit_opening=True),
@@ -254,11 +272,12 @@ _CALL_ALIASES = {
 }
 _REASONING_ALIASES = {
     **dict.fromkeys(("deepseek_v3", "glm45", "glm47", "kimi_k2", "ling3", "mimo"), "qwen3"),
-    **dict.fromkeys(("deepseek_v4", "hy_v3", "nano_v3", "nemotron_v3", "poolside_v1"), "qwen3"),
+    **dict.fromkeys(("deepseek_v4", "nano_v3", "nemotron_v3", "poolside_v1"), "qwen3"),
     **dict.fromkeys(("minimax_m2", "olmo3", "step3", "step3p5"), "deepseek_r1"),
     "muse": "muse_glimmer",
 }
 _NO_REASONING = "none"
+_NESTED_TAGS = "]<]minimax[>["  # MiniMax-M3 has Hermes' outer tags, around others that none reads.
 
 D = TypeVar("D", bound=CallDialect | ReasoningDialect)
 
@@ -272,6 +291,8 @@ def choose_dialect(template: str, call_parser: str | None, reasoning_parser: str
         *REASONING_DIALECTS,
     ]
     calls = _signed(for_calls, template) or HERMES_LIST
+    if calls is HERMES and _NESTED_TAGS in template:
+        calls = HERMES_LIST  # Which says that the dialect is not known.
     if call_parser:
         forms = _named(for_calls, _CALL_ALIASES, call_parser, "--tool-call-parser")
         calls = _signed(forms, template) or (MISTRAL if MISTRAL in forms else forms[0])
@@ -279,6 +300,8 @@ def choose_dialect(template: str, call_parser: str | None, reasoning_parser: str
     if reasoning_parser and reasoning_parser != _NO_REASONING:
         flag = "--reasoning-parser"
         (reasoning,) = _named(for_reasoning, _REASONING_ALIASES, reasoning_parser, flag)
+        if reasoning_parser == "hy_v3" and HUNYUAN_PREVIEW.signs[0] in template:
+            reasoning = THINK
     if calls.header and not isinstance(reasoning, Channels):  # Its calls are messages.
         reasoning = REASONING_DIALECTS[calls is HARMONY]
     return Dialect(calls, reasoning)
