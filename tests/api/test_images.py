@@ -265,7 +265,9 @@ def test_a_limit_of_no_images_leaves_the_encoder_unloaded(llm, tiny_family):
 
 def test_media_options_on_a_text_model_get_a_log_line(tiny, caplog):
     llm = small_llm(tiny, limit_mm_per_prompt={"image": 1})
-    assert caplog.messages == ["--limit-mm-per-prompt has no effect: the model takes no images"]
+    assert caplog.messages == [
+        "--limit-mm-per-prompt has no effect: the model takes no images, video or audio"
+    ]
     with pytest.raises(RequestError, match="the model takes no images"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": picture(8, 8)}})
 

@@ -178,7 +178,8 @@ def recorders_of(shape, capability=90, quantization=None, passes=True, adapters=
         cache_dtype = DType.INT8  # So that it is compiled too.
     weights = DeviceWeights(backend, source, DType.BFLOAT16, quantization)
     weights.allows_fp8_inputs = True
-    weights.make_room_for_adapters(adapters, 16, ())
+    if adapters:
+        weights.make_room_for_adapters(adapters, 16, ())
     drafts, scored_tokens = 3 * bool(family.mtp_head), backend.defaults.scored_tokens
 
     def built(model, style=None):

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from ritorno import LLM, SamplingParams
 from ritorno.core.errors import CheckpointError, ConfigError, RequestError
 from ritorno.text.chat.conversation import Conversation
+from tests.support import ALL_CASES
 from tests.support.checkpoints import edited_copy, save_tiny_checkpoint
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, logprob_errors, small_llm
@@ -36,7 +37,9 @@ def worst_error(folder, sizes, **options):
     return max(logprob_errors(result, vision_logprobs(folder, tokens, images, **options)))
 
 
-@pytest.mark.parametrize("case", SIZES)
+@pytest.mark.parametrize(
+    "case", SIZES if ALL_CASES else ["tiny", "over the most pixels", "several"]
+)
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_float32_is_within_1e_3_of_transformers(tiny_family, family, case):
     if (family, case) == ("mistral3", "tiny"):
