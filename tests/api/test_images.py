@@ -268,7 +268,7 @@ def test_media_options_on_a_text_model_get_a_log_line(tiny, caplog):
     assert caplog.messages == [
         "--limit-mm-per-prompt has no effect: the model takes no images, video or audio"
     ]
-    with pytest.raises(RequestError, match="the model takes no images"):
+    with pytest.raises(RequestError, match="the model takes no image in a prompt"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": picture(8, 8)}})
 
 
