@@ -11,7 +11,7 @@ from ritorno import SamplingParams
 from ritorno.checkpoint import safetensors
 from ritorno.checkpoint.locate import Hub, locate
 from ritorno.core.errors import CheckpointError
-from tests.support.checkpoints import edited_copy, hub_listing
+from tests.support.checkpoints import edited_copy, hub_headers, hub_listing
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
 
@@ -158,6 +158,7 @@ def fetched(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: hub_listing(tiny))
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", hub_headers(tiny))
     return fetched
 
 
@@ -167,6 +168,7 @@ def fetched(tiny, tmp_path, monkeypatch):
         (["--hf-overrides.model_type", "novel"], "is not supported"),
         (["--hf-overrides.quantization_config.quant_method", "novel"], "quantized with novel"),
         (["--hf-overrides.num_key_value_heads", "4"], "num_key_value_heads cannot be 4"),
+        (["--hf-overrides.intermediate_size", "9"], "config.json implies [9, 96]"),
         (["--speculative-config.method", "mtp"], "needs an MTP head"),
         (["--speculative-config.model", "./absent"], "the drafter ./absent"),
         (["--chat-template", "tempalte.jinja"], "neither a file nor a template"),

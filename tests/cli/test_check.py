@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from ritorno import LLM, RitornoError
-from tests.support.checkpoints import edited_copy
+from tests.support.checkpoints import edited_copy, hub_headers
 from tests.support.command import ritorno
 from tests.support.models import small_llm
 
@@ -58,6 +58,14 @@ def test_it_checks_the_tensors_that_are_here(capsys, tiny, tmp_path):
     assert outcome.code == 1 and "config.json implies" in outcome.err
 
 
+def test_a_missing_shard_is_named(capsys, tiny, tmp_path):
+    (edited_copy(tiny, tmp_path) / "model.safetensors").rename(tmp_path / "1.safetensors")
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    outcome = ritorno(capsys, "check", tmp_path)
+    assert outcome.code == 1 and "2.safetensors is missing" in outcome.err
+
+
 def test_no_weights_are_downloaded_to_check_or_to_refuse(capsys, tiny, tmp_path, monkeypatch):
     asked, folder = [], tmp_path / "models--org--model/snapshots/main"
 
@@ -72,7 +80,10 @@ def test_no_weights_are_downloaded_to_check_or_to_refuse(capsys, tiny, tmp_path,
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", unreachable)
     assert "the tensors were not checked" in findings(capsys, "org/model")["weights"]
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", hub_headers(tiny))
+    assert findings(capsys, "org/model")["weights"] == "float32"
     with pytest.raises(RitornoError, match="too large"):
         LLM("org/model", hf_overrides=HUGE)
     assert asked and "model.safetensors" not in asked

@@ -175,6 +175,18 @@ def hub_listing(folder):
     return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
 
 
+def hub_headers(folder):
+    """A stand-in for the hub's `parse_safetensors_file_metadata`."""
+
+    def parse(repository, name, revision, token):
+        data = (folder / name).read_bytes()
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        header.pop("__metadata__", None)
+        return SimpleNamespace(tensors={key: SimpleNamespace(**own) for key, own in header.items()})
+
+    return parse
+
+
 def with_tensor_value(source, folder, name, row, value):
     """A copy of a checkpoint in which the first value of one row of a tensor is changed."""
     file = edited_copy(source, folder) / "model.safetensors"

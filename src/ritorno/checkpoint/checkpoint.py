@@ -37,6 +37,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def open_tensors(self) -> TensorSource: ...
 
+    def has_weights(self) -> bool:
+        """Whether at least one of its files of weights is here."""
+        return True
+
     @abstractmethod
     def tensor_files(self) -> list[Path]:
         """List the files that the tensors' values depend on, beside the config."""

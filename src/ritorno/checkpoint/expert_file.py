@@ -7,22 +7,19 @@ used last. The file has no name, so nothing of it outlasts the process.
 import logging
 import mmap
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from ritorno.core.cache_folder import cache_folder
+from ritorno.core.cache_folder import cache_folder, spare_disk_bytes
 from ritorno.core.errors import CheckpointError
 from ritorno.core.units import readable_bytes
 from ritorno.ir.buffers import Matrix
 from ritorno.ir.host_arrays import HostArray
 
 logger = logging.getLogger(__name__)
-
-_SPARE_DISK_BYTES = 1 << 30
 
 
 @runtime_checkable
@@ -34,14 +31,13 @@ class MapsMatrices(Protocol):
 def has_room_on_disk(expert_bytes: int, weight_bytes: int, available_bytes: int) -> bool:
     """Refuse the model if the memory has no room for it either."""
     folder = cache_folder("weights")
-    free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
-    has_room = expert_bytes + _SPARE_DISK_BYTES <= free
+    has_room = expert_bytes <= (free := spare_disk_bytes(folder))
     if not has_room and weight_bytes > available_bytes:
         raise CheckpointError(
             f"the model is too large: its weights need {readable_bytes(weight_bytes)}, and "
             f"{readable_bytes(available_bytes)} of memory is available; its experts could be "
             f"served from {readable_bytes(expert_bytes)} in {folder}, but {readable_bytes(free)} "
-            "is free there"
+            "can be spared there"
         )
     return has_room
 

@@ -62,7 +62,7 @@ class FolderCheckpoint(Checkpoint):
         return quantization_of(self.config, self.settings_in(MODELOPT_FILE))
 
     def with_tensors_in(self, folder: Path) -> Self:
-        """The same model, after training."""
+        """Return the same model with other files of weights, as after training."""
         trained = copy.copy(self)
         trained.tensor_folder = folder
         return trained
@@ -72,6 +72,9 @@ class FolderCheckpoint(Checkpoint):
         for folder, file in self._dense_files().items():
             files.include(file, f"{folder}/")
         return QuantizedSource(files, quantization.schemes) if quantization else files
+
+    def has_weights(self) -> bool:
+        return any(file.is_file() for file in weight_files(self.tensor_folder))
 
     def tensor_files(self) -> list[Path]:
         return [

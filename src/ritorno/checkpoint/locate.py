@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -74,7 +75,7 @@ def locate(
 ) -> Checkpoint:
     """A copy in the hub's cache that is known to be complete is used with no request to the
     network. `check` may refuse the checkpoint by its settings. If weights are to be downloaded, it
-    comes first, and then `before_weights`, for which a GGUF file is only its header.
+    comes first, and then `before_weights`, for which each file of weights is only its header.
     Without a catalog, only the tokenizer of a GGUF file can be read."""
     folder, is_downloading, is_cached = Path(model).expanduser(), False, False
     if hub.revision and folder.exists():
@@ -113,7 +114,7 @@ def locate(
     check(checkpoint)
     if is_downloading and need_weights:
         if before_weights:
-            before_weights(checkpoint)
+            _check_headers(model, hub, checkpoint, before_weights)
         _download_weights(model, hub, folder)
     return checkpoint
 
@@ -251,13 +252,30 @@ def _download_small_files(model: str, hub: Hub) -> Path:
     return folder
 
 
+def _check_headers(model: str, hub: Hub, checkpoint: FolderCheckpoint, check: Check) -> None:
+    """Torch's files have no header to ask for, so a checkpoint of those comes with no weights."""
+    from ritorno.checkpoint.hub_headers import fetch_headers
+
+    with TemporaryDirectory() as temporary:
+        try:
+            with _from_hub(model):
+                fetch_headers(model, hub.token, checkpoint.folder, Path(temporary))
+        except CheckpointError as problem:
+            logger.debug("%s", problem)
+            shutil.rmtree(temporary)
+        check(checkpoint.with_tensors_in(Path(temporary)))
+
+
 def _download_weights(model: str, hub: Hub, folder: Path) -> None:
-    """An index may be stale, and an older repository has only torch's files."""
-    older = [TORCH_INDEX_FILE, TORCH_FILE, f"[0-9]_*/{TORCH_FILE}"]
-    for patterns in (None, [WHOLE_FILE], older, None):
-        _download(model, hub, patterns or [file.name for file in weight_files(folder)])
-        if all(file.is_file() for file in weight_files(folder)):
-            return
+    def suffices(*patterns: str) -> bool:
+        _download(model, hub, [*patterns])
+        return all(file.is_file() for file in weight_files(folder))
+
+    # An index may be stale, and an older repository has only torch's files.
+    if suffices(*(file.name for file in weight_files(folder))) or suffices(WHOLE_FILE):
+        return
+    if not suffices(TORCH_INDEX_FILE, TORCH_FILE, f"[0-9]_*/{TORCH_FILE}"):
+        suffices(*(file.name for file in weight_files(folder)))
 
 
 def _download(model: str, hub: Hub, patterns: list[str]) -> Path:

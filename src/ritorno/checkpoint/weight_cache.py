@@ -10,7 +10,6 @@ import itertools
 import logging
 import mmap
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Generator, Mapping, Sequence
@@ -23,7 +22,7 @@ import numpy as np
 from ritorno.checkpoint.digests import digest, stamp
 from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.checkpoint.tensors import Tensor
-from ritorno.core.cache_folder import cache_folder
+from ritorno.core.cache_folder import cache_folder, spare_disk_bytes
 from ritorno.core.errors import CheckpointError
 from ritorno.core.units import gigabytes
 from ritorno.ir.buffers import Buffer, Matrix, WeightFormat
@@ -34,7 +33,6 @@ logger = logging.getLogger(__name__)
 DEFAULT_LIMIT_BYTES = 20 << 30
 
 _LEAST_BYTES = 64 << 20  # Less than this loads in no time anyway.
-_SPARE_DISK_BYTES = 1 << 30
 _DATA_ALIGNMENT_BYTES = 4096
 _KEY_BYTES, _NAME_BYTES = 32, 992
 _NAME_MARK = b"model:"
@@ -176,7 +174,7 @@ class WeightCache:
             with _writing_lock():
                 self._path.unlink(missing_ok=True)
                 _trim(self._limit_bytes - nbytes)
-                if shutil.disk_usage(folder).free < nbytes + _SPARE_DISK_BYTES:
+                if spare_disk_bytes(folder) < nbytes:
                     raise OSError("the disk is nearly full")
                 # A reader that has the old file mapped keeps it, and none sees half of the new.
                 descriptor, partial = tempfile.mkstemp(".partial", dir=folder)

@@ -10,6 +10,7 @@ from ritorno.core.errors import ConfigError
 from ritorno.core.limits import Limits
 from ritorno.core.team import ALONE, Team
 from ritorno.devices.base.interface import Backend, Defaults
+from ritorno.devices.registry import create_backend
 from ritorno.engine.capacity import usual_limits
 from ritorno.engine.default_drafting import with_default_speculation
 from ritorno.engine.media_capacity import (
@@ -22,6 +23,7 @@ from ritorno.engine.media_capacity import (
 from ritorno.engine.models import build_models
 from ritorno.engine.stages import cut_into_stages
 from ritorno.ir.splits import WHOLE, Place
+from ritorno.models.registry import dtype_of
 from ritorno.runner.components.component import BuiltModel
 from ritorno.runner.costs import Costs
 from ritorno.runner.runner import Runner, memory_costs
@@ -67,6 +69,12 @@ class Declared:
         limits = replace(limits, max_model_len=length, num_blocks=blocks)
         caches = max(self.costs.total_bytes(limits), config.kv_cache_memory_bytes or 0)
         return self.weight_bytes + self.step_bytes() + caches
+
+
+def backend_for(
+    config: EngineConfig, checkpoint: Checkpoint, beside: Backend | None = None
+) -> Backend:
+    return create_backend(config, dtype_of(checkpoint.config, config.dtype), beside)
 
 
 def declare(

@@ -6,12 +6,10 @@ from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError
 from ritorno.core.limits import Limits
-from ritorno.devices.registry import create_backend
-from ritorno.engine.declaring import Declared, declare
+from ritorno.engine.declaring import Declared, backend_for, declare
 from ritorno.engine.default_drafting import LEAST_BYTES, default_head, expects_late_drafter
 from ritorno.engine.drafters import MtpDrafter
 from ritorno.engine.loading import require_room_for_step, share_memory
-from ritorno.models.registry import dtype_of
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,15 @@ class Forecast:
 
 def forecast(config: EngineConfig, checkpoint: Checkpoint) -> Forecast:
     """Raise the error that loading the model would, as far as its files are here."""
-    has_tensors = config.load_format != "dummy"
-    if not all(file.is_file() for file in checkpoint.tensor_files()):
-        config, has_tensors = replace(config, load_format="dummy"), False
+    has_tensors = config.load_format != "dummy" and checkpoint.has_weights()
+    if not has_tensors:
+        config = replace(config, load_format="dummy")
     if config.ranks > 1:
         from ritorno.engine.rank import declare_part
 
         declared = declare_part(config, checkpoint)
     else:
-        backend = create_backend(config, dtype_of(checkpoint.config, config.dtype))
-        declared = declare(config, checkpoint, backend)
+        declared = declare(config, checkpoint, backend_for(config, checkpoint))
     memory_bytes = declared.backend.available_bytes()
     limits, spare_bytes = share_memory(declared, memory_bytes)
     require_room_for_step(step_bytes := declared.step_bytes(), spare_bytes)

@@ -8,10 +8,8 @@ from ritorno.checkpoint.identity import ModelIdentity
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import ConfigError
 from ritorno.devices.base.collectives import Collectives
-from ritorno.devices.registry import create_backend
-from ritorno.engine.declaring import Declared, declare
+from ritorno.engine.declaring import Declared, backend_for, declare
 from ritorno.engine.loading import load_runner
-from ritorno.models.registry import dtype_of
 from ritorno.ranks.member import Member
 from ritorno.ranks.places import place_of
 from ritorno.ranks.terms import Terms, require_alike
@@ -21,7 +19,7 @@ from ritorno.runner.runner import Runner
 
 def declare_part(config: EngineConfig, checkpoint: Checkpoint) -> Declared:
     """It needs no other rank, so the leader can refuse a size before it starts any."""
-    backend = create_backend(config, dtype_of(checkpoint.config, config.dtype))
+    backend = backend_for(config, checkpoint)
     if not isinstance(backend, Collectives):
         raise ConfigError(
             f"a model cannot span several of {backend.description}, so the tensor and pipeline "

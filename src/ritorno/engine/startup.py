@@ -9,15 +9,13 @@ from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.core.config import EngineConfig
 from ritorno.core.errors import CheckpointError, ConfigError, GraphError
 from ritorno.core.units import readable_bytes
-from ritorno.devices.registry import create_backend
 from ritorno.engine import default_drafting
 from ritorno.engine.cache_identity import arithmetic_of
-from ritorno.engine.declaring import Declared, declare
+from ritorno.engine.declaring import Declared, backend_for, declare
 from ritorno.engine.default_drafting import LateDrafter, expects_late_drafter
 from ritorno.engine.engine import Engine
 from ritorno.engine.live_weights import LiveWeights
 from ritorno.engine.loading import load_runner
-from ritorno.models.registry import dtype_of
 from ritorno.runner.inspection import verify_graphs
 from ritorno.runner.runner import Runner
 from ritorno.scheduler.drafts import DraftPlanner
@@ -48,7 +46,7 @@ def load_engines(models: Sequence[tuple[EngineConfig, Checkpoint]]) -> list[Engi
     for config, checkpoint in models:
         beside = declared[0].backend if declared else None
         with naming_model(config, len(models)):
-            backend = create_backend(config, dtype_of(checkpoint.config, config.dtype), beside)
+            backend = backend_for(config, checkpoint, beside)
             memory_bytes = memory_bytes or backend.available_bytes()
             declared.append(declare(config, checkpoint, backend))
     if len(declared) == 1:

@@ -7,20 +7,17 @@ from pydantic import Field
 
 from ritorno.core.errors import RequestError
 from ritorno.server.answer import Answer, Json, data_frame
-from ritorno.server.protocols.bodies import Items, RequestBody
+from ritorno.server.protocols.bodies import DrawFields, Items, RequestBody
 from ritorno.server.served_model import ServedModel
 from ritorno.text.speech.transcript import Format
 
 Granularity = Literal["segment", "word"]
 
 _TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-_SAMPLING = {
-    *("frequency_penalty", "min_p", "presence_penalty", "priority", "repetition_penalty"),
-    *("seed", "temperature", "top_k", "top_p"),
-}
+_SAMPLING = DrawFields.model_fields.keys() - RequestBody.model_fields.keys()
 
 
-class TranscriptionBody(RequestBody):
+class TranscriptionBody(DrawFields):
     task: ClassVar[Literal["transcribe", "translate"]] = "transcribe"
     refused = RequestBody.refused | {
         **dict.fromkeys(("hotwords", "include", "keywords", "known_speaker_names"), ()),
@@ -42,14 +39,6 @@ class TranscriptionBody(RequestBody):
     timestamp_granularities: Items[Granularity] | Granularity = Field(default_factory=list)
     stream: bool = False
     temperature: float = Field(0, ge=0, le=2)
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    priority: int | None = None
 
 
 class TranslationBody(TranscriptionBody):

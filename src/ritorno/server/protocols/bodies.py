@@ -120,8 +120,8 @@ class ResponseFormat(_Body):
         return asked or [{"json_object": True}] * (self.type == "json_object")
 
 
-class SamplingFields(RequestBody):
-    """Those with the name and the meaning of a field of SamplingParams."""
+class DrawFields(RequestBody):
+    """The fields of SamplingParams that a transcription takes too."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -131,6 +131,12 @@ class SamplingFields(RequestBody):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    priority: int | None = None
+
+
+class SamplingFields(DrawFields):
+    """Those with the name and the meaning of a field of SamplingParams."""
+
     logit_bias: dict[int, float] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -142,7 +148,6 @@ class SamplingFields(RequestBody):
     thinking_token_budget: int | None = None
     allowed_token_ids: Items[int] | None = None
     bad_words: Items[str] | None = None
-    priority: int | None = None
 
     def sampling_fields(self) -> dict[str, Any]:
         names = SamplingFields.model_fields.keys() - RequestBody.model_fields.keys()
