@@ -219,7 +219,8 @@ def test_whatever_a_forcing_grammar_allows_is_a_valid_call(tiny, tmp_path, calls
     dialect = whole_dialect(calls)
     built = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
     if has_tokens:
-        built.add_special_tokens(re.findall(r"<[^<>\s=]+>|\[[A-Z_]+\]", dialect.markup()))
+        pattern = r"\]<\]\w+\[>\[|<[^<>\s=]+>|\[[A-Z_]+\]"
+        built.add_special_tokens(re.findall(pattern, dialect.markup()))
     built.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(FolderCheckpoint(tmp_path))
     tools = [Tool(name, schema, False, {}) for name, schema in SCHEMAS.items()]
@@ -257,6 +258,7 @@ def test_whatever_a_forcing_grammar_allows_is_a_valid_call(tiny, tmp_path, calls
         ("<seed:tool_call> <parameter= <seed:think>", "<seed:tool_call>", "<seed:think>"),
         ("':opensource' <tool_sep{}>", "<tool_calls:opensource>", "<think:opensource>"),
         ("<tool_sep> </arg_key>\n<arg_value> <think>", "<tool_calls>", "<think>"),
+        ("]<]minimax[>[ <tool_call> <mm:think>", "]<]minimax[>[<tool_call>", "<mm:think>"),
         ("dsml_token + 'tool_calls> <think>", "<\uff5cDSML\uff5ctool_calls>", "<think>"),
     ],
 )
@@ -265,8 +267,22 @@ def test_a_template_that_builds_its_tags_is_recognized(template, opening, thinki
     assert (found.calls.opening, found.reasoning.opening) == (opening, thinking)
 
 
-def test_minimax_m3_is_not_taken_for_hermes():
-    assert not choose_dialect("]<]minimax[>[ <tool_call>", None, None).calls.signs
+def minimax(text):
+    return text.replace("<", "]<]minimax[>[<")
+
+
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        ("<zip>123</zip><n>3</n>\n<on>false</on>", TYPED[1]),
+        ("<zip> 1\n</zip><note></note><spots>\n</spots>", {"zip": " 1\n", "note": "", "spots": []}),
+        ("<spots><item><x>true</x></item><item></item></spots>", {"spots": [{"x": True}, {}]}),
+        ("<a><item>1</item><item><b>c</b></item></a>", {"a": [1, {"b": "c"}]}),
+    ],
+)
+def test_nested_elements_get_their_types_from_the_schema(inside, expected):
+    text = minimax(f'So.<tool_call>\n<invoke name="f">{inside}</invoke>\n</tool_call>')
+    assert parts("minimax_m3", text) == ("", "So.", [("f", expected)])
 
 
 def test_a_flag_overrides_the_template_and_a_wrong_name_is_refused():

@@ -84,6 +84,6 @@ def test_no_weights_are_downloaded_to_check_or_to_refuse(capsys, tiny, tmp_path,
     assert "the tensors were not checked" in findings(capsys, "org/model")["weights"]
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", hub_headers(tiny))
     assert findings(capsys, "org/model")["weights"] == "float32"
-    with pytest.raises(RitornoError, match="too large"):
-        LLM("org/model", hf_overrides=HUGE)
+    with pytest.raises(RitornoError, match="--max-model-len is 9,999,999"):
+        LLM("org/model", max_model_len=9_999_999)
     assert asked and "model.safetensors" not in asked

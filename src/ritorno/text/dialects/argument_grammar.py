@@ -11,13 +11,14 @@ from os.path import commonprefix
 from typing import Any
 
 from ritorno.text.chat.conversation import FREE_FORM_KEY
-from ritorno.text.dialects.description import JSON, Literals, Tags
+from ritorno.text.dialects.description import JSON, Elements, Literals, Syntax, Tags
 from ritorno.text.dialects.escaped_grammar import escaped_grammar
 from ritorno.text.dialects.lark import ANY_TEXT, Rules, either
-from ritorno.text.dialects.writing import written_key, written_literal
+from ritorno.text.dialects.writing import written_content, written_key, written_literal
 from ritorno.text.grammars.schemas import JSON_TYPES, Schema, referent, styled_schema
 
 _NAME = "/[A-Za-z_][A-Za-z0-9_.-]*/"
+_TAG_NAME = "/[A-Za-z_][A-Za-z0-9_.-]*>/"
 _IN_PATTERN = {"/": "\\/", "\n": "\\n"}
 # What only llguidance's own compiler enforces.
 _JSON_ONLY = ("allOf", "patternProperties", "prefixItems", "minProperties", "maxProperties")
@@ -29,17 +30,19 @@ class ArgumentGrammar:
         self._by_reference: dict[str, str] = {}
         self.unenforced: set[str] = set()
 
-    def arguments(self, syntax: Literals | Tags) -> str:
+    def arguments(self, syntax: Syntax) -> str:
         if syntax == JSON:
             return self._rules.rule(f"%json {styled_schema({'type': 'object', **self._root})}")
         objects = [one for one in self._branches(self._root) if "object" in _types(one)]
         return either(self._top_object(one, syntax) for one in objects or [{}])
 
-    def free_form(self, grammar: str, syntax: Literals | Tags) -> str:
+    def free_form(self, grammar: str, syntax: Syntax) -> str:
         """The arguments of a tool whose one text is a sentence of a Lark grammar."""
         if isinstance(syntax, Tags):
             before = syntax.before_key + FREE_FORM_KEY + syntax.before_value
             after = syntax.after_value + syntax.after_argument
+        elif isinstance(syntax, Elements):
+            before, after = syntax.opening(FREE_FORM_KEY), f"{syntax.end}{FREE_FORM_KEY}>"
         else:
             quote, key = syntax.raw_quote or '"', written_key(FREE_FORM_KEY, syntax, True)
             before, after = syntax.opening + key + quote, quote + syntax.closing
@@ -47,9 +50,11 @@ class ArgumentGrammar:
         text = self._rules.rule(f"%lark {{\n{grammar}\n}}")
         return f"{self._rules.literal(before)} {text} {self._rules.literal(after)}"
 
-    def _top_object(self, schema: Schema, syntax: Literals | Tags) -> str:
+    def _top_object(self, schema: Schema, syntax: Syntax) -> str:
         if isinstance(syntax, Literals):
             return self._object(schema, syntax, is_argument=True)
+        if isinstance(syntax, Elements):
+            return self._children(schema, syntax, is_argument=True)
         rules, required, parts = self._rules, schema.get("required", ()), []
         for key, value in schema.get("properties", {}).items():
             opening = rules.literal(syntax.before_key + key + _shared_start(syntax))
@@ -123,7 +128,7 @@ class ArgumentGrammar:
             terms.append(f"/{before}(?:{inner}){after}/")
         return " & ".join(terms) or ANY_TEXT
 
-    def _value(self, schema: object, syntax: Literals) -> str:
+    def _value(self, schema: object, syntax: Literals | Elements) -> str:
         """Named before it is built, since a schema may refer to itself."""
         key = json.dumps(schema)
         if key not in self._by_reference:
@@ -132,7 +137,44 @@ class ArgumentGrammar:
             self._rules.define(name, " | ".join(options))
         return self._by_reference[key]
 
-    def _forms(self, schema: Schema, syntax: Literals) -> list[str]:
+    def _element(self, key: str, schema: object, syntax: Elements) -> str:
+        opening, name = map(self._rules.literal, (syntax.opening(key), f"{key}>"))
+        return self._rules.rule(f"{opening} {self._value(schema, syntax)} {name}")
+
+    def _children(self, schema: Schema, syntax: Elements, is_argument: bool) -> str:
+        """A grammar cannot hold a closing tag to a name that the model chose, so the reader
+        passes over that name."""
+        required, properties = schema.get("required", ()), schema.get("properties", {})
+        parts = [
+            self._element(key, own, syntax) + "?" * (key not in required)
+            for key, own in properties.items()
+        ]
+        others = schema.get("additionalProperties", not is_argument)
+        if others is not False:
+            start, value = self._rules.literal(syntax.start), self._value(others, syntax)
+            parts.append(f"({start} {_TAG_NAME} {value} {_TAG_NAME})*")
+        return self._rules.rule(" ".join(parts))
+
+    def _contents(self, schema: Schema, syntax: Elements) -> list[str]:
+        """Each form runs on into the closing tag, up to its name."""
+        rules, types, end = self._rules, _types(schema), self._rules.literal(syntax.end)
+        if (values := _listed(schema)) is not None:
+            return [rules.literal(written_content(one, syntax) + syntax.end) for one in values]
+        forms = [rules.text_before(syntax.end, self._raw_text(schema))] if "string" in types else []
+        if scalars := sorted(types - {"array", "object", "string"}):
+            forms.append(f"{self._json(_of_scalars(schema, scalars))} {end}")
+        if "array" in types:
+            item = self._element(syntax.item, schema.get("items", True) or True, syntax)
+            least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
+            count = f"{{{least},{'' if most is None else int(most)}}}"
+            forms.append(end if most == 0 else f"{item}{count} {end}")
+        if "object" in types:
+            forms.append(f"{self._children(schema, syntax, is_argument=False)} {end}")
+        return forms
+
+    def _forms(self, schema: Schema, syntax: Literals | Elements) -> list[str]:
+        if isinstance(syntax, Elements):
+            return self._contents(schema, syntax)
         rules, types = self._rules, _types(schema)
         if (values := _listed(schema)) is not None:
             return [rules.literal(written_literal(value, syntax)) for value in values]
@@ -140,10 +182,7 @@ class ArgumentGrammar:
         forms = [*map(rules.literal, words + [syntax.null] * ("null" in types))]
         as_json = types & {"integer", "number", *(() if syntax.raw_quote else ["string"])}
         if as_json:
-            own = {
-                key: value for key, value in schema.items() if not isinstance(value, dict | list)
-            }
-            forms.append(self._json({**own, "type": sorted(as_json)}))
+            forms.append(self._json(_of_scalars(schema, sorted(as_json))))
         if "string" in types and syntax.raw_quote:
             text = rules.text_before(syntax.raw_quote, self._raw_text(schema))
             forms.append(f"{rules.literal(syntax.raw_quote)} {text}")
@@ -196,6 +235,11 @@ class ArgumentGrammar:
 
 def _listed(schema: Schema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _of_scalars(schema: Schema, types: list[str]) -> Schema:
+    own = {key: value for key, value in schema.items() if not isinstance(value, dict | list)}
+    return {**own, "type": types}
 
 
 def _types(schema: Schema) -> frozenset[str]:

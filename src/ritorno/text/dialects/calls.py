@@ -10,14 +10,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ritorno.text.dialects.cursor import Cursor, Mismatch, Reading
-from ritorno.text.dialects.description import JSON, CallDialect, Literals, Slot, Tags
-from ritorno.text.dialects.literals import LiteralReader, escaped, quoted, whole_literal
-from ritorno.text.grammars.schemas import property_types
+from ritorno.text.dialects.description import JSON, CallDialect, Elements, Literals, Slot, Tags
+from ritorno.text.dialects.elements import ElementReader
+from ritorno.text.dialects.literals import (
+    LiteralReader,
+    escaped,
+    quoted,
+    typed_literal,
+    whole_literal,
+)
+from ritorno.text.grammars.schemas import allowed_types, property_schema
 from ritorno.text.replies.events import Arguments, CallBegun, Event, Text
 
 _NAME = re.compile(r"[\w.:/@ -]{1,256}")
-_TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "n": "null"}
-_TYPE_BY_FIRST_CHARACTER |= {"t": "boolean", "f": "boolean"}
 
 
 class CallReader:
@@ -96,6 +101,12 @@ class CallReader:
                     raise Mismatch
                 self._begin(name)
                 yield from self._tagged(syntax, self._schemas.get(name, {}))
+            elif isinstance(syntax, Elements):
+                if not (yield from cursor.sees(syntax.mark)):
+                    raise Mismatch
+                self._begin(name)
+                schema = self._schemas.get(name, {})
+                yield from ElementReader(cursor, syntax, schema, self._write).arguments()
             else:
                 if not (yield from cursor.sees(syntax.opening)):
                     raise Mismatch
@@ -155,7 +166,7 @@ class CallReader:
         self._write("{")
         while (yield from cursor.accept(tags.before_key)):
             key = yield from cursor.word(key_end)
-            types = property_types(schema, key)
+            types = allowed_types(schema, property_schema(schema, schema, key))
             if tags.before_literal and (yield from cursor.accept(tags.before_literal)):
                 types = None
             else:
@@ -182,7 +193,7 @@ class CallReader:
         ):
             cursor.take(len(ending))
             if (yield from cursor.next_mark()) in "<":
-                self._write('"' if is_string else _typed("".join(pieces), types))
+                self._write('"' if is_string else typed_literal("".join(pieces), types))
                 return
             sink(ending)  # No tag follows, so it is part of the value.
         self._write("" if is_string else quoted("".join(pieces))[:-1])
@@ -203,11 +214,3 @@ def _object_in(string: str) -> str:
     if not found or not found.startswith("{"):
         raise Mismatch
     return found.encode(errors="backslashreplace").decode()
-
-
-def _typed(text: str, types: frozenset[str] | None) -> str:
-    """A bare value is a string, unless it is a literal of a type that the schema allows."""
-    literal = whole_literal(text)
-    kind = _TYPE_BY_FIRST_CHARACTER.get(literal[0], "number") if literal else "string"
-    is_meant = types is None or kind in types or "string" not in types
-    return literal if literal and kind != "string" and is_meant else quoted(text)

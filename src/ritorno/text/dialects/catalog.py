@@ -10,6 +10,7 @@ from ritorno.text.dialects.description import (
     CallDialect,
     Channels,
     Dialect,
+    Elements,
     Literals,
     ReasoningDialect,
     Slot,
@@ -88,6 +89,16 @@ MINIMAX = CallDialect(
     ('\n<invoke name="', NAME, '">\n', ARGUMENTS, "</invoke>"),
     "\n</minimax:tool_call>",
     Tags('<parameter name="', '">', "</parameter>", "\n"),
+    between_calls="",
+)
+_M3 = Elements("]<]minimax[>[")
+MINIMAX_M3 = CallDialect(
+    "minimax_m3",
+    (_M3.mark,),
+    _M3.opening("tool_call"),
+    (f'\n{_M3.start}invoke name="', NAME, '">', ARGUMENTS, f"{_M3.end}invoke>"),
+    f"\n{_M3.end}tool_call>",
+    _M3,
     between_calls="",
 )
 MUSE = CallDialect(
@@ -224,7 +235,7 @@ NEMOTRON = _json_list("nemotron_json", ("<TOOLCALL>",), "<TOOLCALL>", "</TOOLCAL
 
 # The first whose sign a template holds is chosen, so the more particular come first.
 CALL_DIALECTS = (
-    *(DEEPSEEK_V3_2, DEEPSEEK_V4, HUNYUAN, HUNYUAN_PREVIEW, SEED),
+    *(DEEPSEEK_V3_2, DEEPSEEK_V4, HUNYUAN, HUNYUAN_PREVIEW, SEED, MINIMAX_M3),
     *(MUSE, HARMONY, MINIMAX, GEMMA_4, QWEN_XML, GLM_4_5, GLM_4_7, KIMI, DEEPSEEK_V3),
     *(DEEPSEEK_V3_1, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, NEMOTRON, PHI, GRANITE, HERMES),
     *(OLMO, LFM, PYTHONIC, LLAMA, HERMES_LIST),
@@ -256,6 +267,7 @@ REASONING_DIALECTS: tuple[ReasoningDialect, ...] = (
     ThinkTags("minimax_m3", ("<mm:think>",), "<mm:think>", "</mm:think>"),
     ThinkTags("seed_oss", ("<seed:think>",), "<seed:think>", "</seed:think>"),
     ThinkTags("hy_v3", (_OPEN_HUNYUAN,), "<think:opensource>", "</think:opensource>"),
+    ThinkTags("hy_v3", HUNYUAN_PREVIEW.signs),
     THINK_AND_RESPONSE,
     THINK,
     ThinkTags("deepseek_r1", (), may_omit_opening=True),
@@ -277,7 +289,6 @@ _REASONING_ALIASES = {
     "muse": "muse_glimmer",
 }
 _NO_REASONING = "none"
-_NESTED_TAGS = "]<]minimax[>["  # MiniMax-M3 has Hermes' outer tags, around others that none reads.
 
 D = TypeVar("D", bound=CallDialect | ReasoningDialect)
 
@@ -291,17 +302,13 @@ def choose_dialect(template: str, call_parser: str | None, reasoning_parser: str
         *REASONING_DIALECTS,
     ]
     calls = _signed(for_calls, template) or HERMES_LIST
-    if calls is HERMES and _NESTED_TAGS in template:
-        calls = HERMES_LIST  # Which says that the dialect is not known.
     if call_parser:
         forms = _named(for_calls, _CALL_ALIASES, call_parser, "--tool-call-parser")
         calls = _signed(forms, template) or (MISTRAL if MISTRAL in forms else forms[0])
     reasoning = None if reasoning_parser else _signed(for_reasoning, template)
     if reasoning_parser and reasoning_parser != _NO_REASONING:
-        flag = "--reasoning-parser"
-        (reasoning,) = _named(for_reasoning, _REASONING_ALIASES, reasoning_parser, flag)
-        if reasoning_parser == "hy_v3" and HUNYUAN_PREVIEW.signs[0] in template:
-            reasoning = THINK
+        named = _named(for_reasoning, _REASONING_ALIASES, reasoning_parser, "--reasoning-parser")
+        reasoning = _signed(named, template) or named[0]
     if calls.header and not isinstance(reasoning, Channels):  # Its calls are messages.
         reasoning = REASONING_DIALECTS[calls is HARMONY]
     return Dialect(calls, reasoning)

@@ -57,6 +57,30 @@ class Tags:
 
 
 @dataclass(frozen=True)
+class Elements:
+    """Each argument is an element of its name, and so is each member of an object within it."""
+
+    mark: str
+    """It stands before every tag."""
+    item: str = "item"
+    """The name of a list's elements."""
+
+    @property
+    def start(self) -> str:
+        return f"{self.mark}<"
+
+    @property
+    def end(self) -> str:
+        return f"{self.mark}</"
+
+    def opening(self, key: str) -> str:
+        return f"{self.start}{key}>"
+
+
+Syntax = Literals | Tags | Elements
+
+
+@dataclass(frozen=True)
 class CallDialect:
     """A reply holds sections. Each is `opening`, one or more calls, and `closing`."""
 
@@ -67,7 +91,7 @@ class CallDialect:
     """If it is empty, the calls are the whole reply, and must be to declared tools."""
     call: tuple[Piece, ...]
     closing: str = ""
-    arguments: Literals | Tags = JSON
+    arguments: Syntax = JSON
     between_calls: str | None = None
     """None if each call has a section of its own."""
     between_sections: str = ""

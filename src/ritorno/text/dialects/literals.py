@@ -12,6 +12,8 @@ _JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?
 _KEY_ENDS, _WORD_ENDS = re.compile(r"[:=,{}()\[\]<\n]"), re.compile(r"[,})\]<\n]")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _LAST_CODE_POINT = 0x10FFFF
+_TYPE_BY_FIRST_CHARACTER = {"{": "object", "[": "array", '"': "string", "n": "null"}
+_TYPE_BY_FIRST_CHARACTER |= {"t": "boolean", "f": "boolean"}
 
 
 def quoted(text: str) -> str:
@@ -37,6 +39,14 @@ def whole_literal(text: str) -> str | None:
     except Mismatch:
         return None
     return "".join(pieces)
+
+
+def typed_literal(text: str, types: frozenset[str] | None) -> str:
+    """A bare value is a string, unless it is a literal of a type that the schema allows."""
+    literal = whole_literal(text)
+    kind = _TYPE_BY_FIRST_CHARACTER.get(literal[0], "number") if literal else "string"
+    is_meant = types is None or kind in types or "string" not in types
+    return literal if literal and kind != "string" and is_meant else quoted(text)
 
 
 class LiteralReader:

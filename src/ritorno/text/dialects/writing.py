@@ -4,7 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ritorno.text.dialects.description import JSON, CallDialect, Literals, Piece, Slot, Tags
+from ritorno.text.dialects.description import (
+    JSON,
+    CallDialect,
+    Elements,
+    Literals,
+    Piece,
+    Slot,
+    Syntax,
+)
 from ritorno.text.dialects.literals import quoted
 
 Call = tuple[str, Mapping[str, Any]]
@@ -47,7 +55,20 @@ def _members(values: Mapping[str, Any], syntax: Literals, is_argument: bool) -> 
     )
 
 
-def _arguments(values: Mapping[str, Any], syntax: Literals | Tags) -> str:
+def written_content(value: object, syntax: Elements) -> str:
+    """Return what stands between the tags of a value's element."""
+    if not isinstance(value, Mapping | list):
+        return value if isinstance(value, str) else written_literal(value, JSON)
+    children = value.items() if isinstance(value, Mapping) else ((syntax.item, v) for v in value)
+    return "".join(
+        f"{syntax.opening(key)}{written_content(child, syntax)}{syntax.end}{key}>"
+        for key, child in children
+    )
+
+
+def _arguments(values: Mapping[str, Any], syntax: Syntax) -> str:
+    if isinstance(syntax, Elements):
+        return written_content(values, syntax)
     if isinstance(syntax, Literals):
         return syntax.opening + _members(values, syntax, is_argument=True) + syntax.closing
     return "".join(

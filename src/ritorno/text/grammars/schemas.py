@@ -53,18 +53,29 @@ def referent(root: Schema, reference: object) -> Any:
     return found
 
 
-def property_types(root: Schema, key: str) -> frozenset[str] | None:
-    """The types that an object's property may have, with integers as numbers. None for any."""
-    types: set[str] = set()
-    for owner in _alternatives(root, root):
+def property_schema(root: Schema, schema: Schema, key: str) -> Schema:
+    """Gather what an object's property may be, in any of the object's alternatives."""
+    found = []
+    for owner in _alternatives(root, schema):
         properties = owner.get("properties")
         own = properties.get(key) if isinstance(properties, Mapping) else None
-        for one in _alternatives(root, own or owner.get("additionalProperties")):
-            values = [one["const"]] if "const" in one else one.get("enum")
-            named = one.get("type", [])
-            if isinstance(values, list):
-                named = [_TYPE_NAMES.get(type(value), "number") for value in values]
-            types.update(map(str, named if isinstance(named, list) else [named]))
+        found.append(own or owner.get("additionalProperties"))
+    return {"anyOf": found}
+
+
+def item_schema(root: Schema, schema: Schema) -> Schema:
+    return {"anyOf": [owner.get("items") for owner in _alternatives(root, schema)]}
+
+
+def allowed_types(root: Schema, schema: Schema) -> frozenset[str] | None:
+    """Return the types that a value may have, with integers as numbers, or None for any."""
+    types: set[str] = set()
+    for one in _alternatives(root, schema):
+        values = [one["const"]] if "const" in one else one.get("enum")
+        named = one.get("type", [])
+        if isinstance(values, list):
+            named = [_TYPE_NAMES.get(type(value), "number") for value in values]
+        types.update(map(str, named if isinstance(named, list) else [named]))
     return frozenset("number" if one == "integer" else one for one in types) or None
 
 
