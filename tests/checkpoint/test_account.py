@@ -16,6 +16,7 @@ from ritorno.models.registry import ENCODERS, FAMILIES
 from tests.support.checkpoints import edited_copy, random_prompt
 from tests.support.encoders import save_tiny_encoder
 from tests.support.models import exact, fingerprints, small_llm
+from tests.support.shapes import PUBLISHED_OMNI
 
 HARMLESS = {
     "it is for training": r"""
@@ -40,7 +41,17 @@ HARMLESS_IN = {
     "gpt2": "intermediate_size",
     "qwen3_asr": "max_position_embeddings output_dim scale_embedding",  # None is used.
     "mamba2": "head_dim intermediate_size num_attention_heads num_key_value_heads",
-    **dict.fromkeys(("llama4", "step3p7"), ".*(projector|vision).*"),  # Images are refused.
+    # Starting values for training, sizes that follow from others, and settings for video and audio.
+    "internvl": "use_mask_token image_seq_length layer_scale_init_value",
+    "step3p7": "layer_scale_init_value",
+    **dict.fromkeys(
+        ("nemotron_h_omni", PUBLISHED_OMNI),
+        "audio_config (force_)?image_size norm_(mean|std) patch_dim summary_idxs video_.* "
+        "vision_hidden_size drop_path_rate",
+    ),
+    # transformers' model does not read these.
+    "llama4": "vision_feature_select_strategy norm_eps vision_output_dim",
+    "minicpmv4_6": "drop_vision_last_layer",
     # transformers' model reads none of these but the second, which follows from others.
     **dict.fromkeys(("minimax_m3", "minimax_m3_vl"), "image_size merged_hidden_size rotary_dim"),
     "mistral3": "image_size",  # The processor has the limit.

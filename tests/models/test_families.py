@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file, save_file
 
-from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.core.errors import CheckpointError
 from ritorno.devices.cpu.backend import instruction_set_names
 from ritorno.models.registry import FAMILIES
 from tests.support.checkpoints import (
@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
     save_tiny_checkpoint,
 )
 from tests.support.models import NO_IMAGES, exact, fingerprints, logprob_errors, small_llm
-from tests.support.shapes import ALIASES, BUILT_APART, SETTINGS
+from tests.support.shapes import ALIASES, BUILT_APART, PUBLISHED_OMNI, SETTINGS
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -42,7 +42,11 @@ def worst_error(folder, **flags):
 
 
 CASES = {
-    **{name: (name, {}) for name in FAMILIES if name not in (*BUILT_APART, *ALIASES)},
+    **{
+        name: (name, {})
+        for name in FAMILIES
+        if name not in (*BUILT_APART, *ALIASES, PUBLISHED_OMNI)
+    },
     "llama, tied and biased": (
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -305,13 +309,6 @@ def test_a_config_that_cannot_run_is_refused_by_its_key_before_any_weight_is_loo
     (edited_copy(tiny_family(family), tmp_path) / "model.safetensors").unlink()
     with pytest.raises(CheckpointError, match=message):
         small_llm(tmp_path, hf_overrides=overrides)
-
-
-@pytest.mark.parametrize("family", ["llama4", "step3p7"])
-def test_a_wrapper_whose_encoder_is_not_run_refuses_an_image(tiny_family, family):
-    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
-    with pytest.raises(RequestError, match="'image_url' is not supported, only text"):
-        small_llm(tiny_family(family)).chat(messages)
 
 
 def test_mistral_with_no_window_key_has_a_window_of_4096(tmp_path):

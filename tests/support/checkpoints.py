@@ -18,6 +18,7 @@ from tests.support.shapes import (
     ALIASES,
     IMAGE_TOKEN,
     PROCESSORS,
+    PUBLISHED_OMNI,
     QWEN_3_5_LINE,
     SETTINGS,
     USUAL,
@@ -48,6 +49,10 @@ def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
         alias = saved.get("text_config", saved) | {"model_type": model_type, "dtype": "float32"}
         (folder / "config.json").write_text(json.dumps(alias))
         return folder
+    if model_type == PUBLISHED_OMNI:
+        return _with_published_keys(
+            save_tiny_checkpoint(folder, "nemotron_h_omni", seed, outer, **overrides)
+        )
     torch.manual_seed(seed)
     text = settings = copy.deepcopy(USUAL | SETTINGS.get(model_type, {}) | overrides)
     if model_type in WRAPPERS:
@@ -62,7 +67,19 @@ def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
         transformers.Qwen3ASRFeatureExtractor(feature_size=21).save_pretrained(folder)
         add_media_tokens(folder, model_type)
     if model_type in QWEN_3_5_LINE or text.get("num_nextn_predict_layers"):
-        add_mtp_head(folder / "model.safetensors", model_type, text["num_hidden_layers"])
+        add_mtp_head(
+            folder / "model.safetensors",
+            model_type.removesuffix("_omni"),
+            text["num_hidden_layers"],
+        )
+    return folder
+
+
+def _with_published_keys(folder):
+    saved = json.loads((folder / "config.json").read_text()) | {"model_type": PUBLISHED_OMNI}
+    older = {"text_config": "llm_config", "image_token_id": "img_context_token_id"}
+    published = {older.get(key, key): value for key, value in saved.items()}
+    (folder / "config.json").write_text(json.dumps(published))
     return folder
 
 
@@ -99,14 +116,18 @@ def add_image_files(folder, family):
 
 
 def add_media_tokens(folder, family):
-    marker = _BEFORE_IMAGE if family == "gemma3" else "<image>"
+    marker = {"gemma3": _BEFORE_IMAGE, "llama4": "<|image|>"}.get(family, "<image>")
+    placeholder = "<|image_pad|>" if family == "minicpmv4_6" else "<image>"  # That is its fence.
+    marker = marker.replace("<image>", placeholder)
     (folder / "chat_template.jinja").write_text(_IMAGE_TEMPLATE.replace("<image>", marker))
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     spare = [f"<spare {n}>" for n in range(IMAGE_TOKEN - 4 - tokenizer.get_vocab_size())]
     if family == "mistral3":
         spare[:2] = "[IMG_BREAK]", "[IMG_END]"
     video = "<|video|>" if family.startswith("gemma") else "<|video_pad|>"
-    tokenizer.add_special_tokens([*spare, "<audio>", video, _BEFORE_IMAGE, _AFTER_IMAGE, "<image>"])
+    tokenizer.add_special_tokens(
+        [*spare, "<audio>", video, _BEFORE_IMAGE, _AFTER_IMAGE, placeholder]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
@@ -116,7 +137,16 @@ def save_with_random_weights(model, folder):
             if "norm" in name or "ln_q" in name:
                 is_zero_centered = name.endswith("weight") and not weight.any()
                 weight.uniform_(0.5, 1.5).sub_(int(is_zero_centered))
-            elif name.endswith(("router.scale", "per_expert_scale", "patch_ln1.weight")):
+            elif name.endswith(
+                (
+                    "router.scale",
+                    "per_expert_scale",
+                    "patch_ln1.weight",
+                    "lambda_1",
+                    "lambda_2",
+                    "lambda1",
+                )
+            ):
                 weight.uniform_(0.5, 1.5)
             elif name.endswith("sinks"):
                 weight.normal_(2, 1)

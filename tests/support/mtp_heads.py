@@ -13,7 +13,7 @@ def add_mtp_head(file, model_type, layers):
         own + name.partition(f"layers.{layer}.")[2]: tensor.shape
         for layer, own in like.items()
         for name, tensor in tensors.items()
-        if f"layers.{layer}." in name
+        if f"layers.{layer}." in name and "vis" not in name
     }
     shapes |= {f"{name}.weight": (_HIDDEN,) for name in norms}
     shapes[f"{projection}.weight"] = _HIDDEN, 2 * _HIDDEN

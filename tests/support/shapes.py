@@ -154,6 +154,20 @@ _LLAMA4 = {
     "intermediate_size": 48,  # So that a stack's shape does not tell its orientation.
     "intermediate_size_mlp": 151,
 }
+_NEMOTRON = {
+    **_GROUPED_EXPERTS,
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 21,
+    "n_groups": 3,
+    "ssm_state_size": 19,
+    "chunk_size": 16,
+    "time_step_min": 1e-9,
+    "moe_shared_expert_intermediate_size": 77,
+    "moe_latent_size": 37,
+    "mtp_layers_block_type": ["full_attention", "moe"],
+}
 _LIMITS = {"swiglu_limits": [0, 0.9, 1.5], "swiglu_limits_shared": [1.1, 0, 0.8]}
 _STEP = {
     **_SLIDING,
@@ -173,6 +187,7 @@ _STEP = {
 
 # transformers runs these only under the second name, or within its wrapper.
 ALIASES = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl", "step3p5": "step3p7"}
+PUBLISHED_OMNI = "NemotronH_Nano_Omni_Reasoning_V3"
 
 BUILT_APART = "idefics3", "qwen2_5_vl", "smolvlm"  # In vision.py.
 
@@ -315,22 +330,13 @@ SETTINGS = {
     | {"rope_parameters": _HALF_ON_THREE_AXES, "num_nextn_predict_layers": 0},
     "kimi_k25": _LATENT | {"model_type": "kimi_k2", "num_nextn_predict_layers": 0},
     "lfm2_vl": _CONVOLUTIONS | {"model_type": "lfm2", "block_multiple_of": 7},
+    "internvl": {"model_type": "qwen3"},
+    "minicpmv4_6": _DELTA | {"model_type": "qwen3_5_text"},
+    "paddleocr_vl": {"rope_parameters": _THREE_AXES, "use_bias": True},
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL | _EXPERTS | {"moe_intermediate_size": 43},
-    "nemotron_h": {
-        **_GROUPED_EXPERTS,
-        "num_hidden_layers": 4,
-        "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
-        "mamba_num_heads": 6,
-        "mamba_head_dim": 21,
-        "n_groups": 3,
-        "ssm_state_size": 19,
-        "chunk_size": 16,
-        "time_step_min": 1e-9,
-        "moe_shared_expert_intermediate_size": 77,
-        "moe_latent_size": 37,
-        "mtp_layers_block_type": ["full_attention", "moe"],
-    },
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h_omni": _NEMOTRON | {"model_type": "nemotron_h"},
     "deepseek_v3": _LATENT | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     "glm4_moe_lite": _LATENT,
     "glm4_moe": _GROUPED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
@@ -451,13 +457,53 @@ _GEMMA4_TOKENS = {
 
 # The settings around a wrapper's language model.
 WRAPPERS = {
-    "llama4": {"vision_config": _ENCODER | {"image_size": 16}},
+    "llama4": {
+        "vision_config": {
+            **_ENCODER,
+            "image_size": 24,
+            "intermediate_size": 240,  # transformers takes it for a token's width too.
+            **dict.fromkeys(("projector_input_dim", "projector_output_dim"), 37),
+            "vision_output_dim": 37,
+        },
+        **{key.replace("_id", "_index"): token for key, token in _GEMMA4_TOKENS.items()},
+    },
+    "internvl": {
+        "vision_config": {
+            **_ENCODER,
+            "image_size": 24,
+            **dict.fromkeys(("attention_bias", "use_qk_norm"), True),
+            "norm_type": "rms_norm",
+            "use_mean_pooling": False,
+        },
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "minicpmv4_6": {
+        "vision_config": _ENCODER | {"image_size": 28},
+        "insert_layer_id": 0,
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "nemotron_h_omni": {
+        "vision_config": {
+            **{key: own for key, own in _ENCODER.items() if key != "intermediate_size"},
+            "mlp_ratio": 1.3,
+            "max_img_size": 28,
+            "video_temporal_patch_size": 2,
+        },
+        "vision_hidden_size": 60,
+        "projector_hidden_size": 37,
+        "image_token_id": IMAGE_TOKEN,
+    },
+    "paddleocr_vl": {"vision_config": _ENCODER | {"image_size": 28}, "image_token_id": IMAGE_TOKEN},
     "minimax_m3_vl": {
         "vision_config": _ENCODER,
         "projector_hidden_size": 37,
         "image_token_index": IMAGE_TOKEN,
     },
-    "step3p7": {"vision_config": _ENCODER | {"image_size": 16}},
+    "step3p7": {
+        "vision_config": _ENCODER | {"image_size": 64, "mlp_ratio": 1.3},
+        "projector_bias": True,
+        "image_token_id": IMAGE_TOKEN,
+    },
     "qwen3_asr": {
         "audio_config": {
             "num_mel_bins": 21,
@@ -544,6 +590,7 @@ _TILES = {
     "image_mean": [0.4, 0.5, 0.6],
 }
 _GLM_AREAS = {"patch_size": 4, "size": {"shortest_edge": 512, "longest_edge": 30_000}}
+_HALVES = dict.fromkeys(("image_mean", "image_std"), (0.5, 0.5, 0.5))
 _GEMMA4_BUDGET = {"max_soft_tokens": 70}
 # For the families that take images, transformers' class of image processor and its settings.
 PROCESSORS = {
@@ -553,7 +600,13 @@ PROCESSORS = {
     **dict.fromkeys(["glm4v", "glm4v_moe"], ("Glm4v", _GLM_AREAS)),
     "minimax_m3_vl": _QWEN_PROCESSOR,  # Its own needs torchvision, and does the same.
     "mistral3": ("Pixtral", {"patch_size": 8, "size": {"longest_edge": 100}}),
+    "internvl": ("GotOcr2", {"size": {"height": 24, "width": 24}, "crop_to_patches": True}),
+    "minicpmv4_6": ("MiniCPMV4_6", {"patch_size": 4, "scale_resolution": 56}),
+    "paddleocr_vl": ("PaddleOCRVL", _QWEN_PROCESSOR[1]),
     # These have no class, since transformers' needs torchvision.
+    "llama4": (None, {"max_patches": 6}),
+    "step3p7": (None, {"patch_size": 48, "max_image_size": 200, **_HALVES}),
+    "nemotron_h_omni": (None, {"min_num_patches": 24, "max_num_patches": 500, **_HALVES}),
     "muse_glimmer": (None, {"max_image_tokens": 150}),
     "kimi_k25": (None, {"max_patches": 500, "size": {"max_height": 50, "max_width": 50}}),
     "lfm2_vl": (

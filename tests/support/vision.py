@@ -84,16 +84,15 @@ def vision_logprobs(folder, tokens, images, **options):
         inputs = dict(processor([images] if family == "idefics3" else images, return_tensors="pt"))
     else:
         inputs = inputs_from_our_items(folder, images, options)
-    for key in ("num_crops", "num_soft_tokens_per_image"):
-        inputs.pop(key, None)
-    if family not in (
-        "idefics3",
-        "mistral3",
-        "muse_glimmer",
-        "kimi_k25",
-        "lfm2_vl",
-        "minimax_m3_vl",
+    for key in (
+        "num_crops",
+        "num_soft_tokens_per_image",
+        "num_patches",
+        "num_patches_per_image",
+        "grids",
     ):
+        inputs.pop(key, None)
+    if family.startswith(("gemma", "glm", "qwen", "paddle")):
         key = "token_type_ids" if family == "gemma3" else "mm_token_type_ids"
         inputs[key] = (ids == IMAGE_TOKEN).int()
     if family == "gemma4_unified":
@@ -111,10 +110,18 @@ def inputs_from_our_items(folder, images, options):
     checkpoint = FolderCheckpoint(folder)
     name, family = checkpoint.config.values["model_type"], family_of(checkpoint.config)
     processor = family.images(family.config.parse(checkpoint.config), checkpoint.image_settings)
-    items = (item for one in images for item in processor.layout(one.size, options, 9999).cut(one))
+    cut = [processor.layout(one.size, options, 9999).cut(one) for one in images]
+    cut = [[torch.from_numpy(np.array(item)) / 127.5 - 1 for item in own] for own in cut]
+    if name == "llama4":
+        return {"pixel_values": _stacked([item for own in cut for item in own])}
+    if name == "step3p7":
+        return {
+            "pixel_values": _stacked([own[-1] for own in cut]),
+            "pixel_values_local": _stacked([item for own in cut for item in own[:-1]]),
+            "num_local_patches": [len(own) - 1 for own in cut],
+        }
     side, grids, patches = processor.patch, [], []
-    for item in items:
-        pixels = torch.from_numpy(np.array(item)) / 127.5 - 1
+    for pixels in (item for own in cut for item in own):
         grid = pixels.unfold(0, side, side).unfold(1, side, side)  # To colour, and then pixel.
         grids.append(grid.shape[:2])
         patches.append(grid.flatten(0, 1))
@@ -126,10 +133,16 @@ def inputs_from_our_items(folder, images, options):
             "spatial_shapes": torch.tensor(grids),
         }
     values = torch.cat(patches)
+    if name == "nemotron_h_omni":
+        return {"pixel_values": values.flatten(1), "image_grid_hw": torch.tensor(grids)}
     return {
         "pixel_values": values if name == "kimi_k25" else values.flatten(1).repeat(1, 2),
         "image_grid_thw": torch.tensor([(1, *grid) for grid in grids]),
     }
+
+
+def _stacked(items):
+    return torch.stack(items).permute(0, 3, 1, 2) if items else None
 
 
 def picture(width, height, seed=0):

@@ -51,13 +51,18 @@ _HARMLESS_TENSORS = re.compile(
             r"\.weight_shape$|[._]g_idx$",
             # Heads for other tasks, and for drafting.
             r"(^|\.)(mtp\w*|nextn|medusa_head|pooler|v_head|value_head)\.|^(cls|score)\.",
+            # What an image encoder has for pooling, masked training, packing and video, and its
+            # copy of the processor's scaling.
+            r"vision_model\.head\.|\.(summary_idxs|mask_token)$|\.packing_position_embedding\.",
+            r"\.(video_embedder|input_conditioner)\.",
             # What a drafter is trained with, or judges its own drafts by.
             r"^t2d$|^verifier_|^confidence_head\.",
         )
     )
 )
 _VISION = re.compile(r"vis(ion|ual)|multi_?modal|connector|projector|patch_merge|image_|^(v|mm)\.")
-_AUDIO = re.compile(r"audio|^a\.|^mm\.a\.")
+_PROJECTORS = re.compile(r"^(mlp1|mlp_AR|model\.merger)\.")
+_AUDIO = re.compile(r"audio|^sound_|^a\.|^mm\.a\.")
 _HEADS = re.compile(r"^(lm_head|output|(pre_)?classifier|decoder|head|vocab_\w+)\.")
 _SHARED_KV = re.compile(r"\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\.")
 _HEAD_NORMS = re.compile(r"\.attn_[qk]_norm\.")  # Constants that a converter makes from the config.
@@ -101,7 +106,7 @@ def check_tensors(
         layer = _layer_of(name)
         if (
             _HARMLESS_TENSORS.search(name)
-            or (_VISION.search(name) and not has_encoder)
+            or ((_VISION.search(name) or _PROJECTORS.match(name)) and not has_encoder)
             or (_AUDIO.search(name) and not has_audio_encoder)
             or (_HEADS.match(name) and pools)
             or (_SHARED_KV.search(name) and text.get("num_kv_shared_layers", int, 0))

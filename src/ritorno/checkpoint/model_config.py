@@ -18,6 +18,7 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[float, Meta(gt=0)]
 
 _DTYPES = {dtype.label: dtype for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)}
+_TEXT_SECTIONS = ("text_config", "llm_config")
 _read_keys: ContextVar[set[str] | None] = ContextVar("read_keys", default=None)
 
 
@@ -47,8 +48,9 @@ class ModelConfig:
                 values[key] = values[key] | value
                 continue
             values[key] = value
-            if isinstance(values.get("text_config"), dict):
-                values["text_config"] = values["text_config"] | {key: value}
+            for section in _TEXT_SECTIONS:
+                if isinstance(values.get(section), dict):
+                    values[section] = values[section] | {key: value}
         return ModelConfig(values, self.file_name)
 
     def section(self, key: str, is_optional: bool = False) -> "ModelConfig":
@@ -59,7 +61,7 @@ class ModelConfig:
 
     def text(self) -> "ModelConfig":
         """Return the language model's settings, which a wrapper may nest."""
-        return self.section("text_config") if self.has("text_config") else self
+        return next((self.section(key) for key in _TEXT_SECTIONS if self.has(key)), self)
 
     def replace(self, **values: Any) -> "ModelConfig":
         return ModelConfig({**self.values, **values}, self.file_name)

@@ -1,5 +1,6 @@
 """How a family resizes an image, cuts it up and writes it into a prompt."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from msgspec import Meta
 
 from ritorno.checkpoint.model_config import ModelConfig
-from ritorno.core.errors import RequestError
+from ritorno.core.errors import CheckpointError, RequestError
 
 if TYPE_CHECKING:  # A model that takes no images starts sooner without it.
     from PIL.Image import Image
@@ -17,14 +18,15 @@ LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers, which the settings use
 
 Sides = tuple[int, int]
 """A width and a height in pixels."""
+TileCount = Annotated[int, Meta(ge=1, le=100)]
 
 
 @dataclass(frozen=True)
 class ImageTokens:
     image: int
     """The token that fills an image's positions in the prompt."""
-    marker: int
-    """The token that the chat template writes where an image goes."""
+    marker: int | str
+    """The token that the chat template writes where an image goes, or its text."""
     fences: tuple[int, ...] = ()
     """The tokens before and after an image, unless the template writes those itself."""
     margin: str = ""
@@ -74,6 +76,10 @@ class ImageProcessor(ABC):
     def layout(self, size: Sides, options: Mapping[str, Any], most_tokens: int) -> Layout:
         """`most_tokens` is the largest item that the engine has room for."""
 
+    def label(self, number: int, options: Mapping[str, Any]) -> str:
+        """Return what stands before a prompt's image of this number, counting from 0."""
+        return ""
+
     def as_one_item(self, columns: int, rows: int) -> Layout:
         size, tokens = (columns * self.token_side, rows * self.token_side), columns * rows
         return Layout(
@@ -82,6 +88,39 @@ class ImageProcessor(ABC):
             size,
             lambda one: [one.resize(size, self.resampling)],
         )
+
+
+def tiles_of(image: "Image", tile: Sides) -> list["Image"]:
+    """Cut it up in reading order."""
+    lefts, tops = (range(0, whole, own) for whole, own in zip(image.size, tile, strict=True))
+    return [image.crop((x, y, x + tile[0], y + tile[1])) for y in tops for x in lefts]
+
+
+def grids_of(least: int, most: int) -> list[tuple[int, int]]:
+    """List the columns and rows that make so many tiles, the fewest first."""
+    sides = range(1, most + 1)
+    grids = ((one, other) for one in sides for other in sides if least <= one * other <= most)
+    return sorted(grids, key=math.prod)
+
+
+def closest_grid(size: Sides, tile: int, least: int, most: int) -> tuple[int, int]:
+    """Of two grids equally near the image's shape, the larger wins if the image half fills it."""
+    if least > most:
+        raise RequestError(f"it cannot have at least {least} tiles and at most {most}")
+    best, best_gap = (1, 1), math.inf
+    for columns, rows in grids_of(least, most):
+        gap = abs(size[0] / size[1] - columns / rows)
+        is_half_full = 2 * math.prod(size) > tile**2 * columns * rows
+        if gap < best_gap or (gap == best_gap and is_half_full):
+            best, best_gap = (columns, rows), gap
+    return best
+
+
+def require_side(settings: ModelConfig, side: int) -> None:
+    """For a processor whose tiles must be of the encoder's size."""
+    size = settings.section("size", is_optional=True)
+    if (size.size("width", side), size.size("height", side)) != (side, side):
+        raise CheckpointError(f"size in {settings.file_name} is not the encoder's {side} pixels")
 
 
 def require_room(tokens: int, most_tokens: int) -> None:

@@ -4,11 +4,12 @@ from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import ACTIVATIONS, ActivationName, Layers
-from ritorno.layers.linear import exact_linear, linear
+from ritorno.layers.linear import Linear, exact_linear, linear
 from ritorno.layers.mlp import plain_mlp
 from ritorno.layers.norms import LayerNorm
 from ritorno.layers.vision import (
     HALF,
+    Colour,
     EncoderBlock,
     EncoderShape,
     Layer,
@@ -44,17 +45,24 @@ class SiglipConfig(Config):
         )
 
 
+def siglip_attention(weights: Weights, name: str, hidden: int) -> tuple[Linear, Linear]:
+    """Return the products before and after it."""
+    parts = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
+    output = {f"{name}.self_attn.out_proj": hidden}
+    return linear(weights, parts, hidden, bias=True), linear(weights, output, hidden, bias=True)
+
+
 def siglip_blocks(weights: Weights, name: str, config: SiglipConfig) -> list[EncoderBlock]:
     hidden, epsilon = config.hidden_size, config.layer_norm_eps
 
     def block(name: str) -> EncoderBlock:
-        parts = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
         mlp = f"{name}.mlp.fc1", f"{name}.mlp.fc2", hidden, config.intermediate_size
+        qkv, output = siglip_attention(weights, name, hidden)
         return EncoderBlock(
             attention_norm=LayerNorm(weights, f"{name}.layer_norm1", hidden, epsilon),
-            qkv=linear(weights, parts, hidden, bias=True),
+            qkv=qkv,
             heads=config.num_attention_heads,
-            output=linear(weights, {f"{name}.self_attn.out_proj": hidden}, hidden, bias=True),
+            output=output,
             mlp_norm=LayerNorm(weights, f"{name}.layer_norm2", hidden, epsilon),
             mlp=plain_mlp(weights, *mlp, ACTIVATIONS[config.hidden_act], bias=True),
         )
@@ -70,9 +78,11 @@ def siglip(
     shape: EncoderShape,
     merger: Layer,
     outputs: int,
+    colours: tuple[Colour, Colour] = (HALF, HALF),
 ) -> VisionTransformer:
+    """`colours` is the processor's usual mean and deviation."""
     hidden, epsilon, patch = config.hidden_size, config.layer_norm_eps, config.patch_size
-    inputs, scaling = f"{name}.embeddings", PixelScaling.read(settings, HALF, HALF)
+    inputs, scaling = f"{name}.embeddings", PixelScaling.read(settings, *colours)
     positions = Tensor(f"{inputs}.position_embedding.weight", (config.side_patches**2, hidden))
     return VisionTransformer(
         shape,
@@ -83,5 +93,7 @@ def siglip(
         LayerNorm(weights, f"{name}.post_layernorm", hidden, epsilon),
         merger,
         outputs,
-        position_table=exact_linear(weights, positions).weight,
+        weights.vector(positions)
+        if shape.positions.is_blended
+        else exact_linear(weights, positions).weight,
     )

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Annotated, Protocol
 
@@ -18,9 +18,10 @@ from ritorno.ir.buffers import Buffer, Matrix
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.rope import MAX_HEAD_SIZE
+from ritorno.layers.class_tokens import ClassTokens
 from ritorno.layers.linear import Layer as Layer
 from ritorno.layers.linear import Linear
-from ritorno.layers.mlp import Mlp
+from ritorno.layers.row_maps import RowMap
 
 PatchSide = Annotated[int, Meta(ge=1, le=64)]
 Colour = tuple[float, float, float]
@@ -38,18 +39,23 @@ class LearnedPositions(Enum):
     IN_ORDER = auto()
     BY_AXIS = auto()
     """The sum of its column's and its row's. The table has `table_side` of each, in that order."""
+    NEAREST = auto()
+    """The table is a square of `table_side`, and a patch has the row that its corner falls in."""
     RESIZED = auto()
     """The table is a square of `table_side`, which is resized to the image, corner to corner."""
     BICUBIC = auto()
     """This and the rest resize it edge to edge."""
     SMOOTHED = auto()
     """Bilinear, over a wider reach where the table shrinks."""
+    BILINEAR = auto()
+    CROPPED = auto()
+    """Bilinear, to a square that holds the image in its corner."""
     ACROSS = auto()
     """Bilinear with zeros outside, as if the patches filled a grid with the sides exchanged."""
 
     @property
     def is_resized(self) -> bool:
-        return self.name not in ("IN_ORDER", "BY_AXIS")
+        return self.name not in ("IN_ORDER", "BY_AXIS", "NEAREST")
 
     @property
     def is_blended(self) -> bool:
@@ -75,6 +81,7 @@ class EncoderShape:
     table_side: int = 0
     is_seen_whole: bool = False
     """Whether an item's tokens see each other in the language model, and so must share a step."""
+    maps: Mapping[str, RowMap] = field(default_factory=dict)
 
     @property
     def token_patches(self) -> int:
@@ -83,8 +90,8 @@ class EncoderShape:
     @property
     def table_rows(self) -> int:
         """Those that a patch reads."""
-        counts = {"IN_ORDER": 1, "BY_AXIS": 2, "BICUBIC": 16, "SMOOTHED": self.table_side**2}
-        return counts.get(self.positions.name, 4)
+        counts = {"BY_AXIS": 2, "BICUBIC": 16, "SMOOTHED": self.table_side**2}
+        return counts.get(self.positions.name, 4 if self.positions.is_resized else 1)
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,8 @@ class EncoderInputs:
     """Has a row for each token."""
     patch_weights: Buffer | None = None
     """Those of a resized table's rows, laid out as a routing to experts is."""
+    maps: Mapping[str, Buffer] = field(default_factory=dict)
+    """Those that the encoder's shape asks for."""
 
     def add_positions(self, ops: Ops, hidden: Buffer, table: Matrix | Buffer) -> Buffer:
         if isinstance(table, Matrix):
@@ -175,7 +184,8 @@ class PatchEmbedding:
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, ...], bias: bool, scaling: PixelScaling
     ) -> None:
-        """`shape` is the convolution's: outputs, colours, and a patch's own dimensions."""
+        """`shape` is the convolution's: outputs, colours, and a patch's own dimensions. All but
+        the first may be saved as one."""
         kernel = Tensor(f"{name}.weight", shape, row_length=math.prod(shape[1:]))
         self.weight = weights.matrix(MatrixSpec((kernel,), is_exact=True))
         self._bias = weights.vector(Tensor(f"{name}.bias", shape[:1])) if bias else None
@@ -199,20 +209,34 @@ def activating(activation: Activation) -> Layer:
     return lambda ops, source: ops.activate(source, activation)
 
 
+def scaled(layer: Layer, factors: Buffer) -> Layer:
+    """Follow a layer with a learned factor for each channel, which is known as LayerScale."""
+    return lambda ops, source: ops.multiply(layer(ops, source), factors)
+
+
+def turning_halves(qkv: Sequence[Tensor], head_size: int) -> list[Tensor]:
+    """Reorder queries and keys whose neighbours turn together, since halves do so here."""
+    order = *range(0, head_size, 2), *range(1, head_size, 2)
+    *turned, values = (one if one.kept else one.split(one.shape[0])[0] for one in qkv)
+    return [*(replace(one, order=order) for one in turned), values]
+
+
 @dataclass(frozen=True)
 class EncoderBlock:
     attention_norm: Layer
     qkv: Linear
     heads: int
-    output: Linear
+    output: Layer
     mlp_norm: Layer
-    mlp: Mlp
+    mlp: Layer
     windowed: bool = False
+    qkv_norm: Layer | None = None
 
     def __call__(
         self, ops: Ops, hidden: Buffer, offsets: Buffer, angles: Buffer | None = None
     ) -> Buffer:
         projected = self.qkv(ops, self.attention_norm(ops, hidden))
+        projected = self.qkv_norm(ops, projected) if self.qkv_norm else projected
         attended = ops.segment_attention(
             projected, angles, offsets, self.heads, self.qkv.weight.dtype
         )
@@ -234,19 +258,29 @@ class VisionTransformer:
     side_mergers: Mapping[int, Layer] = field(default_factory=dict)
     """Each reads the block of its number, and its result follows the merger's in the output."""
     first_norm: Layer | None = None
+    class_tokens: ClassTokens | None = None
 
     def forward(self, ops: Ops, inputs: EncoderInputs) -> Buffer:
-        table, frequencies = self.position_table, self.frequencies
-        angles = ops.rope_angles(inputs.patch_positions, frequencies, 1) if frequencies else None
+        table, frequencies, classes = self.position_table, self.frequencies, self.class_tokens
+        if classes:
+            positions, offsets = classes.positions_and_offsets(inputs.maps)
+        else:
+            positions, offsets = inputs.patch_positions, inputs.item_offsets
+        angles = ops.rope_angles(positions, frequencies, 1) if frequencies else None
         hidden, sides = self.patches(ops, inputs.pixels), []
         if table:
             hidden = inputs.add_positions(ops, hidden, table)
+        if classes:
+            hidden = classes.insert(ops, hidden, inputs.maps)
         if self.first_norm:
             hidden = self.first_norm(ops, hidden)
         for number, block in enumerate(self.blocks):
-            offsets = inputs.window_offsets if block.windowed else inputs.item_offsets
-            hidden = block(ops, hidden, offsets, angles)
+            hidden = block(
+                ops, hidden, inputs.window_offsets if block.windowed else offsets, angles
+            )
             if merger := self.side_mergers.get(number):
                 sides.append(merger(ops, inputs.by_token(hidden)))
+        if classes:
+            hidden = classes.remove(ops, hidden, inputs.maps)
         merged = self.merger(ops, inputs.by_token(self.norm(ops, hidden)))
         return functools.reduce(ops.concatenate, sides, merged)

@@ -32,6 +32,8 @@ class Room:
     item_tokens: int
     """The most in one item of the vision encoder."""
     taken: int = 0
+    images: int = 0
+    """How many have been put in so far."""
 
     def take(self, tokens: int) -> None:
         self.taken += tokens

@@ -22,6 +22,7 @@ _HEADS = (
     "ForSequenceClassification",
     "ForTokenClassification",
     "Model",
+    "Omni_Reasoning_V3",
 )
 
 # Each is a module of this package and a name in it. Only the one that is used is imported.
@@ -52,6 +53,7 @@ FAMILIES = {
     "hunyuan_v1_moe": "moe.hunyuan_v1_moe:FAMILY",
     "hy_v3": "moe.hy_v3:FAMILY",
     "idefics3": "dense.idefics3:FAMILY",
+    "internvl": "dense.internvl:FAMILY",
     "kimi_k2": "moe.deepseek_v3:FAMILY",
     "kimi_k25": "moe.kimi_k25:FAMILY",
     "kimi_linear": "hybrid.kimi_linear:FAMILY",
@@ -61,11 +63,12 @@ FAMILIES = {
     "lfm2_vl": "hybrid.lfm2_vl:FAMILY",
     "lfm3": "hybrid.lfm2:LFM3",
     "llama": "dense.llama:FAMILY",
-    "llama4": "moe.llama4:FAMILY",
+    "llama4": "moe.llama4_vl:FAMILY",
     "llama4_text": "moe.llama4:FAMILY",
     "mamba2": "hybrid.mamba2:FAMILY",
     "mellum": "moe.mellum:FAMILY",
     "mimo_v2_flash": "moe.mimo_v2_flash:FAMILY",
+    "minicpmv4_6": "hybrid.minicpmv4_6:FAMILY",
     "minimax_m2": "moe.minimax_m2:FAMILY",
     "minimax_m3": "moe.minimax_m3:FAMILY",
     "minimax_m3_vl": "moe.minimax_m3_vl:FAMILY",
@@ -76,7 +79,10 @@ FAMILIES = {
     "mixtral": "moe.mixtral:FAMILY",
     "muse_glimmer": "dense.muse_glimmer:FAMILY",
     "nemotron_h": "hybrid.nemotron_h:FAMILY",
+    "nemotron_h_omni": "hybrid.nemotron_h_omni:FAMILY",
+    "NemotronH_Nano_Omni_Reasoning_V3": "hybrid.nemotron_h_omni:FAMILY",
     "olmo3": "dense.olmo3:FAMILY",
+    "paddleocr_vl": "dense.paddleocr_vl:FAMILY",
     "phi3": "dense.phi3:FAMILY",
     "qwen2": "qwen.qwen2:FAMILY",
     "qwen2_5_vl": "qwen.qwen2_5_vl:FAMILY",
@@ -102,7 +108,7 @@ FAMILIES = {
     "smollm3": "dense.smollm3:FAMILY",
     "smolvlm": "dense.idefics3:FAMILY",
     "step3p5": "moe.step3p5:FAMILY",
-    "step3p7": "moe.step3p5:FAMILY",
+    "step3p7": "moe.step3p7:FAMILY",
     "zamba2": "hybrid.zamba2:FAMILY",
 }
 ENCODERS = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from ritorno.core.step import Encoding
 from ritorno.ir.host_arrays import HostArray
+from ritorno.layers.row_maps import NO_ROW, Grid, RowMap
 from ritorno.layers.vision import EncoderShape, LearnedPositions
 from ritorno.runner.resizing import table_shares
 from ritorno.runner.step_buffer import Padding, Section
@@ -33,9 +34,18 @@ def sections(shape: EncoderShape, most_items: int) -> dict[str, Section]:
         side = shape.window_side
         return most_windows(tokens, most_items, side) + 1 if side else item_offsets(tokens)
 
+    def for_map(own: RowMap) -> Section:
+        def capacity(tokens: int) -> int:
+            return tokens * own.per_token + min(most_items, tokens) * own.per_item + own.are_lengths
+
+        return Section(
+            Padding.REPEAT_LAST if own.are_lengths else Padding.ZERO, own.width, capacity
+        )
+
     shares = {"patch_weights": Section(width=2 * shape.table_rows, capacity=patches)}
     listed = 1 if shape.positions.is_blended else shape.table_rows
     return (shares if shape.positions.is_resized else {}) | {
+        **{name: for_map(own) for name, own in shape.maps.items()},
         "cache_rows": Section(Padding.NO_SLOT),
         "patch_numbers": Section(capacity=lambda tokens: patches(tokens) * listed),
         "patch_positions": Section(width=2, capacity=patches),
@@ -73,11 +83,22 @@ def contents(
         pixels.append(np.frombuffer(item.encoder_input, np.uint8).reshape(item.tokens, -1)[order])
         window_tokens.append(counts)
     item_tokens = [0, *(encoding.item.tokens for encoding in batch)]
+    grids = [(encoding.item.rows, encoding.item.columns) for encoding in batch]
     return {
+        **{name: _filled(own, grids) for name, own in shape.maps.items()},
         **{name: np.concatenate(arrays) for name, arrays in parts.items()},
         "item_offsets": np.cumsum(item_tokens) * shape.token_patches,
         "window_offsets": np.cumsum(np.concatenate(window_tokens)) * shape.token_patches,
     }, np.concatenate(pixels)
+
+
+def _filled(own: RowMap, grids: Sequence[Grid]) -> HostArray:
+    parts, start, (per_token, per_item) = [], 0, own.source
+    for rows, columns in grids:
+        entries = np.fromiter(own.entries((rows, columns)), int)
+        parts.append(np.where(entries == NO_ROW, NO_ROW, entries + start))
+        start += rows * columns * per_token + per_item
+    return np.cumsum(np.concatenate([[0], *parts])) if own.are_lengths else np.concatenate(parts)
 
 
 def _table_rows(
@@ -90,6 +111,8 @@ def _table_rows(
     if shape.positions is LearnedPositions.BY_AXIS:
         # Only a made-up image can be longer than the table.
         return {"patch_numbers": np.stack([column % side, side + row % side], -1)}
+    if shape.positions is LearnedPositions.NEAREST:
+        return {"patch_numbers": row * side // rows * side + column * side // columns}
     numbers, weights = table_shares(shape.positions, side, row, column, rows, columns)
     listed = numbers[:, :1] if shape.positions.is_blended else numbers
     return {"patch_numbers": listed, "patch_weights": np.hstack([numbers, weights.view(np.int32)])}

@@ -52,11 +52,11 @@ class _Batcher:
 
     def _trace(self, ops: Ops) -> None:
         views = dict(self._step_buffer.views)
-        cache_rows, pixels = (
-            views.pop("cache_rows"),
-            self._pixels.joined(1, views["patch_positions"].live),
-        )
-        embeddings = self._encoder.forward(ops, EncoderInputs(pixels, tokens=cache_rows, **views))
+        cache_rows = views.pop("cache_rows")
+        pixels = self._pixels.joined(1, views["patch_positions"].live)
+        maps = {name: views.pop(name) for name in self._encoder.shape.maps}
+        inputs = EncoderInputs(pixels, tokens=cache_rows, maps=maps, **views)
+        embeddings = self._encoder.forward(ops, inputs)
         ops.scatter(embeddings, cache_rows, self._cache)
         self.launches, ops.launches = ops.launches, [] if self._is_idle else ops.launches
 

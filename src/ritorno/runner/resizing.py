@@ -15,6 +15,8 @@ def table_shares(
     if kind is LearnedPositions.ACROSS:
         row, column = np.divmod(row * columns + column, rows)
         rows, columns = columns, rows
+    elif kind is LearnedPositions.CROPPED:
+        rows = columns = max(rows, columns)
     down, down_shares = _along_axis(kind, side, row, rows)
     across, across_shares = _along_axis(kind, side, column, columns)
     numbers = down[:, :, None] * side + across[:, None]

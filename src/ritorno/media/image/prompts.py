@@ -27,7 +27,8 @@ class ImagePrompts(KindPrompts):
             opening = special_text(tokens.fences[0], "boi_token_id", tokenizer)
             closing = special_text(tokens.fences[1], "eoi_token_id", tokenizer)
         self.fences = tokens.margin + opening, closing + tokens.margin
-        self.marker = tokenizer.decode([tokens.marker])
+        marker = tokens.marker
+        self.marker = marker if isinstance(marker, str) else tokenizer.decode([marker])
         self.marker_in_text = self.marker_between(tokenizer, *QWEN_FENCES)
 
     def expand(self, source: object, options: Mapping[str, Any], room: Room) -> Expansion:
@@ -44,7 +45,8 @@ class ImagePrompts(KindPrompts):
             del image
         items = [item_of(processor, [piece] * processor.frames) for piece in pieces]
         text = layout.text(self.placeholder).join(self.fences)
-        return Expansion(layout.arrange(text), items)
+        label, room.images = processor.label(room.images, options), room.images + 1
+        return Expansion(label + layout.arrange(text), items)
 
 
 def item_of(

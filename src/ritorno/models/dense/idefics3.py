@@ -18,6 +18,7 @@ from ritorno.layers.image_processor import (
     Layout,
     Sides,
     resampling,
+    tiles_of,
 )
 from ritorno.layers.linear import linear
 from ritorno.layers.siglip import SiglipConfig, siglip
@@ -126,8 +127,7 @@ class Tiles(ImageProcessor):
             image = image.resize(enlarged, self.resampling)
             if splits:
                 image = image.resize(whole, self.resampling)
-            corners = [(at * side, row * side) for row in range(rows) for at in range(columns)]
-            tiles = [image.crop((x, y, x + side, y + side)) for x, y in corners]
+            tiles = tiles_of(image, (side, side)) if splits else []
             return [*tiles, image.resize((side, side), self.resampling)]
 
         return Layout(text, (rows * columns + 1) * tile_tokens, enlarged, cut)

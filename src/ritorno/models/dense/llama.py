@@ -108,11 +108,12 @@ class Llama(LanguageModel):
 
 def llama_with(
     encoder: Callable[[Any, Weights, ModelConfig], VisionEncoder],
-) -> Callable[[Any, Blueprint], Llama]:
-    """Make the model of a wrapper whose `text_config` is a clone's, and that takes images."""
+    language_model: Callable[[Any, Blueprint], LanguageModel] = Llama,
+) -> Callable[[Any, Blueprint], LanguageModel]:
+    """Make the model of a wrapper that takes images. By default its `text_config` is a clone's."""
 
-    def build(config: Any, blueprint: Blueprint) -> Llama:
-        model = Llama(config.text_config, blueprint)
+    def build(config: Any, blueprint: Blueprint) -> LanguageModel:
+        model = language_model(config.text_config, blueprint)
         if settings := blueprint.image_settings:
             with blueprint.weights.at_least_8_bits():
                 model.encoder = encoder(config, blueprint.weights, settings)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError, RequestError
+from ritorno.core.errors import CheckpointError
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (
     ACTIVATIONS,
@@ -25,8 +25,11 @@ from ritorno.layers.image_processor import (
     ImageTokens,
     Layout,
     Sides,
+    TileCount,
+    closest_grid,
     require_room,
     resampling,
+    tiles_of,
 )
 from ritorno.layers.linear import Layer, linear
 from ritorno.layers.mlp import Mlp
@@ -50,7 +53,6 @@ if TYPE_CHECKING:
 
 _PROJECTOR_EPSILON = 1e-5
 _FENCES, _THUMBNAIL = ("<|image_start|>", "<|image_end|>"), "<|img_thumbnail|>"
-_TileCount = Annotated[int, Meta(ge=1, le=100)]
 _USUAL = {
     "do_image_splitting": True,
     "use_thumbnail": True,
@@ -98,7 +100,7 @@ class TilesIfLarge(ImageProcessor):
 
     option_types: ClassVar[Mapping[str, Any]] = {
         **dict.fromkeys(("do_image_splitting", "use_thumbnail"), bool),
-        **dict.fromkeys(("min_tiles", "max_tiles"), _TileCount),
+        **dict.fromkeys(("min_tiles", "max_tiles"), TileCount),
         **dict.fromkeys(("min_image_tokens", "max_image_tokens"), Size),
         "max_pixels_tolerance": Positive,
     }
@@ -115,7 +117,7 @@ class TilesIfLarge(ImageProcessor):
         is_large = area > options["max_image_tokens"] * side**2 * options["max_pixels_tolerance"]
         if not (is_large and options["do_image_splitting"] and options["max_tiles"] > 1):
             return replace(whole, arrange=lambda text: text.join(_FENCES))
-        columns, rows = self._tile_grid(size, options["min_tiles"], options["max_tiles"])
+        columns, rows = closest_grid(size, tile, options["min_tiles"], options["max_tiles"])
         places, resized = (
             [*itertools.product(range(rows), range(columns))],
             (columns * tile, rows * tile),
@@ -134,11 +136,7 @@ class TilesIfLarge(ImageProcessor):
             return (tiles + (_THUMBNAIL + whole.text(token)) * has_thumbnail).join(_FENCES)
 
         def cut(image: "Image") -> list["Image"]:
-            grid, corners = (
-                image.resize(resized, self.resampling),
-                ((x * tile, y * tile) for y, x in places),
-            )
-            tiles = [grid.crop((x, y, x + tile, y + tile)) for x, y in corners]
+            tiles = tiles_of(image.resize(resized, self.resampling), (tile, tile))
             return tiles + (whole.cut(image) if has_thumbnail else [])
 
         return Layout(text, len(places) * tile_tokens + whole.tokens * has_thumbnail, resized, cut)
@@ -152,20 +150,6 @@ class TilesIfLarge(ImageProcessor):
         if math.prod(grid) * side**2 < least:
             return [math.ceil(one * math.sqrt(least / area) / side) for one in size]
         return grid
-
-    def _tile_grid(self, size: Sides, least: int, most: int) -> tuple[int, int]:
-        """Of two grids equally near its shape, the larger wins if the image half fills it."""
-        if least > most:
-            raise RequestError(f"min_tiles is {least}, above the max_tiles of {most}")
-        sides = range(1, most + 1)
-        grids = [(one, other) for one in sides for other in sides if least <= one * other <= most]
-        best, best_gap = (1, 1), math.inf
-        for columns, rows in sorted(grids, key=math.prod):
-            gap = abs(size[0] / size[1] - columns / rows)
-            is_half_full = 2 * math.prod(size) > self.tile**2 * columns * rows
-            if gap < best_gap or (gap == best_gap and is_half_full):
-                best, best_gap = (columns, rows), gap
-        return best
 
 
 def _images(config: Lfm2VlConfig, settings: ModelConfig) -> TilesIfLarge:

@@ -146,7 +146,7 @@ class _Experts:
         return ops.add(latent.down(ops, routed) if latent else routed, self._shared(ops, source))
 
 
-def _mtp_head(config: NemotronConfig, blueprint: Blueprint) -> MtpHead:
+def mtp_head(config: NemotronConfig, blueprint: Blueprint) -> MtpHead:
     key, weights = "mtp_layers_block_type", blueprint.weights
     has_head = config.num_nextn_predict_layers
     config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
@@ -162,7 +162,7 @@ def _mtp_head(config: NemotronConfig, blueprint: Blueprint) -> MtpHead:
     return MtpHead(config, blueprint, names, partial(config.norm, weights), layers, rope=None)
 
 
-FAMILY = Family(NemotronConfig, MixerStack, _mtp_head, renames=[SINGULAR, ("backbone.", "model.")])
+FAMILY = Family(NemotronConfig, MixerStack, mtp_head, renames=[SINGULAR, ("backbone.", "model.")])
 
 
 def _gguf_mixers(header: Header) -> Settings:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -45,6 +45,7 @@ from ritorno.layers.vision import (
     VisionTransformer,
     in_turn,
     require_heads,
+    turning_halves,
 )
 from ritorno.models.dense.llama import (
     llama_with,
@@ -156,12 +157,7 @@ def _encoder(config: KimiK25Config, weights: Weights, settings: ModelConfig) -> 
     norm = partial(LayerNorm, weights, size=hidden, epsilon=_EPSILON)
 
     def qkv(name: str, *inputs: int) -> list[Tensor]:
-        """Neighbours turn together as it is saved, and halves do here."""
-        *turned, values = Tensor(name, (3 * hidden, *inputs)).split(hidden, hidden, hidden)
-        return [
-            *(replace(one, order=(*range(0, size, 2), *range(1, size, 2))) for one in turned),
-            values,
-        ]
+        return turning_halves(Tensor(name, (3 * hidden, *inputs)).split(*[hidden] * 3), size)
 
     def block(name: str) -> EncoderBlock:
         mlp = f"{name}.mlp.fc0", f"{name}.mlp.fc1", hidden, vision.intermediate_size

@@ -1,4 +1,4 @@
-"""Step 3.5, and the language model of Step 3.7: gated attention, and experts that are clamped."""
+"""Step 3.5: gated attention, and experts that are clamped."""
 
 from dataclasses import replace
 from functools import partial
@@ -135,7 +135,7 @@ def _published_rope(given: ModelConfig, kind: str) -> dict[str, Any]:
     return own
 
 
-def _mtp_head(config: StepConfig, blueprint: Blueprint) -> MtpHead:
+def mtp_head(config: StepConfig, blueprint: Blueprint) -> MtpHead:
     """The first of the checkpoint's heads makes every draft."""
     has_head, number = config.num_nextn_predict_layers, config.num_hidden_layers
     config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
@@ -150,7 +150,7 @@ def _mtp_head(config: StepConfig, blueprint: Blueprint) -> MtpHead:
     return MtpHead(config, blueprint, names, partial(config.norm, blueprint.weights), [layer], rope)
 
 
-_RENAMES = [
+RENAMES = [
     ("model.", "model.language_model."),
     (".mlp.gate.weight", ".moe.gate.weight"),
     (".mlp.gate.e_score_correction_bias", ".moe.router_bias"),
@@ -159,7 +159,7 @@ _RENAMES = [
     (".shared_head.", ".transformer.shared_head."),
     (".shared_head.head", ".shared_head.output"),
 ]
-FAMILY = Family(StepConfig, Llama, _mtp_head, renames=_RENAMES)
+FAMILY = Family(StepConfig, Llama, mtp_head, renames=RENAMES)
 
 
 def _gguf_settings(header: Header) -> Settings:
