@@ -39,7 +39,7 @@ def draft_steps(llm):
     return steps.replayed if steps else 0
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "qwen3_5_moe", "gemma4", ERNIE])
+@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "qwen3_5_moe", "qwen4_moe_text", "gemma4", ERNIE])
 def test_the_drafter_joins_in_the_middle_of_a_reply_and_changes_no_bit(
     tiny_family, monkeypatch, family
 ):
@@ -55,7 +55,7 @@ def test_the_drafter_joins_in_the_middle_of_a_reply_and_changes_no_bit(
         return step()
 
     monkeypatch.setattr(engine, "step", step_and_then_finish_the_copy)
-    has_head = family in ("qwen3_5_moe", ERNIE)
+    has_head = family in ("qwen3_5_moe", "qwen4_moe_text", ERNIE)
     monkeypatch.setattr(
         "ritorno.scheduler.drafts._FIRST_RATE", 0.99
     )  # A tiny model's head is dear.

@@ -7,11 +7,12 @@ import torch
 import transformers
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file
-from transformers.modeling_layers import MtpModel
+from transformers.masking_utils import create_compression_mask
+from transformers.modeling_layers import MtpLayerHC, MtpModel
 
 from ritorno.ir.sampling import decode_logprobs
 from ritorno.layers.draft_heads import MtpHead
-from tests.support.checkpoints import load_oracle, random_prompt
+from tests.support.checkpoints import load_oracle, random_prompt, save_tiny_checkpoint
 from tests.support.models import exact, fingerprints, small_llm
 
 ERNIE = "ernie4_5_moe"
@@ -66,6 +67,21 @@ def nemotron_head(folder, model):
     return run
 
 
+def watched(folder, monkeypatch, tokens):
+    """An engine, and a list that gets the end and the log probabilities of each draft."""
+    speculation, seen = {"method": "mtp", "num_speculative_tokens": tokens, "adaptive": False}, []
+    llm = small_llm(folder, speculative_config=speculation, max_num_batched_tokens=37)
+    drafter = llm._engine.runner.drafter
+    read_results = drafter.read_results
+
+    def watch(pieces):
+        seen.extend((pieces[0].end, decode_logprobs(row, 20)) for row in read_results(pieces)())
+        return read_results(pieces)
+
+    monkeypatch.setattr(drafter, "read_results", watch)
+    return llm, seen
+
+
 @pytest.mark.parametrize(
     ("family", "oracle"),
     [
@@ -77,16 +93,7 @@ def nemotron_head(folder, model):
 def test_the_mtp_heads_log_probabilities_are_within_1e_3_of_transformers(
     tiny_family, monkeypatch, family, oracle
 ):
-    speculation, seen = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}, []
-    llm = small_llm(tiny_family(family), speculative_config=speculation, max_num_batched_tokens=37)
-    drafter = llm._engine.runner.drafter
-    read_results = drafter.read_results
-
-    def watch(pieces):
-        seen.extend((pieces[0].end, decode_logprobs(row, 20)) for row in read_results(pieces)())
-        return read_results(pieces)
-
-    monkeypatch.setattr(drafter, "read_results", watch)
+    llm, seen = watched(tiny_family(family), monkeypatch, tokens=2)
     llm.generate(random_prompt(90), exact(1))  # So that it catches up from a prefix hit.
     (result,) = llm.generate(random_prompt(90), exact(40, temperature=4))
     tokens = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids])
@@ -116,6 +123,39 @@ def test_the_mtp_heads_log_probabilities_are_within_1e_3_of_transformers(
     assert max(errors) < 1e-3
 
 
+def test_qwen4s_head_is_within_1e_3_of_transformers(tmp_path, monkeypatch):
+    """Its groups of keys start a position earlier than transformers', so all are chosen here."""
+    folder = save_tiny_checkpoint(tmp_path, "qwen4_moe_text", indexer_budget=64)
+    model, saved = load_oracle(folder), load_file(folder / "model.safetensors")
+    text, experts = model.model, "mtp.layers.0.mlp.experts."
+    for stack, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+        if experts + stack not in saved:
+            each = (
+                [saved[f"{experts}{n}.{part}_proj.weight"] for part in parts] for n in range(11)
+            )
+            saved[experts + stack] = torch.stack([*map(torch.cat, each)])
+    mixer = loaded(text.hyper_connection_mixer, saved, "hyper_connection_mixer")
+    head = MtpLayerHC(model.config, type(text.layers[1]), type(mixer.hc_norm), type(mixer), 1)
+    head.mtp_block, head.hyper_connection_mixer = loaded(text.layers[1], saved, "layers.0"), mixer
+    names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+    for part, name in (names | {"e_proj": "fc_embedding", "h_proj": "fc_hidden"}).items():
+        setattr(head, part, loaded(getattr(head, part), saved, name))
+
+    llm, seen = watched(folder, monkeypatch, tokens=1)
+    (result,) = llm.generate(random_prompt(40), exact(12, temperature=4))
+    tokens, streams = torch.tensor([result.prompt_token_ids + result.outputs[0].token_ids]), []
+    text.layers[-1].register_forward_hook(lambda *call: streams.append(call[2]))
+    with torch.no_grad():
+        text(tokens)
+        embedded, positions = text.embed_tokens(tokens[:, 1:]), torch.arange(1, 52)[None]
+        turns, mask = text.rotary_emb(embedded, positions), create_compression_mask(config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None)
+        states = head(embedded, streams[0][:, :-1], turns, mask, positions, None)
+        expected = model.lm_head(states[0]).log_softmax(-1)
+    errors = [abs(own - expected[end - 2, token]) for end, row in seen for token, own in row.top]
+    assert len(errors) > 100
+    assert max(errors) < 1e-3
+
+
 @pytest.mark.parametrize("family", [ERNIE, "qwen3_5_text", "nemotron_h"])
 def test_a_head_can_tap_a_layer_of_the_target(tiny_family, monkeypatch, family):
     monkeypatch.setattr(MtpHead, "read_target", lambda head, ops, taps, final: taps[0])
@@ -139,6 +179,9 @@ def test_a_head_can_tap_a_layer_of_the_target(tiny_family, monkeypatch, family):
         "hy_v3",
         "mellum",
         "mimo_v2_flash",
+        "minimax_m3_vl",
+        "nemotron_h_omni",
+        "qwen4_moe_text",
         "step3p7",
     ],
 )

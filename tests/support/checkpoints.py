@@ -66,7 +66,9 @@ def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
     if model_type == "qwen3_asr":
         transformers.Qwen3ASRFeatureExtractor(feature_size=21).save_pretrained(folder)
         add_media_tokens(folder, model_type)
-    if model_type in QWEN_3_5_LINE or text.get("num_nextn_predict_layers"):
+    if model_type in (*QWEN_3_5_LINE, "qwen4_moe_text", "qwen4_exp_text") or text.get(
+        "num_nextn_predict_layers"
+    ):
         add_mtp_head(
             folder / "model.safetensors",
             model_type.removesuffix("_omni"),

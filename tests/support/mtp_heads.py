@@ -22,6 +22,17 @@ def add_mtp_head(file, model_type, layers):
         shapes |= {
             f"mtp.0.{n[n.index('hc_') :]}": t.shape for n, t in tensors.items() if "hc_head" in n
         }
+    if model_type.startswith("qwen4"):
+        del shapes["mtp.fc.weight"], shapes["mtp.norm.weight"]
+        shapes |= {f"mtp.fc_{part}.weight": (_HIDDEN, _HIDDEN) for part in ("embedding", "hidden")}
+        shapes |= {
+            f"mtp.{n[n.index('hyper') :]}": t.shape for n, t in tensors.items() if "n_mixer" in n
+        }
+        shapes["mtp.pre_fc_norm_hidden.weight"] = shapes[
+            "mtp.hyper_connection_mixer.hc_norm.weight"
+        ]
+    if model_type == "minimax_m3_vl":  # Its layer has the first's index and the second's experts.
+        shapes = {name: one for name, one in shapes.items() if ".mlp." not in name}
     if model_type == "step3p7":
         shapes[f"model.layers.{layers}.shared_head.head.weight"] = tensors["lm_head.weight"].shape
     if model_type == "mimo_v2_flash":
@@ -43,6 +54,10 @@ def _layout(model_type, layers):
     if model_type == "nemotron_h":
         norms = "mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.1.final_layernorm"
         return {2: "mtp.layers.0.", 1: "mtp.layers.1."}, norms, "mtp.layers.0.eh_proj"
+    if model_type == "minimax_m3_vl":
+        own = "language_model.model.mtp.layers.0."
+        norms = [own + name for name in ("enorm", "hnorm", "final_layernorm")]
+        return dict.fromkeys((0, 1), own + "transformer_layer."), norms, own + "eh_proj"
     if model_type == "deepseek_v4":
         return {1: "mtp.0."}, ("mtp.0.enorm", "mtp.0.hnorm", "mtp.0.norm"), "mtp.0.e_proj"
     own = "model.mtp.layers.0." if model_type == "mimo_v2_flash" else f"model.layers.{layers}."

@@ -284,6 +284,7 @@ SETTINGS = {
         "index_block_size": 7,
         "index_topk_blocks": 5,
         "index_local_blocks": 2,
+        "num_nextn_predict_layers": 1,
         "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5},
     },
     "deepseek_v4": {

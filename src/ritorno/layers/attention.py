@@ -9,6 +9,7 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.ir.ops.rope import Rotation
+from ritorno.ir.ops.select_keys import Selection
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.caches import KvSpec, full_cache, shared_cache, window_cache
 from ritorno.layers.configs import RopeConfig
@@ -107,13 +108,14 @@ class AttentionHeads:
         projected: Buffer,
         step: StepInputs,
         angles: Buffer | None,
-        selected: Visibility | None = None,
+        selected: Selection | None = None,
     ) -> Buffer:
         """A row of `projected` is the queries, the keys and the values."""
         queries, keys, values = projected.split_columns(*self.spec.widths)
         queries = self.turn(ops, "q", queries, angles)
         step.store_kv(ops, self.cache, self.turn(ops, "k", keys, angles), values)
-        return self.attend(ops, queries, step, selected)
+        visible = selected and Visibility(skipped_keys=self.spec.skipped_keys, selected=selected)
+        return self.attend(ops, queries, step, visible)
 
     def turn(self, ops: Ops, part: str, heads: Buffer, angles: Buffer | None) -> Buffer:
         """Normalise and rotate the queries, "q", or the keys, "k"."""
@@ -128,11 +130,11 @@ class AttentionHeads:
         return ops.rope(heads, rotation, spec.head_size) if rotation else heads
 
     def attend(
-        self, ops: Ops, queries: Buffer, step: StepInputs, selected: Visibility | None = None
+        self, ops: Ops, queries: Buffer, step: StepInputs, visible: Visibility | None = None
     ) -> Buffer:
         spec = self.spec
         later_keys = step.later_image_tokens if spec.sees_whole_images else None
-        visible = selected or Visibility(
+        visible = visible or Visibility(
             is_chunked=spec.is_chunked, skipped_keys=spec.skipped_keys, later_keys=later_keys
         )
         scale = spec.scale or spec.head_size**-0.5

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from ritorno.core.speculation import DraftStyle
 from ritorno.ir.buffers import Buffer
@@ -81,13 +82,27 @@ class MtpHead(DraftHead):
         )
         hidden = self.state_size = self.hidden_size
         self._projection = linear(blueprint.weights, {names.projection: hidden}, 2 * hidden)
-        self._layers, self._norm = layers, norm(names.final_norm)
+        self._layers, self.norm = layers, norm(names.final_norm)
 
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        return self.norm(ops, self.before_norm(ops, step))
+
+    def before_norm(self, ops: Ops, step: StepInputs) -> Buffer:
         assert step.previous_hidden
         embeddings = self._embedding_norm(ops, self.embed(ops, step))
         both = ops.concatenate(embeddings, self._hidden_norm(ops, step.previous_hidden))
         hidden, angles = self._projection(ops, both), self.angles(ops, step)
         for layer in self._layers:
             hidden = layer(ops, hidden, step, angles)
-        return self._norm(ops, hidden)
+        return hidden
+
+
+class StreamsHead(DraftHead):
+    """An MTP head that reads the target's residual streams, before they are mixed into one."""
+
+    def read_target(self, ops: Ops, taps: Sequence[Buffer], final: Buffer) -> Buffer:
+        return taps[-1]
+
+    def each_stream(self, ops: Ops, streams: Buffer, make: Callable[[Buffer], Buffer]) -> Buffer:
+        each = streams.split_columns(*[self.hidden_size] * (self.state_size // self.hidden_size))
+        return reduce(ops.concatenate, [make(stream) for stream in each])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ritorno.checkpoint.model_config import Config, ModelConfig
 from ritorno.checkpoint.weights import Renames
@@ -29,3 +29,8 @@ class Family(Generic[C]):
     video: Callable[[C, ModelConfig], VideoProcessor] | None = None
     audio: Callable[[C, ModelConfig], AudioProcessor | None] | None = None
     """These two are like `images`, with the settings of their own processors."""
+
+
+def of_text(head: Callable[[Any, Blueprint], DraftHead]) -> Callable[[Any, Blueprint], DraftHead]:
+    """Give a wrapper the MTP head of its language model."""
+    return lambda config, blueprint: head(config.text_config, blueprint)

@@ -43,8 +43,8 @@ from ritorno.layers.vision import (
     in_turn,
 )
 from ritorno.models.dense.llama import llama_with
-from ritorno.models.family import Family
-from ritorno.models.qwen.qwen3_5 import Qwen35, Qwen35Config
+from ritorno.models.family import Family, of_text
+from ritorno.models.qwen.qwen3_5 import Qwen35, Qwen35Config, mtp_head
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -222,4 +222,4 @@ class _Encoder:
 
 
 _RENAMES = [("model.", "model.language_model.")]
-FAMILY = Family(MiniCpmVConfig, llama_with(_Encoder, Qwen35), images=_images, renames=_RENAMES)
+FAMILY = Family(MiniCpmVConfig, llama_with(_Encoder, Qwen35), of_text(mtp_head), _images, _RENAMES)

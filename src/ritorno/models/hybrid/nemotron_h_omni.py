@@ -12,7 +12,6 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.launch import Activation
-from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.class_tokens import ClassTokens
 from ritorno.layers.configs import (
     ACTIVATIONS,
@@ -21,7 +20,6 @@ from ritorno.layers.configs import (
     text_settings,
     with_defaults,
 )
-from ritorno.layers.draft_heads import MtpHead
 from ritorno.layers.image_processor import (
     BICUBIC,
     ImageProcessor,
@@ -50,7 +48,7 @@ from ritorno.layers.vision import (
     scaled,
 )
 from ritorno.models.dense.llama import llama_with
-from ritorno.models.family import Family
+from ritorno.models.family import Family, of_text
 from ritorno.models.hybrid import nemotron_h
 from ritorno.models.hybrid.mamba2 import MixerStack
 
@@ -138,16 +136,19 @@ def _block(config: _RadioConfig, weights: Weights, name: str) -> EncoderBlock:
     norm = partial(LayerNorm, weights, size=hidden, epsilon=config.layer_norm_eps)
 
     def with_scale(layer: Layer, number: int) -> Layer:
-        """The published checkpoints have none."""
+        """Some checkpoints have none."""
         if weights.has(saved := f"{name}.layer_scale{number}.lambda1"):
             return scaled(layer, weights.vector(Tensor(saved, (hidden,))))
         return lambda ops, source: ops.scale(layer(ops, source), config.layerscale_value)
 
+    qkv = {f"{name}.attn.qkv": 3 * hidden}
+    if not weights.has(f"{name}.attn.qkv.weight"):
+        qkv = {f"{name}.attention.attention.{part}": hidden for part in ("query", "key", "value")}
     sizes = hidden, int(hidden * config.mlp_ratio), ACTIVATIONS[config.hidden_act]
     mlp = plain_mlp(weights, f"{name}.mlp.fc1", f"{name}.mlp.fc2", *sizes, bias=True)
     return EncoderBlock(
         attention_norm=norm(f"{name}.norm1"),
-        qkv=linear(weights, {f"{name}.attn.qkv": 3 * hidden}, hidden, config.qkv_bias),
+        qkv=linear(weights, qkv, hidden, config.qkv_bias),
         heads=config.num_attention_heads,
         output=with_scale(linear(weights, {f"{name}.attn.proj": hidden}, hidden, bias=True), 1),
         mlp_norm=norm(f"{name}.norm2"),
@@ -204,9 +205,27 @@ def _encoder(config: NemotronOmniConfig, weights: Weights, settings: ModelConfig
     )
 
 
-def _mtp_head(config: NemotronOmniConfig, blueprint: Blueprint) -> MtpHead:
-    return nemotron_h.mtp_head(config.text_config, blueprint)
-
-
-_RENAMES = [*nemotron_h.FAMILY.renames, ("", "language_model.")]
-FAMILY = Family(NemotronOmniConfig, llama_with(_encoder, MixerStack), _mtp_head, _images, _RENAMES)
+_LATER_NAMES = [  # Those of Super, where Nano has RADIO's own.
+    ("radio_model.model.blocks.", "encoder.layer."),
+    (".attn.proj.", ".attention.output.dense."),
+    *(
+        (f"radio_model.model.patch_generator.{ours}", f"embeddings.{theirs}")
+        for ours, theirs in {
+            "cls_token.token": "cls_register_token",
+            "embedder": "patch_projection",
+            "pos_embed": "position_embedding",
+        }.items()
+    ),
+    *(
+        (f"mlp1.{number}.", f"vision_projector.mlp1.{name}.")
+        for number, name in {0: "norm", 1: "linear1", 3: "linear2"}.items()
+    ),
+]
+_RENAMES = [*nemotron_h.FAMILY.renames, *_LATER_NAMES, ("", "language_model.")]
+FAMILY = Family(
+    NemotronOmniConfig,
+    llama_with(_encoder, MixerStack),
+    of_text(nemotron_h.mtp_head),
+    _images,
+    _RENAMES,
+)

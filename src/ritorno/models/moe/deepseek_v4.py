@@ -1,9 +1,8 @@
 """DeepSeek-V4: a short window beside compressed keys, several residual streams, and first layers
 whose experts follow from the token's id."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -31,7 +30,7 @@ from ritorno.layers.configs import (
     rope_settings,
     with_defaults,
 )
-from ritorno.layers.draft_heads import DraftHead
+from ritorno.layers.draft_heads import StreamsHead
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear
 from ritorno.layers.mlp import NUMBERED_MLPS
@@ -358,9 +357,7 @@ class DeepseekV4(LanguageModel):
         return self._norm(ops, self._gates.read(ops, streams)[0])
 
 
-class _MtpHead(DraftHead):
-    """It reads the target's residual streams, before they are mixed into one."""
-
+class _MtpHead(StreamsHead):
     def __init__(self, config: DeepseekV4Config, blueprint: Blueprint) -> None:
         config.require(
             config.num_nextn_predict_layers,
@@ -384,16 +381,12 @@ class _MtpHead(DraftHead):
         self._layer = _Layer(config, blueprint, "mtp.0", config.num_hidden_layers, rope)
         self._gates = _StreamGates(config, weights, "mtp.0.hc_head.hc_", writes=False)
 
-    def read_target(self, ops: Ops, taps: Sequence[Buffer], final: Buffer) -> Buffer:
-        return taps[-1]
-
     def forward(self, ops: Ops, step: StepInputs) -> Buffer:
         assert step.previous_hidden
         embedded = self._of_embedding(ops, self._embedding_norm(ops, self.embed(ops, step)))
         earlier = self._hidden_norm(ops, step.previous_hidden, self._streams)
-        each = earlier.split_columns(*[self.hidden_size] * self._streams)
-        streams = reduce(
-            ops.concatenate, [ops.add(embedded, self._of_stream(ops, one)) for one in each]
+        streams = self.each_stream(
+            ops, earlier, lambda stream: ops.add(embedded, self._of_stream(ops, stream))
         )
         return self._layer(ops, streams, step, self._layer.rope.angles(ops, step))
 

@@ -1,5 +1,6 @@
 """MiniMax-M3: each KV head attends to the blocks of keys that an index picks for it."""
 
+from functools import partial
 from typing import Literal
 
 from ritorno.checkpoint.gguf.architecture import Architecture
@@ -9,7 +10,6 @@ from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.clamped_glu import Clamping
-from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.attention import Attention, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
@@ -21,6 +21,7 @@ from ritorno.layers.configs import (
     text_settings,
     with_defaults,
 )
+from ritorno.layers.draft_heads import MtpHead, MtpNames
 from ritorno.layers.linear import linear
 from ritorno.layers.mlp import NUMBERED_MLPS, fused_mlp, gated_mlp
 from ritorno.layers.norms import RmsNorm
@@ -74,7 +75,10 @@ class MiniMaxM3Config(DeepseekMoeConfig):
             given = with_defaults(given, layer_types=[_KINDS[one] for one in each])
         own = {key: sparse.values[its] for key, its in _INDEX_KEYS.items() if sparse.has(its)}
         given = respelled(
-            given, n_routed_experts="num_local_experts", moe_intermediate_size="intermediate_size"
+            given,
+            num_nextn_predict_layers="num_mtp_modules",
+            n_routed_experts="num_local_experts",
+            moe_intermediate_size="intermediate_size",
         )
         # Its gated unit is always the clamped one, under whatever name.
         return super().respell(given.replace(**own, hidden_act=None))
@@ -103,13 +107,19 @@ class MiniMaxM3Config(DeepseekMoeConfig):
 
     def attention(self, layer: int) -> AttentionSpec:
         return AttentionSpec(
-            *self.heads, head_norm_epsilon=self.rms_norm_eps, norms="zero-centered"
+            *self.heads,
+            head_norm_epsilon=self.rms_norm_eps,
+            norms="zero-centered",
+            skipped_keys=self.skipped_keys(layer),
         )
 
     def mixer(self, blueprint: Blueprint, name: str, layer: int) -> Mixer:
-        if self.layer_types is None or self.layer_kinds("layer_types", _KINDS)[layer] == _KINDS[0]:
-            return super().mixer(blueprint, name, layer)
-        return _IndexedAttention(self, blueprint, name, layer)
+        is_head = layer == self.num_hidden_layers
+        if is_head or (
+            self.layer_types and self.layer_kinds("layer_types", _KINDS)[layer] == _KINDS[1]
+        ):
+            return _IndexedAttention(self, blueprint, name, layer)
+        return super().mixer(blueprint, name, layer)
 
 
 class _IndexedAttention(Attention):
@@ -151,8 +161,26 @@ class _IndexedAttention(Attention):
             config.index_block_size,
             config.index_local_blocks,
         )
-        visible = Visibility(selected=selected)
-        return self.output(ops, self.heads(ops, self.qkv(ops, source), step, angles, visible))
+        return self.output(ops, self.heads(ops, self.qkv(ops, source), step, angles, selected))
+
+
+class MiniMaxM3Head(MtpHead):
+    """The first of the checkpoint's heads makes every draft, from its own state before the norm."""
+
+    def __init__(self, config: MiniMaxM3Config, blueprint: Blueprint) -> None:
+        has_head, name = config.num_nextn_predict_layers, "model.mtp.layers.0"
+        config.require(has_head, "num_nextn_predict_layers", "the method mtp needs an MTP head")
+        parts = "enorm", "hnorm", "eh_proj", "final_layernorm"
+        names = MtpNames(*(f"{name}.{part}" for part in parts))
+        layer = config.layer(blueprint, f"{name}.transformer_layer", config.num_hidden_layers)
+        norm = partial(config.norm, blueprint.weights)
+        super().__init__(config, blueprint, names, norm, [layer], config.rotary(blueprint))
+
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        return self.before_norm(ops, step)
+
+    def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
+        return super().logits(ops, self.norm(ops, hidden))
 
 
 RENAMES = [
@@ -162,7 +190,7 @@ RENAMES = [
     (".indexer.", ".index_"),
     *NUMBERED_MLPS,
 ]
-FAMILY = Family(MiniMaxM3Config, Llama, renames=RENAMES)
+FAMILY = Family(MiniMaxM3Config, Llama, MiniMaxM3Head, renames=RENAMES)
 
 
 def _gguf_settings(header: Header) -> Settings:

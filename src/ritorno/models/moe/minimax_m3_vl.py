@@ -33,8 +33,8 @@ from ritorno.layers.vision import (
     require_heads,
 )
 from ritorno.models.dense.llama import llama_with
-from ritorno.models.family import Family
-from ritorno.models.moe.minimax_m3 import RENAMES, MiniMaxM3Config
+from ritorno.models.family import Family, of_text
+from ritorno.models.moe.minimax_m3 import RENAMES, MiniMaxM3Config, MiniMaxM3Head
 from ritorno.models.qwen.qwen2_5_vl import WholeImages
 
 _FENCED = "]<]start of image[>[{}]<]end of image[>["
@@ -141,4 +141,4 @@ def _encoder(config: MiniMaxM3VlConfig, weights: Weights, settings: ModelConfig)
     )
 
 
-FAMILY = Family(MiniMaxM3VlConfig, llama_with(_encoder), images=_images, renames=RENAMES)
+FAMILY = Family(MiniMaxM3VlConfig, llama_with(_encoder), of_text(MiniMaxM3Head), _images, RENAMES)

@@ -21,7 +21,6 @@ from ritorno.layers.configs import (
     respelled,
     text_settings,
 )
-from ritorno.layers.draft_heads import MtpHead
 from ritorno.layers.image_processor import (
     BILINEAR,
     ImageProcessor,
@@ -60,7 +59,7 @@ from ritorno.layers.vision import (
     turning_halves,
 )
 from ritorno.models.dense.llama import Llama, llama_with
-from ritorno.models.family import Family
+from ritorno.models.family import Family, of_text
 from ritorno.models.moe.step3p5 import RENAMES, StepConfig, mtp_head
 
 if TYPE_CHECKING:
@@ -288,8 +287,4 @@ def _model(config: Step37Config, blueprint: Blueprint) -> LanguageModel:
     return Llama(config.text_config, blueprint)
 
 
-def _mtp_head(config: Step37Config, blueprint: Blueprint) -> MtpHead:
-    return mtp_head(config.text_config, blueprint)
-
-
-FAMILY = Family(Step37Config, _model, _mtp_head, _images, RENAMES)
+FAMILY = Family(Step37Config, _model, of_text(mtp_head), _images, RENAMES)

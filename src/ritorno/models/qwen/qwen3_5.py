@@ -16,7 +16,7 @@ from ritorno.ir.buffers import Buffer, DeltaShape
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.delta_rule import DeltaWeights
-from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.select_keys import Selection
 from ritorno.layers.attention import AttentionHeads, AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import AttentionConfig, ExpertCount, Layers, Silu, Taps, text_settings
@@ -76,6 +76,11 @@ class Qwen35Config(AttentionConfig):
         heads = self.linear_num_value_heads
         is_even = heads % self.linear_num_key_heads == 0
         self.require(is_even, "linear_num_key_heads", f"it must divide {heads} value heads")
+
+    def require_mtp_head(self) -> None:
+        layers, is_own = self.mtp_num_hidden_layers, self.mtp_use_dedicated_embeddings
+        self.require(layers == 1, "mtp_num_hidden_layers", "the method mtp needs an MTP head of 1")
+        self.require(not is_own, "mtp_use_dedicated_embeddings", "only shared ones are supported")
 
     @property
     def kinds(self) -> list[str]:
@@ -199,7 +204,7 @@ class Qwen35Attention:
         source: Buffer,
         step: StepInputs,
         angles: Buffer | None,
-        selected: Visibility | None = None,
+        selected: Selection | None = None,
     ) -> Buffer:
         qkv, gate = self._input(ops, source).split_columns(*self._widths)
         attended = self._heads(ops, qkv, step, angles, selected)
@@ -250,9 +255,7 @@ class Qwen35(LanguageModel):
 
 
 def mtp_head(config: Qwen35Config, blueprint: Blueprint) -> MtpHead:
-    layers, is_own = config.mtp_num_hidden_layers, config.mtp_use_dedicated_embeddings
-    config.require(layers == 1, "mtp_num_hidden_layers", "the method mtp needs an MTP head of 1")
-    config.require(not is_own, "mtp_use_dedicated_embeddings", "only shared ones are supported")
+    config.require_mtp_head()
     names = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
     layer = _Layer(config, blueprint, "mtp.layers.0", 0, "full_attention", skipped_keys=1)
     norm = partial(config.norm, blueprint.weights)

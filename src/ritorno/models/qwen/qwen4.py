@@ -1,5 +1,5 @@
 """Qwen4, dense and with experts: Qwen3.5's layers over several residual streams, with hashed n-gram
-embeddings and sparse attention. Its MTP head is not loaded."""
+embeddings and sparse attention."""
 
 import itertools
 import math
@@ -18,11 +18,11 @@ from ritorno.ir.launch import Activation
 from ritorno.ir.ops import Ops
 from ritorno.ir.ops.causal_conv import MAX_CONV_TAPS
 from ritorno.ir.ops.hash_ngrams import NgramHashing
-from ritorno.ir.ops.paged_attention import Visibility
 from ritorno.ir.ops.rope import Rotation
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import ExpertCount, Taps
 from ritorno.layers.convolution import CausalConv
+from ritorno.layers.draft_heads import StreamsHead
 from ritorno.layers.language_model import LanguageModel
 from ritorno.layers.linear import exact_linear, linear
 from ritorno.layers.norms import RmsNorm
@@ -220,14 +220,16 @@ class _NgramLayer:
 class _IndexedAttention:
     """A small head scores groups of keys by their means, and a token sees only its best groups."""
 
-    def __init__(self, config: Qwen4MoeConfig, blueprint: Blueprint, name: str, rope: Rope) -> None:
+    def __init__(
+        self, config: Qwen4MoeConfig, blueprint: Blueprint, name: str, rope: Rope, skipped_keys: int
+    ) -> None:
         weights, size, ratio = (
             blueprint.weights,
             config.indexer_head_dim,
             config.indexer_compress_ratio,
         )
         self._config, self._rope = config, rope
-        self._attention = Qwen35Attention(config, blueprint, name)
+        self._attention = Qwen35Attention(config, blueprint, name, skipped_keys)
         shape = (config.indexer_n_heads + 1) * size, config.hidden_size
         self._input = exact_linear(weights, Tensor(f"{name}.indexer.index_qk_proj.weight", shape))
         self._query_norm, self._key_norm = (
@@ -254,14 +256,16 @@ class _IndexedAttention:
             step.positions,
             config.indexer_budget // self._pooled.group_keys,
         )
-        return self._attention(ops, source, step, angles, Visibility(selected=selected))
+        return self._attention(ops, source, step, angles, selected)
 
 
 class _Layer:
     def __init__(
         self, config: Qwen4MoeConfig, blueprint: Blueprint, layer: int, rope: Rope
     ) -> None:
-        weights, name = blueprint.weights, f"model.layers.{layer}"
+        """The one after the last is the MTP head's, which starts at position 1."""
+        weights, is_head = blueprint.weights, layer == config.num_hidden_layers
+        name = "mtp.layers.0" if is_head else f"model.layers.{layer}"
         self._ngrams, with_ngrams = None, sorted({*config.ple_layer_ids})
         if layer + 1 in with_ngrams:
             self._ngrams = _NgramLayer(
@@ -269,8 +273,8 @@ class _Layer:
             )
         self._mixer: Mixer = (
             GatedDeltaNet(config, blueprint, f"{name}.linear_attn")
-            if config.kinds[layer] == "linear_attention"
-            else _IndexedAttention(config, blueprint, f"{name}.self_attn", rope)
+            if not is_head and config.kinds[layer] == "linear_attention"
+            else _IndexedAttention(config, blueprint, f"{name}.self_attn", rope, int(is_head))
         )
         self._mlp = config.feed_forward(weights, f"{name}.mlp", layer)
         self._around_mixer = _HyperConnection(config, weights, f"{name}.attn_hyper_connection")
@@ -302,8 +306,42 @@ class Qwen4(LanguageModel):
         return self._read(ops, self._read.norm(ops, streams))
 
 
-DENSE = Family(Qwen4Config, Qwen4, images=qwen3_5.images, video=timed_pairs, renames=WRAPPED)
-MOE = Family(Qwen4MoeConfig, Qwen4, images=qwen3_5.images, video=timed_pairs, renames=WRAPPED)
+class _MtpHead(StreamsHead):
+    def __init__(self, config: Qwen4MoeConfig, blueprint: Blueprint) -> None:
+        config.require_mtp_head()
+        super().__init__(config, blueprint, "model.embed_tokens", rope := config.rotary(blueprint))
+        weights, hidden = blueprint.weights, config.hidden_size
+        self.state_size = config.hc_count * hidden
+        self._embedding_norm = config.norm(weights, "mtp.pre_fc_norm_embedding")
+        self._hidden_norm = config.stream_norm(weights, "mtp.pre_fc_norm_hidden")
+        # A GGUF file has the two side by side.
+        parts = {"fc": 2} if weights.has("mtp.fc.weight") else {"fc_embedding": 1, "fc_hidden": 1}
+        self._inputs = [
+            linear(weights, {f"mtp.{part}": hidden}, count * hidden)
+            for part, count in parts.items()
+        ]
+        self._layer = _Layer(config, blueprint, config.num_hidden_layers, rope)
+        self._read = _StreamReader(config, weights, "mtp.hyper_connection_mixer")
+
+    def forward(self, ops: Ops, step: StepInputs) -> Buffer:
+        assert step.previous_hidden
+        embedded, (first, *second) = self._embedding_norm(ops, self.embed(ops, step)), self._inputs
+        embedded = first(ops, embedded) if second else embedded
+
+        def joined(stream: Buffer) -> Buffer:
+            if second:
+                return ops.add(embedded, second[0](ops, stream))
+            return first(ops, ops.concatenate(embedded, stream))
+
+        streams = self.each_stream(ops, self._hidden_norm(ops, step.previous_hidden), joined)
+        return self._layer(ops, streams, step, self.angles(ops, step))
+
+    def logits(self, ops: Ops, hidden: Buffer) -> Buffer:
+        return super().logits(ops, self._read(ops, self._read.norm(ops, hidden)))
+
+
+DENSE = Family(Qwen4Config, Qwen4, _MtpHead, qwen3_5.images, WRAPPED, video=timed_pairs)
+MOE = Family(Qwen4MoeConfig, Qwen4, _MtpHead, qwen3_5.images, WRAPPED, video=timed_pairs)
 
 
 def _gguf_settings(header: Header) -> Settings:
@@ -331,7 +369,7 @@ def _gguf_settings(header: Header) -> Settings:
 
 
 _GGUF_NAMES = {
-    r"hyper_connection_mixer\.(?:hc_|input_mix_weight_)(\w+)": r"output_hc_\1",
+    r"hyper_connection_mixer\.(?:hc_|input_mix_weight_)(\w+)": r"output_hc_\1 nextn.hc_head_\1",
     r"attn_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_attn_\1",
     r"mlp_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)\w*": r"hc_ffn_\1",
     r"self_attn\.indexer\.([qk])_layernorm": r"indexer.\1_norm",
