@@ -14,6 +14,7 @@ from ritorno.core.errors import CheckpointError
 from tests.support.checkpoints import edited_copy, hub_headers, hub_listing
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
+from tests.support.vision import asking, picture
 
 MESSAGES = [{"role": "user", "content": "the fox"}]
 
@@ -50,6 +51,34 @@ def test_json_files_as_windows_saves_them_read_the_same(tiny, tmp_path, encoding
         text = json.dumps(json.loads(path.read_text()), indent=1) + "\n\n"
         path.write_text(text, encoding, newline="\r\n")
     assert reply(tmp_path) == reply(tiny)
+
+
+def test_nemotron_omni_is_read_under_the_names_of_both_its_releases(tiny_family, tmp_path):
+    source = tiny_family("nemotron_h_omni")
+    later = {
+        "radio_model.model.blocks": "encoder.layer",
+        "attn.proj": "attention.output.dense",
+        "radio_model.model.patch_generator.cls_token.token": "embeddings.cls_register_token",
+        "radio_model.model.patch_generator.embedder": "embeddings.patch_projection",
+        "radio_model.model.patch_generator.pos_embed": "embeddings.position_embedding",
+        "mlp1.0": "vision_projector.mlp1.norm",
+        "mlp1.1": "vision_projector.mlp1.linear1",
+        "mlp1.3": "vision_projector.mlp1.linear2",
+    }
+    tensors = {"sound_projection.linear1.weight": torch.ones(3, 3)}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        for old, new in later.items():
+            name = name.replace(old, new)
+        parts = ("query", "key", "value") if ".attn.qkv" in name else ("",)
+        for part, rows in zip(parts, tensor.chunk(3) if parts[0] else [tensor], strict=True):
+            tensors[name.replace("attn.qkv", f"attention.attention.{part}")] = rows.clone()
+    save_file(tensors, edited_copy(source, tmp_path) / "model.safetensors")
+
+    ours, theirs = (
+        small_llm(one).chat(asking(picture(70, 50)), exact()) for one in (tmp_path, source)
+    )
+
+    assert fingerprints(ours) == fingerprints(theirs)
 
 
 def test_dummy_weights_need_no_weight_file(tiny, tmp_path):

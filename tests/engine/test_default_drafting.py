@@ -39,7 +39,9 @@ def draft_steps(llm):
     return steps.replayed if steps else 0
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoehybrid", "qwen3_5_moe", "qwen4_moe_text", "gemma4", ERNIE])
+@pytest.mark.parametrize(
+    "family", ["llama", "granitemoehybrid", "qwen3_5_moe", "qwen4_moe_text", "gemma4", ERNIE]
+)
 def test_the_drafter_joins_in_the_middle_of_a_reply_and_changes_no_bit(
     tiny_family, monkeypatch, family
 ):

@@ -148,7 +148,12 @@ def test_qwen4s_head_is_within_1e_3_of_transformers(tmp_path, monkeypatch):
     with torch.no_grad():
         text(tokens)
         embedded, positions = text.embed_tokens(tokens[:, 1:]), torch.arange(1, 52)[None]
-        turns, mask = text.rotary_emb(embedded, positions), create_compression_mask(config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None)
+        turns, mask = (
+            text.rotary_emb(embedded, positions),
+            create_compression_mask(
+                config=model.config, inputs_embeds=embedded, attention_mask=None, cache=None
+            ),
+        )
         states = head(embedded, streams[0][:, :-1], turns, mask, positions, None)
         expected = model.lm_head(states[0]).log_softmax(-1)
     errors = [abs(own - expected[end - 2, token]) for end, row in seen for token, own in row.top]

@@ -114,7 +114,8 @@ class AttentionHeads:
         queries, keys, values = projected.split_columns(*self.spec.widths)
         queries = self.turn(ops, "q", queries, angles)
         step.store_kv(ops, self.cache, self.turn(ops, "k", keys, angles), values)
-        visible = selected and Visibility(skipped_keys=self.spec.skipped_keys, selected=selected)
+        skipped = self.spec.skipped_keys
+        visible = Visibility(skipped_keys=skipped, selected=selected) if selected else None
         return self.attend(ops, queries, step, visible)
 
     def turn(self, ops: Ops, part: str, heads: Buffer, angles: Buffer | None) -> Buffer:
