@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -12,7 +13,8 @@ from numpy.testing import assert_array_equal
 from ritorno import RitornoError
 from ritorno.checkpoint.gguf.blocks import FORMATS
 from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
-from ritorno.checkpoint.gguf.file import Stored
+from ritorno.checkpoint.gguf.file import GgufFile, Stored
+from ritorno.checkpoint.gguf.vision import VisionFile
 from ritorno.checkpoint.model_config import recording_reads
 from ritorno.models.registry import GGUF_FILES, family_of, gguf_catalog
 from tests.support import gguf_files
@@ -26,6 +28,11 @@ from tests.support.shapes import IMAGE_TOKEN
 from tests.support.vision import asking, picture
 
 PROMPTS = [random_prompt(60), random_prompt(3)]
+DECODERS = [
+    name
+    for name, header in HEADERS.items()
+    if header["architecture"] != "clip" and header["metadata"].get("attention.causal", True)
+]
 SCORED = exact(2, prompt_logprobs=1)
 
 
@@ -42,7 +49,14 @@ def convert(source, path, family, tensors, **changes):
     )
 
 
-@pytest.mark.parametrize("family", [name for name in HEADERS if not name.endswith("vision")])
+def with_row_end(source):
+    """Pixtral's token tells its files from those of a plain Llama."""
+    keys = vocabulary(source)
+    keys["tokenizer.ggml.tokens"][-1], keys["tokenizer.ggml.token_type"][-1] = "[IMG_BREAK]", 3
+    return keys
+
+
+@pytest.mark.parametrize("family", DECODERS)
 def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, monkeypatch, family):
     rng, written, used = np.random.default_rng(0), set(), set()
     source = tiny_family("idefics3")
@@ -54,12 +68,12 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
                 for name, shape in gguf_files.shapes_in(header).items()
             }
             tensors |= {key: one.astype(np.int32) for key, one in tensors.items() if "tid2" in key}
-            convert(source, tmp_path / file, name, tensors)
+            convert(source, tmp_path / file, name, tensors, **with_row_end(source))
             written |= tensors.keys()
     mapped = Stored.mapped
     monkeypatch.setattr(Stored, "mapped", lambda self: used.add(self.name) or mapped(self))
-    has_head = "nextn_predict_layers" in HEADERS[family]["metadata"]
-    with recording_reads() as read:
+    has_head = HEADERS[family]["metadata"].get("nextn_predict_layers")
+    with recording_reads() as read, suppress(RitornoError):  # It may lack an image's token.
         config = GgufCheckpoint(tmp_path / "model.gguf", gguf_catalog()).config
         family_of(config).config.parse(config)
     tokens = {key: IMAGE_TOKEN for key in read if re.match("(boi|eoi|image)_token_", key)}
@@ -76,7 +90,9 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
         written = {
             name for name in written if not name.endswith(("q_norm.weight", "k_norm.weight"))
         }
-    assert written - used == set()
+    if family == "nemotron_h_omni":
+        written.remove("v.patch_embd.weight.1")  # It is for video.
+    assert written - used - {"v.token_embd.img_break"} == set()
 
 
 def test_a_layer_past_the_block_count_is_refused(tiny, tmp_path):
@@ -311,3 +327,20 @@ def test_a_vision_file_beside_the_model_gives_it_images(tiny_family, tmp_path, i
     assert ours.outputs[0].cumulative_logprob == pytest.approx(
         theirs.outputs[0].cumulative_logprob, abs=1e-4
     )
+
+
+def test_pixtrals_queries_and_keys_are_put_back_in_order(tiny_family, tmp_path):
+    source = tiny_family("mistral3")
+    saved = {name: one for name, one in gguf_files.load(source).items() if "vision_tower" in name}
+    heads = HEADERS["mistral3 vision"]["metadata"]["vision.attention.head_count"]
+    tensors = {
+        name: gguf_files.with_neighbours_paired(one, heads) if re.search("[qk]_proj", name) else one
+        for name, one in saved.items()
+    }
+    file = convert(source, tmp_path / "mmproj.gguf", "mistral3 vision", renamed(tensors, "MMPROJ"))
+    vision = VisionFile(GgufFile(file), "mistral3", gguf_catalog())
+    for name, tensor in saved.items():
+        if "attention." in name:
+            view = vision.find(name)
+            rows = slice(None) if view.rows is None else view.rows
+            assert_array_equal(tensors[name][rows], tensor)

@@ -130,6 +130,9 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(tiny, tmp_path):
         ("gpt-4o", "It'S| |123|45| camel|Case|,\n"),
         ("tekken", "It|'S| |1|2|3|4|5| camel|Case|,\n"),
         ("deepseek-v3", "It|'S| |123|45| camelCase|,\n"),
+        ("afmoe", "It|'S| |12|345| camelCase|,\n"),
+        ("laguna", "It|'S| |1|2|3|4|5| camelCase|,|\n"),
+        ("seed-coder", "It|'S| |1|2|3|4|5| camelCase|,|\n"),
     ],
 )
 def test_each_pre_tokenizer_splits_its_own_way(tiny, tmp_path, splitting, words):

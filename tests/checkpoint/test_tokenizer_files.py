@@ -10,8 +10,8 @@ import tiktoken
 import tokenizers
 from gguf.vocab import bytes_to_unicode
 
-from ritorno.checkpoint import vocabulary
 from ritorno.checkpoint.folder import FolderCheckpoint
+from ritorno.checkpoint.splittings import SPLITTINGS
 from ritorno.core.errors import CheckpointError
 
 CORPUS = (Path(__file__).parents[2] / "README.md").read_text()
@@ -60,7 +60,7 @@ def test_kimis_tiktoken_file(pieces, tmp_path):
     (tmp_path / "tiktoken.model").write_text("\ufeff" + "".join(lines) + "\n")
     added = {len(pieces) + 2: {"content": "<|im_end|>", "special": True}}
     ours = tokenizer_in(tmp_path, "kimi_k2", added_tokens_decoder=added)
-    theirs = tiktoken_of(pieces, vocabulary._KIMI)
+    theirs = tiktoken_of(pieces, SPLITTINGS["kimi-k2"].patterns[0])
     for text in TEXTS:
         assert ours.encode(f"{text}<|im_end|>").ids == [*theirs.encode(text), len(pieces) + 2]
     with pytest.raises(CheckpointError, match="does not say how a text is split"):

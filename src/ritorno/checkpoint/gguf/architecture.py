@@ -4,7 +4,7 @@ The converter leaves out what llama.cpp takes as given. Those settings get the f
 or follow from the tensors that the file has.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ritorno.checkpoint.gguf.header import Header, Settings, VisionHeader
@@ -37,14 +37,28 @@ class Projector:
     model_type: str
     """That of the two together."""
     settings: Callable[[VisionHeader, Settings], Settings]
-    """Its second argument is the language model's settings."""
+    """Its second argument is the language model's settings, which it may replace."""
     tokens: Mapping[str, str]
     """The text of the token that each key of config.json names."""
     pixels: tuple[int, ...] = ()
     """An image's least and most, as published, since the files do not have them."""
     needed_token: str | None = None
     """It tells a vision model from a plain one of the same architecture."""
+    needed_tensor: str = ""
+    """A pattern, for a type that some files have in a form that the family does not run."""
+    names: Rules = field(default_factory=dict)
+    image_settings: Callable[[VisionHeader], Settings] = lambda vision: {}
+    """Gives the keys of the image processor, beyond its colours and its `pixels`."""
+    head_order: Callable[[int], Sequence[int]] | None = None
+    """If the converter reorders queries and keys: where it puts each row of a head of a size."""
+    is_colour_last: bool = False
+    """Whether the family's patches go pixel by pixel. The converter's go colour by colour."""
 
 
 Catalog = Mapping[str, Callable[[], Architecture | Projector]]
 """Loads an architecture by its name, and a projector by `ARCHITECTURE+PROJECTOR_TYPE`."""
+
+
+def neighbours_paired(head_size: int) -> list[int]:
+    """The `head_order` of a converter that makes neighbours of the halves that turn together."""
+    return [*range(0, head_size, 2), *range(1, head_size, 2)]

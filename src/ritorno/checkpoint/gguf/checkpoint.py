@@ -11,6 +11,7 @@ from typing import Any, cast
 from ritorno.checkpoint.checkpoint import Checkpoint
 from ritorno.checkpoint.gguf.architecture import Architecture, Catalog
 from ritorno.checkpoint.gguf.blocks import FLOATS, FORMATS
+from ritorno.checkpoint.gguf.encoder_tokens import encoder_tokenizer
 from ritorno.checkpoint.gguf.file import GgufFile
 from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.gguf.names import TextNames
@@ -25,6 +26,7 @@ from ritorno.ir.buffers import DType
 
 logger = logging.getLogger(__name__)
 
+_POOLING, _POOLING_MODES = "pooling", {1: "mean", 2: "cls", 3: "lasttoken"}
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -118,8 +120,23 @@ class GgufCheckpoint(Checkpoint):
     def settings_files(self) -> list[Path]:
         return self._file.paths[:1]
 
+    @property
+    def _pooling_mode(self) -> str | None:
+        key = f"{self._architecture_name}.pooling_type"
+        return _POOLING_MODES.get(self._file.metadata.get(key, int, 0))
+
+    def sentence_modules(self) -> list[tuple[str, str]]:
+        """The files do not say whether vectors are normalized, and llama.cpp's are."""
+        return [("Pooling", _POOLING), ("Normalize", "")] if self._pooling_mode else []
+
+    def settings_in(self, name: str) -> ModelConfig:
+        is_pooling = name == f"{_POOLING}/config.json"
+        return ModelConfig({"pooling_mode": self._pooling_mode} if is_pooling else {}, name)
+
     def read_tokenizer(self) -> str:
-        return self._vocabulary.tokenizer()
+        if self._file.metadata.flag(f"{self._architecture_name}.attention.causal", True):
+            return self._vocabulary.tokenizer()
+        return encoder_tokenizer(self._vocabulary, self._architecture_name)
 
     def read_token_names(self) -> dict[int, str]:
         return self._vocabulary.ordinary()

@@ -1,5 +1,6 @@
 """Reads the metadata that GGUF's architectures have in common, under the keys of config.json."""
 
+import math
 from typing import TYPE_CHECKING, Any, Literal
 
 from ritorno.checkpoint.model_config import Count
@@ -32,6 +33,8 @@ _ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
+
+_RANK = 4  # The pooling_type of a reranker.
 
 
 class Header:
@@ -122,6 +125,27 @@ class Header:
             "scoring_func": "sigmoid" if is_sigmoid else "softmax",
         }
 
+    def encoder(self) -> Settings:
+        """Read the keys that encoders share, with those of a classifier if the file has one."""
+        types = self.file.tensors.get("token_types.weight")
+        settings = self.take(layer_norm_eps="attention.layer_norm_epsilon") | {
+            "type_vocab_size": math.prod(types.shape) // self.size("embedding_length")
+            if types
+            else 0
+        }
+        if (
+            "cls.output.weight" not in self.file.tensors
+            and self.get("pooling_type", int, 0) != _RANK
+        ):
+            return settings
+        last = self.file.tensor("cls.output.weight")
+        labels = self.get("classifier.output_labels", list[str], [])
+        return settings | {
+            "architectures": ["ForSequenceClassification"],
+            "id2label": {str(number): label for number, label in enumerate(labels)},
+            "num_labels": math.prod(last.shape) // self.size("embedding_length"),
+        }
+
     def usual(self) -> Settings:
         heads = max(self.each_layer("attention.head_count"))
         return self.take(**_SHAPE_KEYS) | {
@@ -151,13 +175,23 @@ class VisionHeader:
         size = self.keys.size
         return {
             "hidden_size": size("embedding_length"),
-            "intermediate_size": self.file.tensor(f"v.blk.0.{self.widening()}.weight").rows,
+            "intermediate_size": self.rows(f"v.blk.0.{self.widening()}"),
             "patch_size": size("patch_size"),
             "image_size": size("image_size"),
             "layer_norm_eps": self.keys.values.get("attention.layer_norm_epsilon"),
             layers: size("block_count"),
             heads: size("attention.head_count"),
         }
+
+    def rows(self, name: str) -> int:
+        return self.file.tensor(f"{name}.weight").rows
+
+    def table_side(self) -> int:
+        return math.isqrt(self.rows("v.position_embd"))
+
+    def mlp_ratio(self) -> float:
+        """It gives back exactly the MLP's width when its product is rounded down."""
+        return (self.rows(f"v.blk.0.{self.widening()}") + 0.5) / self.keys.size("embedding_length")
 
     def deepstack(self) -> list[int]:
         marks = self.keys.get("is_deepstack_layers", list[bool], [])

@@ -4,7 +4,6 @@ from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Positive, Size
 from ritorno.checkpoint.weights import Weights
-from ritorno.core.errors import CheckpointError
 from ritorno.layers.attention import AttentionSpec
 from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.mlp import fused_mlp
@@ -23,9 +22,12 @@ class Glm4Config(LlamaCloneConfig):
     max_position_embeddings: Size = 131_072
     rms_norm_eps: Positive = 1.5625e-7
     attention_bias: bool = True
+    rope_interleave: bool = True
 
     def attention(self, layer: int) -> AttentionSpec:
-        return AttentionSpec(*self.heads, qkv_bias=self.attention_bias, interleaved=True)
+        return AttentionSpec(
+            *self.heads, qkv_bias=self.attention_bias, interleaved=self.rope_interleave
+        )
 
     def rotary(self, blueprint: Blueprint) -> Rope:
         return Rope(blueprint, self, partial_factor=0.5)
@@ -49,9 +51,9 @@ FAMILY = Family(_TextOnlyConfig, Llama)
 
 
 def _gguf_settings(header: Header) -> Settings:
-    if any(header.get("rope.dimension_sections", list[int], [])):
-        raise CheckpointError(f"{header.file.name} is a GLM-4V, which runs only from safetensors")
-    return {"rope_parameters": header.partial_rope()}
+    """For GLM-4V the converter reorders queries and keys, so that halves turn together."""
+    has_axes = any(header.get("rope.dimension_sections", list[int], []))
+    return {"rope_parameters": header.partial_rope(), "rope_interleave": not has_axes}
 
 
 _GGUF_NAMES = {

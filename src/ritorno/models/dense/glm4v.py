@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -162,3 +164,28 @@ def _images(config: Glm4vConfig, settings: ModelConfig) -> WholeImages:
 
 DENSE = Family(Glm4vConfig, llama_with(_encoder), images=_images, renames=RENAMES)
 MOE = Family(Glm4vMoeConfig, llama_with(_encoder), images=_images, renames=RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder("depth", "num_heads") | {
+        "intermediate_size": vision.rows("mm.up"),
+        "out_hidden_size": text["hidden_size"],
+        "attention_bias": vision.file.has(r"attn_qkv\.bias"),
+        "hidden_act": "gelu" if vision.file.metadata.flag("clip.use_gelu") else "silu",
+    }
+    return {"vision_config": own | {"rms_norm_eps": own["layer_norm_eps"]}}
+
+
+GGUF = Projector(
+    "glm4v",
+    _gguf_vision,
+    {"image_token_id": "<|image|>"},
+    names={
+        r"visual\.post_conv_layernorm": "v.norm_embd",
+        r"visual\.downsample": "mm.patch_merger",
+        r"visual\.merger\.proj": "mm.model.fc",
+        r"visual\.merger\.post_projection_norm": "mm.post_norm",
+        r"visual\.merger\.(gate|up|down)_proj": r"mm.\1",
+    },
+)
+GGUF_MOE = replace(GGUF, model_type="glm4v_moe")

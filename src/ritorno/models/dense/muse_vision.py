@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector, neighbours_paired
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -188,3 +190,19 @@ class MuseWrapper(Config):
             patch_frequencies(weights, size, theta, axes=(1, 0)),
             first_norm=LayerNorm(weights, f"{tower}.ln_pre", hidden, vision.layer_norm_eps),
         )
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    side, merge = vision.table_side(), vision.keys.size("spatial_merge_size")
+    # The converter adds up the products of a patch's frames, which are all the same.
+    own = {"pos_emb_height": side, "pos_emb_width": side, "merge_size": merge, "patch_temporal": 1}
+    return {"vision_config": vision.encoder() | own, "projector_hidden_size": vision.rows("mm.0")}
+
+
+GGUF = Projector(
+    "muse_glimmer",
+    _gguf_vision,
+    {"image_token_id": "<|patch|>"},
+    names={r".*adapter\.fc1": "mm.0", r".*adapter\.fc2": "mm.1", r".*vision_projection": "mm.2"},
+    head_order=neighbours_paired,
+)

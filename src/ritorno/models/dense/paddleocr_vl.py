@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ritorno.checkpoint.gguf.architecture import Architecture, Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.launch import Activation
@@ -119,3 +121,14 @@ def _encoder(config: PaddleOcrConfig, weights: Weights, settings: ModelConfig) -
 
 _RENAMES = [*RENAMES, ("mlp_AR.", "model.projector.")]
 FAMILY = Family(PaddleOcrConfig, llama_with(_encoder), images=_images, renames=_RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder()
+    return {"vision_config": own | {"image_size": vision.table_side() * own["patch_size"]}}
+
+
+GGUF = Architecture("llama")
+GGUF_VISION = Projector(
+    "paddleocr_vl", _gguf_vision, {"image_token_id": "<|IMAGE_PLACEHOLDER|>"}, (384**2, 1536**2)
+)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector, neighbours_paired
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import (
@@ -147,3 +149,36 @@ class PixtralConfig(Config):
             frequencies=by_axis(weights, frequencies, [at % 2 for at in order], 2),
             first_norm=norm("vision_tower.ln_pre"),
         )
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    activation = "silu" if vision.file.metadata.flag("clip.use_silu") else "gelu"
+    return {
+        "vision_config": vision.encoder() | {"hidden_act": activation},
+        "spatial_merge_size": vision.keys.size("spatial_merge_size"),
+        "multimodal_projector_bias": vision.file.has(r"^mm\.1\.bias"),
+        # Mistral Small 3's files have Llama's architecture.
+        "text_config": text | {"model_type": text["model_type"].replace("llama", "mistral")},
+    }
+
+
+def _gguf_images(vision: VisionHeader) -> Settings:
+    edge = vision.keys.size("preproc_image_size", vision.keys.size("image_size"))
+    return {"size": {"longest_edge": edge}}
+
+
+GGUF = Projector(
+    "mistral3",
+    _gguf_vision,
+    {"image_token_index": "[IMG]"},
+    needed_token=_ROW_END,
+    needed_tensor=r"^mm\.patch_merger",
+    names={
+        "attention_norm": "ln1",
+        "ffn_norm": "ln2",
+        r".*patch_conv": "v.patch_embd",
+        r".*merging_layer": "mm.patch_merger",
+    },
+    image_settings=_gguf_images,
+    head_order=neighbours_paired,
+)

@@ -4,6 +4,8 @@ XLM-R, MPNet and DistilBERT."""
 import math
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Count, ModelConfig, Positive
 from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.tensors import Tensor
@@ -181,3 +183,27 @@ DISTILBERT = Family(
     renames=_DISTILBERT_NAMES + _renames("distilbert"),
     unstated_dtype="float32",
 )
+
+
+def _gguf_settings(header: Header) -> Settings:
+    """The converter drops the positions that RoBERTa skips. Only DistilBERT has no token types."""
+    settings = header.encoder()
+    return settings if settings["type_vocab_size"] else settings | {"model_type": "distilbert"}
+
+
+GGUF_NAMES = {
+    r"embeddings\.(word|tok)_embeddings": "token_embd",
+    r"embeddings\.position_embeddings": "position_embd",
+    r"embeddings\.token_type_embeddings": "token_types",
+    r"embeddings\.(LayerNorm|norm)": "token_embd_norm",
+    r"attention\.self\.([qkv])\w+": r"attn_\1",
+    r"attention\.output\.dense": "attn_output",
+    r"attention\.output\.LayerNorm|post_attention_layernorm": "attn_output_norm",
+    r"intermediate\.dense": "ffn_up",
+    r"output\.dense": "ffn_down",
+    r"output\.LayerNorm|post_mlp_layernorm": "layer_output_norm",
+    r"attn\.Wqkv": "attn_qkv",
+    r"(pooler|head)\.dense|pre_classifier": "cls",
+    "classifier": "cls.output",
+}
+GGUF = Architecture("bert", _gguf_settings, names=GGUF_NAMES)

@@ -1,5 +1,7 @@
 """ModernBERT: norms first, rotary positions, a gated MLP, and a window on most layers."""
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.pooling import Dense
 from ritorno.checkpoint.tensors import Tensor
@@ -16,6 +18,7 @@ from ritorno.layers.norms import LayerNorm
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.text_encoder import EncoderConfig, TextEncoder
 from ritorno.layers.vision import require_heads
+from ritorno.models.encoders.bert import GGUF_NAMES
 from ritorno.models.family import Family
 
 
@@ -113,3 +116,33 @@ class ModernBert(TextEncoder):
 
 
 FAMILY = Family(ModernBertConfig, ModernBert, renames=[("", "model.")], unstated_dtype="float32")
+
+
+def _gguf_settings(header: Header) -> Settings:
+    settings = header.encoder() | header.take(
+        norm_eps="attention.layer_norm_epsilon",
+        local_attention="attention.sliding_window",
+        global_attn_every_n_layers="attention.sliding_window_pattern",
+        global_rope_theta="rope.freq_base",
+        local_rope_theta="rope.freq_base_swa",
+        hidden_activation="hidden_activation",
+        classifier_activation="classifier.activation",
+    )
+    biases = {"norm": "_norm", "attention": "attn_qkv", "mlp": "ffn_up", "classifier": "^cls"}
+    settings |= {f"{key}_bias": header.file.has(rf"{own}\.bias") for key, own in biases.items()}
+    # Older files do not say how a classifier pools, and llama.cpp then takes the mean.
+    is_first = header.get("classifier.pooling_type", int, 0) == _GGUF_CLS_POOLING
+    return settings | {"classifier_pooling": "cls" if is_first else "mean", "rope_parameters": None}
+
+
+_GGUF_CLS_POOLING = 2
+_GGUF_NAMES = {
+    "attn_norm": "attn_norm",
+    r"attn\.Wo": "attn_output",
+    "mlp_norm": "ffn_norm",
+    r"mlp\.Wi": "ffn_up",
+    r"mlp\.Wo": "ffn_down",
+    "final_norm": "output_norm",
+    r"head\.norm": "cls.norm",
+}
+GGUF = Architecture("modernbert", _gguf_settings, names=GGUF_NAMES | _GGUF_NAMES)

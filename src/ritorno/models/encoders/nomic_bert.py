@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -24,6 +26,7 @@ from ritorno.layers.norms import LayerNorm
 from ritorno.layers.step_inputs import StepInputs
 from ritorno.layers.text_encoder import EncoderConfig, TextEncoder
 from ritorno.layers.vision import require_heads
+from ritorno.models.encoders.bert import GGUF_NAMES
 from ritorno.models.family import Family
 
 
@@ -112,3 +115,4 @@ _RENAMES = [
     ("", "nomic_bert."),
 ]
 FAMILY = Family(NomicConfig, NomicBert, renames=_RENAMES, unstated_dtype="float32")
+GGUF = Architecture("nomic_bert", Header.encoder, names=GGUF_NAMES)

@@ -365,5 +365,5 @@ _GGUF_TOKENS = {
     "eoi_token_id": "<image|>",
     "image_token_id": "<|image|>",
 }
-GGUF = Projector("gemma4", _gguf_vision, _GGUF_TOKENS)
-GGUF_UNIFIED = Projector("gemma4_unified", _gguf_vision, _GGUF_TOKENS)
+GGUF = Projector("gemma4", _gguf_vision, _GGUF_TOKENS, is_colour_last=True)
+GGUF_UNIFIED = Projector("gemma4_unified", _gguf_vision, _GGUF_TOKENS, is_colour_last=True)

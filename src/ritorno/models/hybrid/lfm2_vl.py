@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -20,7 +22,9 @@ from ritorno.layers.configs import (
     text_settings,
 )
 from ritorno.layers.image_processor import (
+    BICUBIC,
     BILINEAR,
+    LANCZOS,
     ImageProcessor,
     ImageTokens,
     Layout,
@@ -223,3 +227,29 @@ def _encoder(config: Lfm2VlConfig, weights: Weights, settings: ModelConfig) -> V
 
 _RENAMES = [*RENAMES, (".vision_model.", "."), ("model.", "model.language_model.")]
 FAMILY = Family(Lfm2VlConfig, _model, images=_images, renames=_RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    return {
+        "vision_config": vision.encoder() | {"num_patches": vision.rows("v.position_embd")},
+        "downsample_factor": vision.keys.size("projector.scale_factor", 2),
+        "projector_hidden_size": vision.rows("mm.1"),
+        "projector_bias": vision.file.has(r"^mm\.1\.bias"),
+        "projector_use_layernorm": vision.file.has(r"^mm\.input_norm"),
+    }
+
+
+def _gguf_images(vision: VisionHeader) -> Settings:
+    keys, ways = vision.keys, {"lanczos": LANCZOS, "bilinear": BILINEAR, "bicubic": BICUBIC}
+    own = "min_tiles", "max_tiles", "tile_size", "max_pixels_tolerance"
+    way = keys.get("image_resize_algo", Literal["lanczos", "bilinear", "bicubic"], "bilinear")
+    return {key: keys.values.get(f"preproc_{key}") for key in own} | {"resample": ways[way]}
+
+
+GGUF = Projector(
+    "lfm2_vl",
+    _gguf_vision,
+    {"image_token_id": "<image>"},
+    image_settings=_gguf_images,
+    is_colour_last=True,
+)

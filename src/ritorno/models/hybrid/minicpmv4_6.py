@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
@@ -223,3 +225,37 @@ class _Encoder:
 
 _RENAMES = [("model.", "model.language_model.")]
 FAMILY = Family(MiniCpmVConfig, llama_with(_Encoder, Qwen35), of_text(mtp_head), _images, _RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder()
+    (layer,) = vision.keys.get("wa_layer_indexes", tuple[Count], (6,))
+    own["image_size"] = vision.table_side() * own["patch_size"]
+    return {"vision_config": own, "insert_layer_id": layer}
+
+
+def _gguf_images(vision: VisionHeader) -> Settings:
+    keys = vision.keys.values
+    return {
+        "scale_resolution": keys.get("image_size"),
+        "max_slice_nums": keys.get("max_slice_nums"),
+    }
+
+
+GGUF = Projector(
+    "minicpmv4_6",
+    _gguf_vision,
+    {"image_token_id": "<|image_pad|>"},
+    needed_tensor=r"^v\.vit_merger",
+    names={
+        r".*vit_merger\.layer_norm1": "v.vit_merger.ln1",
+        r".*vit_merger\.self_attn\.(\w+)_proj": r"v.vit_merger.attn_\1",
+        r".*vit_merger\.pre_norm": "v.vit_merger.ds_ln",
+        r".*vit_merger\.linear_1": "v.vit_merger.ds_ffn_up",
+        r".*vit_merger\.linear_2": "v.vit_merger.ds_ffn_down",
+        r"model\.merger\.mlp\.0\.pre_norm": "mm.input_norm",
+        r"model\.merger\.mlp\.0\.linear_1": "mm.up",
+        r"model\.merger\.mlp\.0\.linear_2": "mm.down",
+    },
+    image_settings=_gguf_images,
+)

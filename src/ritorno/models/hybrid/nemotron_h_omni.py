@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -53,6 +55,7 @@ from ritorno.models.hybrid import nemotron_h
 from ritorno.models.hybrid.mamba2 import MixerStack
 
 _PROJECTOR_EPSILON = 1e-5
+_FINAL_NORM = "vision_projector.vision_final_layernorm"  # Nano has none.
 _FENCED = "<img>{}</img>"
 
 
@@ -182,9 +185,8 @@ def _encoder(config: NemotronOmniConfig, weights: Weights, settings: ModelConfig
     }
     scaling = PixelScaling.read(with_defaults(settings, **colours), CLIP_MEAN, CLIP_DEVIATION)
     norm = in_turn()
-    if config.text_config.num_nextn_predict_layers:  # Only such checkpoints have it.
-        name = "vision_projector.vision_final_layernorm"
-        norm = LayerNorm(weights, name, hidden, vision.layer_norm_eps)
+    if weights.has(f"{_FINAL_NORM}.weight"):
+        norm = LayerNorm(weights, _FINAL_NORM, hidden, vision.layer_norm_eps)
     merged = hidden * merge**2
     up, down = (
         linear(weights, {"mlp1.1": inner}, merged),
@@ -228,4 +230,39 @@ FAMILY = Family(
     of_text(nemotron_h.mtp_head),
     _images,
     _RENAMES,
+)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder()
+    own |= {
+        "mlp_ratio": vision.mlp_ratio(),
+        "max_img_size": vision.table_side() * own["patch_size"],
+        "num_cls_tokens": vision.file.tensor("v.class_embd").rows,
+        "num_registers": 0,
+    }
+    return {
+        "vision_config": own,
+        "downsample_ratio": 1 / vision.keys.size("projector.scale_factor"),
+        "projector_hidden_size": vision.rows("mm.model.mlp.1"),
+    }
+
+
+def _gguf_images(vision: VisionHeader) -> Settings:
+    size, ends = vision.keys.size, ("min", "max")
+    area = size("patch_size") ** 2
+    return {f"{end}_num_patches": size(f"image_{end}_pixels") // area for end in ends}
+
+
+GGUF = Projector(
+    "nemotron_h_omni",
+    _gguf_vision,
+    {"image_token_id": "<image>"},
+    names={
+        r"layer_scale(\d)\.lambda1": r"ls\1",
+        r".*cls_token\.token": "v.class_embd",
+        r".*embedder": "v.patch_embd",
+        r"mlp1\.(\d)": r"mm.model.mlp.\1",
+    },
+    image_settings=_gguf_images,
 )

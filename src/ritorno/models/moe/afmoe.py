@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -85,3 +87,16 @@ _RENAMES = [
     ("gate.e_score_correction_bias", "expert_bias"),
 ]
 FAMILY = Family(AfmoeConfig, Afmoe, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    """The files say neither which layers slide nor that embeddings are scaled."""
+    own = {"layer_types": header.kinds_by_period(full_at=-1), "mup_enabled": True}
+    own |= dict.fromkeys(
+        ("route_norm", "norm_topk_prob"), header.keys.flag("expert_weights_norm", True)
+    )
+    return header.grouped_experts() | own
+
+
+_GGUF_NAMES = {"pre_mlp_layernorm": "ffn_norm", "post_mlp_layernorm": "post_ffw_norm"}
+GGUF = Architecture("afmoe", _gguf_settings, names=_GGUF_NAMES)

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from ritorno.checkpoint.gguf.architecture import Architecture
+from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import ModelConfig, Positive, Size
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
@@ -56,3 +58,11 @@ _RENAMES = [
     (".k_norm.", ".key_layernorm."),
 ]
 FAMILY = Family(HunyuanConfig, Llama, renames=_RENAMES)
+
+
+def _gguf_settings(header: Header) -> Settings:
+    return header.take(num_experts="expert_count", moe_topk="expert_used_count")
+
+
+_GGUF_NAMES = {r"mlp\.shared_mlp\.(gate|up|down)_proj": r"ffn_\1_shexp"}
+GGUF = Architecture("hunyuan_v1_moe", _gguf_settings, names=_GGUF_NAMES)

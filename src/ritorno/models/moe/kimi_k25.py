@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -210,3 +212,42 @@ _SAVED_BY_TRANSFORMERS = [
 ]
 _RENAMES = [*LLAVA_NAMES, *_SAVED_BY_TRANSFORMERS]
 FAMILY = Family(KimiK25Config, llama_with(_encoder), images=_images, renames=_RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    side, merge = vision.table_side(), vision.keys.size("projector.scale_factor", 2)
+    own = vision.encoder() | {"pos_emb_height": side, "pos_emb_width": side}
+    return {
+        "vision_config": own | {"merge_kernel_size": [merge, merge]},
+        "projection_layer_norm_eps": own["layer_norm_eps"],
+    }
+
+
+def _gguf_images(vision: VisionHeader) -> Settings:
+    area = vision.keys.size("patch_size") ** 2
+    return {"max_patches": vision.keys.size("image_max_pixels", 16_384 * area) // area}
+
+
+def _gguf_head_order(size: int) -> list[int]:
+    """Pairs take turns by axis as it is published. The converter gives each axis a half."""
+    return [at // 2 % 2 * size // 2 + at // 4 * 2 + at % 2 for at in range(size)]
+
+
+GGUF = Projector(
+    "kimi_k25",
+    _gguf_vision,
+    {"image_token_id": "<|media_pad|>"},
+    names={
+        "norm0": "ln1",
+        "norm1": "ln2",
+        "wqkv": "attn_qkv",
+        "wo": "attn_out",
+        r"mlp\.fc0": "ffn_up",
+        r"mlp\.fc1": "ffn_down",
+        r".*pos_emb": "v.position_embd",
+        r"mm_projector\.proj\.0": "mm.1",
+        r"mm_projector\.proj\.2": "mm.2",
+    },
+    image_settings=_gguf_images,
+    head_order=_gguf_head_order,
+)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -214,3 +216,30 @@ def _encoder(config: Llama4VlConfig, weights: Weights, settings: ModelConfig) ->
 
 
 FAMILY = Family(Llama4VlConfig, llama_with(_encoder), images=_images, renames=LLAVA_NAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = {
+        "pixel_shuffle_ratio": 1 / vision.keys.size("projector.scale_factor"),
+        "projector_input_dim": vision.rows("mm.model.mlp.1"),
+        "projector_output_dim": vision.rows("mm.model.mlp.2"),
+    }
+    return {"vision_config": vision.encoder() | own}
+
+
+GGUF = Projector(
+    "llama4",
+    _gguf_vision,
+    {
+        "image_token_index": "<|patch|>",
+        "boi_token_index": "<|image_start|>",
+        "eoi_token_index": "<|image_end|>",
+    },
+    names={
+        "post_attention_layernorm": "ln2 attn_post_norm",
+        r".*positional_embedding_vlm": "v.position_embd",
+        r".*class_embedding": "v.class_embd",
+        r".*vision_adapter\.mlp\.fc(\d)": r"mm.model.mlp.\1",
+        r"multi_modal_projector\.linear_1": "mm.model.fc",
+    },
+)

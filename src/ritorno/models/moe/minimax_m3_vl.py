@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -142,3 +144,24 @@ def _encoder(config: MiniMaxM3VlConfig, weights: Weights, settings: ModelConfig)
 
 
 FAMILY = Family(MiniMaxM3VlConfig, llama_with(_encoder), of_text(MiniMaxM3Head), _images, RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder() | {"spatial_merge_size": vision.keys.size("spatial_merge_size", 2)}
+    return {"vision_config": own, "projector_hidden_size": vision.rows("mm.1")}
+
+
+def _gguf_head_order(size: int) -> list[int]:
+    """The converter brings the two halves of each axis together."""
+    count = size // 6
+    runs = (2 * axis + half for half in range(2) for axis in range(3))
+    return [*(run * count + at for run in runs for at in range(count)), *range(6 * count, size)]
+
+
+GGUF = Projector(
+    "minimax_m3_vl",
+    _gguf_vision,
+    {"image_token_index": "]<]image[>["},
+    names={r"patch_merge_mlp\.linear_(\d)": r"mm.merger.fc\1"},
+    head_order=_gguf_head_order,
+)

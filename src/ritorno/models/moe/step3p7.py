@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -288,3 +290,26 @@ def _model(config: Step37Config, blueprint: Blueprint) -> LanguageModel:
 
 
 FAMILY = Family(Step37Config, _model, of_text(mtp_head), _images, RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    return {"vision_config": vision.encoder() | {"mlp_ratio": vision.mlp_ratio()}}
+
+
+GGUF = Projector(
+    "step3p7",
+    _gguf_vision,
+    {"image_token_id": "<im_patch>"},
+    names={
+        r"(ln|ls)_(\d)": r"\1\2",
+        r"attn\.in_proj": "attn_qkv",
+        r"mlp\.c_fc": "ffn_up",
+        r"mlp\.c_proj": "ffn_down",
+        r".*conv1": "v.patch_embd",
+        r".*positional_embedding": "v.position_embd",
+        r".*downsampler1": "mm.0",
+        r".*downsampler2": "mm.1",
+        "vit_large_projector": "mm.model.fc",
+    },
+    image_settings=lambda vision: {"max_image_size": vision.keys.values.get("preproc_image_size")},
+)

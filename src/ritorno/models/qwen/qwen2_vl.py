@@ -1,7 +1,9 @@
 """Qwen2-VL: Qwen2.5-VL with a plainer encoder, which has no windows."""
 
+from dataclasses import replace
 from functools import partial
 
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import (
@@ -15,6 +17,7 @@ from ritorno.layers.norms import LayerNorm
 from ritorno.layers.vision import EncoderBlock, VisionEncoder, VisionTransformer
 from ritorno.models.dense.llama import llama_with
 from ritorno.models.family import Family
+from ritorno.models.qwen import qwen2_5_vl
 from ritorno.models.qwen.qwen2_5_vl import RENAMES, QwenVisionConfig, QwenVlTextConfig, WholeImages
 from ritorno.models.qwen.video import OneGrid
 
@@ -77,3 +80,13 @@ def _video(config: Qwen2VlConfig, settings: ModelConfig) -> OneGrid:
 
 
 FAMILY = Family(Qwen2VlConfig, llama_with(_encoder), images=_images, video=_video, renames=RENAMES)
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    own = vision.encoder("depth", "num_heads")
+    return {
+        "vision_config": own | {"embed_dim": own["hidden_size"], "mlp_ratio": vision.mlp_ratio()}
+    }
+
+
+GGUF = replace(qwen2_5_vl.GGUF, model_type="qwen2_vl", settings=_gguf_vision)

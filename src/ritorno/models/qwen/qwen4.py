@@ -378,3 +378,4 @@ _GGUF_NAMES = {
 GGUF = replace(
     qwen3_5.GGUF, model_type="qwen4_exp_text", settings=_gguf_settings, names=_GGUF_NAMES
 )
+GGUF_VISION = replace(qwen3_5.GGUF_VISION, model_type="qwen4_exp")
