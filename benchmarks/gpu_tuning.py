@@ -22,6 +22,7 @@ CASES = {
     "decode attention": (_DENSE, "PagedAttention", (1, 30_000, 2)),
     "prefill attention": (_DENSE, "PagedAttention", (1, 8192, 1)),
     "encoder attention": (("qwen2.5-vl-3b", _ONE_LAYER), "SegmentAttention", None),
+    "sparse attention": (("qwen4-at-0.8b-widths", {}), "PagedAttention", (1, 30_000, 2)),
     "key selection": (("qwen4-at-0.8b-widths", {}), "SelectKeys", (1, 30_000, 2)),
     "product of 16 rows": (_FP8, "Linear", (1, 8, 2)),
     "wide plain product": (_DENSE, "Linear", (1, 8, 2)),

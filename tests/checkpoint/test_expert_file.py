@@ -44,3 +44,16 @@ def test_with_no_room_on_the_disk_either_the_model_is_refused(folder, monkeypatc
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
     with pytest.raises(CheckpointError, match=r"too large: .* its experts could be served from"):
         small_llm(folder, **SMALL)
+
+
+def test_an_mtp_head_drafts_beside_mapped_experts(tmp_path, monkeypatch):
+    sizes = {"moe_intermediate_size": 256, "n_routed_experts": 48, "num_hidden_layers": 7}
+    folder = save_tiny_checkpoint(tmp_path, "glm4_moe", num_nextn_predict_layers=1, **sizes)
+    expected = fingerprints(small_llm(folder, **SMALL).generate(random_prompt(40), exact(9)))
+    cap_memory(monkeypatch, folder, 1 / 2)
+
+    llm = small_llm(folder, speculative_config={"method": "mtp", "adaptive": False}, **SMALL)
+    results = llm.generate(random_prompt(40), exact(9))
+
+    assert llm._engine.runner.target.built.blueprint.weights.mapped_bytes
+    assert results[0].outputs[0].num_draft_tokens and fingerprints(results) == expected

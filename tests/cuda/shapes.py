@@ -122,6 +122,10 @@ SHAPES = {
     "gpt-oss-20B": {"model_type": "gpt_oss", "num_hidden_layers": 2, "num_local_experts": 32},
     "DeepSeek-V3": text(7168, 128, 128, 18432, 129280, model_type="deepseek_v3")
     | {"first_k_dense_replace": 1},
+    "DeepSeek-V3.2": text(7168, 128, 128, 18432, 129280, model_type="deepseek_v32")
+    | {"first_k_dense_replace": 1},
+    "DeepSeek-V4-Flash": text(4096, 64, 1, 2048, 129280, model_type="deepseek_v4")
+    | {"compress_ratios": [4, 128], "num_hash_layers": 0},
     "Ministral-3-8B": text(4096, 32, 8, 14336, 131072, model_type="ministral3"),
     "Qwen4-35B-A3B": text(2048, 16, 2, 512, 248320, model_type="qwen4_moe")
     | {

@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ritorno.ir.buffers import CacheShape, DType, PooledKeys
 from ritorno.ir.ops.paged_attention import Visibility
+from ritorno.ir.ops.select_keys import Selection
 from tests.support import reference
 from tests.support.device import Device, PagedCache
 
@@ -210,3 +211,82 @@ def test_a_token_sees_its_best_groups_of_keys_and_its_own(device, normal, contex
         seen = np.isin(groups, chosen) & (np.arange(context) <= position)
         expected.append(attend_to(query, keys, values, seen))
     assert_allclose(device.run(call), expected, atol=device.tolerance(device.dtype))
+
+
+def selection_of(device, chosen, most, group_keys):
+    """From flags as [token, set, group]."""
+    padded = np.pad(chosen, [(0, 0), (0, 0), (0, -chosen.shape[2] % 32)])
+    words = np.packbits(padded, 2, "little").view(np.int32).reshape(len(chosen), -1)
+    return Selection(device.live(words, DType.INT32), group_keys, most, chosen.shape[1])
+
+
+def random_groups(count, whole, most, seed):
+    flags = np.zeros(count, bool)
+    flags[np.random.default_rng(seed).permutation(whole)[:most]] = True
+    return flags
+
+
+@pytest.mark.parametrize("counts", [(1, 1), (3, 9)], ids=["decoding", "prefilling"])
+def test_each_kv_head_reads_only_the_groups_that_it_chose(device, normal, counts):
+    contexts, (keys, values) = [1300, 37], normal(2, 1300, 2, 16)
+    places = [(row, at) for row in (0, 1) for at in range(contexts[row])[-counts[row] :]]
+    chosen = np.array(
+        [[random_groups(168, at // 8, 40, at + head) for head in (0, 1)] for _, at in places]
+    )
+    for token, (_, at) in enumerate(places):
+        chosen[token, :, at // 8] = True
+    seen = chosen.repeat(8, 2)[..., :1300]
+    paged, queries = (
+        PagedCache(device, contexts, 2, 16, device.dtype),
+        normal(len(places), 2, 18, 16),
+    )
+    # A kernel that read the others under a mask would give NaN. The reference does read them.
+    is_read = seen[: counts[0]].any(0).T[..., None] | (not device.is_cuda)
+    paged.store(0, keys, np.where(is_read, values, np.nan))
+    paged.store(1, keys[:37], values[:37])
+
+    selected = selection_of(device, chosen, 40, 8)
+    out = paged.attend(queries, paged.sequences([0, 1], counts, contexts), selected=selected)
+
+    for token, (_, at) in enumerate(places):
+        expected = [
+            attend_to(
+                queries[token, head],
+                keys[:, [head]],
+                values[:, [head]],
+                own & (np.arange(1300) <= at),
+            )
+            for head, own in enumerate(seen[token])
+        ]
+        assert_allclose(out[token], np.ravel(expected), atol=device.tolerance(device.dtype))
+
+
+@pytest.mark.parametrize(("size", "most"), [(4, 260), (48, None)])
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_token_sees_its_window_and_its_pooled_keys(device, normal, count, size, most):
+    context, whole, sinks = 1203, 1203 // size, np.array([-3, 1, 2])
+    keys, pooled, queries = normal(context, 1, 32), normal(whole, 1, 32), normal(count, 3, 32)
+    shape = CacheShape(1, 32, 32, is_latent=True)
+    paged = PagedCache(device, [context], 1, 32, device.dtype, shape=shape)
+    paged.store(0, keys[-40:], None, first=context - 40)
+    rows, (block, place) = -(-16 // size), np.divmod(np.arange(1, whole + 1) * size - 1, 16)
+    stored = np.full((paged.cache.blocks.rows * rows, 32), np.nan, np.float32)
+    stored[paged.table[0][block] * rows + place // size] = pooled[:, 0]
+    cache = PooledKeys(device.upload(stored, device.dtype), size, 16, paged.table_buffer)
+    positions = range(context - count, context)
+    chosen = np.array([random_groups(whole + 1, (at + 1) // size, most, at) for at in positions])
+
+    out = paged.attend(
+        queries,
+        paged.sequences([0], [count], [context]),
+        19,
+        device.upload(sinks[None], DType.FLOAT32),
+        pooled=cache,
+        selected=most and selection_of(device, chosen[:, None], most, size),
+    )
+
+    both = np.concatenate([keys, pooled])
+    for query, at, own, row in zip(queries, positions, chosen, out, strict=True):
+        seen = np.append(np.isin(range(context), range(at - 18, at + 1)), own[:whole])
+        expected = attend_to(query, both, both, seen, sinks)
+        assert_allclose(row, expected, atol=device.tolerance(device.dtype))

@@ -26,7 +26,7 @@ class HeadWeights(DeviceWeights):
             target.place,
         )
         self._target, self.allows_fp8_inputs = target, target.allows_fp8_inputs
-        self._available_bytes -= 0 if target.is_loaded else target.nbytes
+        self._available_bytes -= 0 if target.is_loaded else target.nbytes - target._expert_bytes
         self.identity, self._cache_limit_bytes = target.identity, target._cache_limit_bytes
 
     def differ(self, one: Tensor, other: Tensor) -> bool:

@@ -327,9 +327,9 @@ class DeviceWeights(Weights):
             one.format.bytes_for(_values_in(one), one.dtype) for one in self._elsewhere
         )
 
-    def map_experts_if_needed(self) -> None:
+    def map_experts_if_needed(self, drafter_bytes: int) -> None:
         """Once all is declared. Half of the memory that is left is then for the experts in use."""
-        available = self._available_bytes // self.place.stages
+        available = max(self._available_bytes // self.place.stages - drafter_bytes, 0)
         if not self._expert_bytes or self.nbytes <= _MOST_MEMORY_SHARE * available:
             return
         experts = self._own_experts()
@@ -417,6 +417,8 @@ class DeviceWeights(Weights):
         if self.nbytes - self._expert_bytes > self._available_bytes:
             label = format.label if format.is_coded else self._quantization or self._dtype.label
             whole, ranks = format.bytes_for(self.source.value_count(), dtype), self.place.group.size
+            if not format.is_coded and any(one.format.is_coded for one in self._matrices.values()):
+                label, whole = "their own formats", 0  # This tensor says nothing of the rest.
             needed = "about" if whole > self.nbytes * ranks else "at least"
             raise CheckpointError(
                 f"the model is too large: in {label} its weights need {needed} "

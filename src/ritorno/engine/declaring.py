@@ -111,7 +111,7 @@ def declare(
             weights,
         )
         costs = memory_costs(backend, target, drafter, config.block_size)
-    weights[0].map_experts_if_needed()
+    weights[0].map_experts_if_needed(sum(one.nbytes for one in weights[1:]))
     weight_bytes = sum(one.nbytes for one in weights)
     return Declared(
         config, checkpoint, backend, target, drafter, weights, costs, defaults, weight_bytes

@@ -38,6 +38,7 @@ TILES = {
     # Columns are keys, and the depth is the fewest keys that are worth a split.
     "decode attention": Tiles(16, 64, depth=128, warps=4, stages=3, programs=4),
     "prefill attention": Tiles(128, 64, depth=512, warps=8, stages=3, programs=2),
+    "sparse attention": Tiles(16, 64, depth=128, warps=4, stages=2, programs=4),
     "encoder attention": Tiles(64, 64, warps=4, stages=3),
     "key selection": Tiles(1, 64, warps=4, stages=2, programs=2),
     # Columns are outputs, and the depth is the bytes of a weight's row that one round takes.

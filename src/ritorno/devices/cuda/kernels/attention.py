@@ -61,6 +61,47 @@ def _share_out(
     return rows, splits, tiles * splits
 
 
+@triton.jit
+def add_sinks(state: tl.tuple, scores: tl.tensor, split: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The first split starts with a key that has the sink's score and no value."""
+    peaks = tl.where(split == 0, scores * 1.4426950408889634, state[0])
+    return peaks, state[1] + tl.where(split == 0, 1.0, 0.0), state[2], state[3]
+
+
+@triton.jit
+def add_cached_keys(
+    state: tl.tuple,
+    queries: tl.tuple,
+    cache: tl.tensor,
+    cache_scales: tl.tensor,
+    block: tl.tensor,
+    places: tl.tensor,
+    exists: tl.tensor,
+    visible: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    PLACES: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
+    IS_LATENT: tl.constexpr,
+    CACHE_STRIDE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Each key has a block, and a place among that block's heads and tokens."""
+    starts = cache + block.to(tl.int64) * CACHE_STRIDE
+    keys = load_heads(starts + places * KEY_SIZE, exists, KEY_SIZE)
+    if not IS_LATENT:
+        values = load_heads(starts + PLACES * KEY_SIZE + places * SIZE, exists, SIZE)
+    elif keys[0].shape[1] == SIZE:
+        values = keys
+    else:
+        values = load_heads(starts + places * KEY_SIZE, exists, SIZE)
+    scales = None
+    if cache_scales is not None:
+        own = cache_scales + block.to(tl.int64) * (CACHE_STRIDE // 2) + 2 * places
+        scales = load_scales(own, exists, IS_LATENT)
+    return add_keys(state, queries, keys, values, visible, SCALE, KEY_SIZE, SIZE, scales, None, CAP)
+
+
 @kernel
 def paged_attention(
     total: tl.tensor,
@@ -79,10 +120,6 @@ def paged_attention(
     block_table: tl.tensor,
     sinks: tl.tensor,
     later_keys: tl.tensor,
-    selected: tl.tensor,
-    GROUP_KEYS: tl.constexpr,
-    SELECTED_STRIDE: tl.constexpr,
-    HEAD_WORDS: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     IS_CHUNKED: tl.constexpr,
@@ -109,7 +146,7 @@ def paged_attention(
     head = tl.program_id(0)
     item = tl.program_id(1)
     sequences = live_count(total, skipped, capacity)
-    MASKS_ALL: tl.constexpr = TAKES_SHORT or IS_CHUNKED or selected is not None
+    MASKS_ALL: tl.constexpr = TAKES_SHORT or IS_CHUNKED
     items = item + 1
     while item < items:
         # Working it out again for each item is cheaper than holding it in registers.
@@ -168,10 +205,7 @@ def paged_attention(
             blocks = block_table + tl.load(table_rows + sequence).to(tl.int64) * TABLE_STRIDE
             state = no_keys(BLOCK_ROWS, SIZE)
             if sinks is not None:
-                # The first split starts with a key that has the sink's score and no value.
-                scores = tl.load(sinks + query_heads) * 1.4426950408889634
-                peaks = tl.where(split == 0, scores, state[0])
-                state = peaks, state[1] + tl.where(split == 0, 1.0, 0.0), state[2], state[3]
+                state = add_sinks(state, tl.load(sinks + query_heads), split)
             for stretch in tl.static_range(2 if MASKS_ALL else 0 if WINDOW else 1, 3):
                 for first_key in range(edges[stretch], edges[stretch + 1], BLOCK_KEYS):
                     positions = first_key + tl.arange(0, BLOCK_KEYS)
@@ -186,39 +220,23 @@ def paged_attention(
                             visible &= positions[None, :] >= (causal_ends - 1) // WINDOW * WINDOW
                         elif WINDOW:
                             visible &= positions[None, :] >= causal_ends - WINDOW
-                        if selected is not None:
-                            groups = positions[None, :] // GROUP_KEYS
-                            words = selected + tokens[:, None] * SELECTED_STRIDE + groups // 32
-                            words += head * HEAD_WORDS
-                            bits = tl.load(words, mask=visible & live[:, None], other=0)
-                            visible = (bits >> groups % 32) & 1 != 0
                         block = tl.load(blocks + positions // BLOCK_SIZE, mask=exists, other=0)
-                    starts = cache + block.to(tl.int64) * CACHE_STRIDE
-                    places = head * BLOCK_SIZE + positions % BLOCK_SIZE
-                    keys = load_heads(starts + places * KEY_SIZE, exists, KEY_SIZE)
-                    if not IS_LATENT:
-                        value_cells = starts + HEADS * BLOCK_SIZE * KEY_SIZE + places * SIZE
-                        values = load_heads(value_cells, exists, SIZE)
-                    elif keys[0].shape[1] == SIZE:
-                        values = keys
-                    else:
-                        values = load_heads(starts + places * KEY_SIZE, exists, SIZE)
-                    scales = None
-                    if cache_scales is not None:
-                        own = cache_scales + block.to(tl.int64) * (CACHE_STRIDE // 2) + 2 * places
-                        scales = load_scales(own, exists, IS_LATENT)
-                    state = add_keys(
+                    state = add_cached_keys(
                         state,
                         queries,
-                        keys,
-                        values,
+                        cache,
+                        cache_scales,
+                        block,
+                        head * BLOCK_SIZE + positions % BLOCK_SIZE,
+                        exists,
                         visible,
                         SCALE,
+                        CAP,
+                        HEADS * BLOCK_SIZE,
                         KEY_SIZE,
                         SIZE,
-                        scales,
-                        None,
-                        CAP,
+                        IS_LATENT,
+                        CACHE_STRIDE,
                     )
 
             parts = first_part + rows * splits

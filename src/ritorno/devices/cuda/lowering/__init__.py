@@ -25,7 +25,8 @@ def _needs_reference(launch: Launch) -> object:
         case DeltaRule():
             return launch.weights.shape.decays_by_channel or launch.weights.decay_floor
         case PagedAttention():
-            return launch.visible.pooled
+            seen = launch.visible
+            return (seen.selected or seen.pooled) and (seen.later_keys or seen.is_chunked)
         case Route():
             return launch.spec.takes_weights or launch.table
         case SelectKeys():

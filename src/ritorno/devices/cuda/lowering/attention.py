@@ -1,6 +1,7 @@
 """Rotary positions and attention."""
 
 from dataclasses import replace
+from typing import Any
 
 from ritorno.devices.cuda.calls import (
     LOWERINGS,
@@ -13,10 +14,10 @@ from ritorno.devices.cuda.calls import (
     stride_of,
     tiles,
 )
-from ritorno.devices.cuda.kernels import attention, rotary, segments, selection
+from ritorno.devices.cuda.kernels import attention, rotary, segments, selection, sparse_attention
 from ritorno.devices.cuda.kernels.softmax import main_width, tail_width
 from ritorno.devices.cuda.tuning import Tiles, tiles_on
-from ritorno.ir.buffers import Buffer, DType, KVCache
+from ritorno.ir.buffers import Buffer, DType, KVCache, Sequences
 from ritorno.ir.ops.paged_attention import PagedAttention
 from ritorno.ir.ops.rope import Rope, Rotation
 from ritorno.ir.ops.rope_and_cache import HeadNorms, RopeAndCache
@@ -160,87 +161,161 @@ def select_keys(op: SelectKeys, device: Resources) -> list[Call]:
 
 @LOWERINGS.register
 def paged_attention(op: PagedAttention, device: Resources) -> list[Call]:
-    out, cache, sequences, visible = op.out, op.cache, op.sequences, op.visible
-    heads, key_size, size = cache.shape.heads, cache.shape.key_size, cache.shape.value_size
-    group, selected = out.columns // size // heads, visible.selected
-    bits = selected.bits if selected else None
-    short, long = (
-        _tiles_for(name, key_size, size, out.dtype, device.gpu)
-        for name in ("decode attention", "prefill attention")
-    )
-    if cache.blocks.dtype.itemsize == 1 and not device.gpu.is_hopper:  # Widening would spill.
-        long = replace(long, columns=max(16, long.columns // 2))
-    short_shares, long_shares = (
-        max(1, tile.programs * device.gpu.multiprocessors // heads) for tile in (short, long)
-    )
-    parts = short_shares * short.rows + long_shares * long.rows
-    shared = {
-        "out": out,
+    return _sparse(op, device) if op.visible.selected or op.visible.pooled else _dense(op, device)
+
+
+def _group(op: PagedAttention) -> int:
+    """Count the query heads of one KV head."""
+    return op.out.columns // op.cache.shape.value_size // op.cache.shape.heads
+
+
+def _outputs(op: PagedAttention, device: Resources, parts: int) -> dict[str, Any]:
+    heads, size = op.cache.shape.heads, op.cache.shape.value_size
+    return {
+        "out": op.out,
         "partial_means": device.scratch(parts * heads, size, DType.FLOAT32),
         "partial_logs": device.scratch(parts, heads, DType.FLOAT32),
-        "token_parts": device.scratch(out.rows, 2, DType.INT32),
+        "token_parts": device.scratch(op.out.rows, 2, DType.INT32),
         "HEADS": heads,
-        "GROUP": group,
+        "GROUP": _group(op),
         "SIZE": size,
     }
+
+
+def _lengths(sequences: Sequences) -> dict[str, Any]:
+    return {
+        "offsets": sequences.query_offsets,
+        "lengths": sequences.context_lengths,
+        "BLOCK_SEQUENCES": sequence_lanes(sequences.table_rows),
+    }
+
+
+def _inputs(op: PagedAttention) -> dict[str, Any]:
+    cache, sequences = op.cache, op.sequences
+    return _lengths(sequences) | {
+        "source": op.queries,
+        "cache": cache.blocks,
+        "cache_scales": _scales_of(cache),
+        "table_rows": sequences.table_rows,
+        "block_table": sequences.block_table,
+        "sinks": op.sinks,
+        "SCALE": float(op.scale),
+        "CAP": float(op.cap),
+        "WINDOW": op.visible.window or 0,
+        "SKIPPED_KEYS": op.visible.skipped_keys,
+        "KEY_SIZE": cache.shape.key_size,
+        "IS_LATENT": cache.shape.is_latent,
+        "BLOCK_SIZE": cache.block_size,
+        "CACHE_STRIDE": cache.blocks.columns,
+        "SOURCE_STRIDE": stride_of(op.queries),
+        "TABLE_STRIDE": sequences.block_table.columns,
+    }
+
+
+def _merge(op: PagedAttention, outputs: dict[str, Any]) -> Call:
+    out, size = op.out, op.cache.shape.value_size
+    return kernel_call(
+        attention.merge_splits,
+        (out.columns // size, min(out.rows, _MERGED_TOKENS)),
+        out,
+        **outputs,
+        BLOCK_SPLITS=_MERGED_FLOATS // power_of_two(size, 64),
+    )
+
+
+def _dense(op: PagedAttention, device: Resources) -> list[Call]:
+    out, shape, sequences, group = op.out, op.cache.shape, op.sequences.table_rows, _group(op)
+    short, long = (
+        _tiles_for(name, shape.key_size, shape.value_size, out.dtype, device.gpu)
+        for name in ("decode attention", "prefill attention")
+    )
+    if op.cache.blocks.dtype.itemsize == 1 and not device.gpu.is_hopper:  # Widening would spill.
+        long = replace(long, columns=max(16, long.columns // 2))
+    short_shares, long_shares = (
+        max(1, tile.programs * device.gpu.multiprocessors // shape.heads) for tile in (short, long)
+    )
+    outputs = _outputs(op, device, short_shares * short.rows + long_shares * long.rows)
 
     def attend(tile: Tiles, shares: int, row_tiles: int, takes_short: bool) -> Call:
         return kernel_call(
             attention.paged_attention,
-            (heads, min(shares + row_tiles, _MOST_GRID_ROWS)),
-            sequences.table_rows,
-            **shared,
+            (shape.heads, min(shares + row_tiles, _MOST_GRID_ROWS)),
+            sequences,
+            **outputs,
+            **_inputs(op),
             **tile.options,
-            source=op.queries,
-            cache=cache.blocks,
-            cache_scales=_scales_of(cache),
-            offsets=sequences.query_offsets,
-            lengths=sequences.context_lengths,
-            table_rows=sequences.table_rows,
-            block_table=sequences.block_table,
-            SCALE=float(op.scale),
-            sinks=op.sinks,
-            later_keys=visible.later_keys,
-            selected=bits,
-            GROUP_KEYS=selected.group_keys if selected else 0,
-            SELECTED_STRIDE=stride_of(bits),
-            HEAD_WORDS=selected.bits.columns // heads if selected and selected.sets > 1 else 0,
-            CAP=float(op.cap),
-            IS_CHUNKED=visible.is_chunked,
-            WINDOW=visible.window or 0,
-            SKIPPED_KEYS=visible.skipped_keys,
-            KEY_SIZE=key_size,
-            IS_LATENT=cache.shape.is_latent,
-            BLOCK_SIZE=cache.block_size,
-            CACHE_STRIDE=cache.blocks.columns,
-            SOURCE_STRIDE=stride_of(op.queries),
-            TABLE_STRIDE=sequences.block_table.columns,
+            later_keys=op.visible.later_keys,
+            IS_CHUNKED=op.visible.is_chunked,
             SHORT_ROWS=short.rows,
             TAKES_SHORT=takes_short,
             SHARES=shares,
             LEAST_SHARE=tile.depth,
             FIRST_PART=0 if takes_short else short_shares * short.rows,
-            BLOCK_SEQUENCES=sequence_lanes(sequences.table_rows),
             BLOCK_ROWS=tile.rows,
-            # A mask for each head takes registers of its own.
-            BLOCK_KEYS=max(tile.columns // 2, 16)
-            if selected and selected.sets > 1
-            else tile.columns,
+            BLOCK_KEYS=tile.columns,
         )
 
     calls = []
     if group <= short.rows:
-        calls.append(attend(short, short_shares, sequences.table_rows.rows - 1, takes_short=True))
+        calls.append(attend(short, short_shares, sequences.rows - 1, takes_short=True))
     if out.rows * group > short.rows:
         calls.append(attend(long, long_shares, out.rows * group // long.rows, takes_short=False))
-    merge = kernel_call(
-        attention.merge_splits,
-        (heads * group, min(out.rows, _MERGED_TOKENS)),
-        out,
-        **shared,
-        BLOCK_SPLITS=_MERGED_FLOATS // power_of_two(size, 64),
+    return [*calls, _merge(op, outputs)]
+
+
+def _sparse(op: PagedAttention, device: Resources) -> list[Call]:
+    out, shape, sequences, group = op.out, op.cache.shape, op.sequences.table_rows, _group(op)
+    selected, pooled, tokens = (
+        op.visible.selected,
+        op.visible.pooled,
+        min(out.rows, _MOST_GRID_ROWS),
     )
-    return [*calls, merge]
+    tile = _tiles_for("sparse attention", shape.key_size, shape.value_size, out.dtype, device.gpu)
+    head_tiles = shape.heads * tiles(group, tile.rows)
+    shares = max(1, tile.programs * device.gpu.multiprocessors // head_tiles)
+    outputs, calls, lists = _outputs(op, device, shares * group), [], None
+    if selected:
+        words = selected.bits.columns // selected.sets
+        # Beside its whole groups, a list has its length and an unfinished group.
+        most, group_keys = min(selected.most, 32 * words), selected.group_keys
+        lists = device.scratch(out.rows * selected.sets, most + 2, DType.INT32)
+        listing = kernel_call(
+            sparse_attention.list_groups,
+            (selected.sets, tokens),
+            sequences,
+            **_lengths(op.sequences),
+            lists=lists,
+            selected=selected.bits,
+            GROUP_KEYS=group_keys,
+            SETS=selected.sets,
+            WORDS=words,
+            STRIDE=stride_of(selected.bits),
+            LIST_SIZE=lists.columns,
+        )
+        calls.append(listing)
+    else:
+        assert pooled
+        most, group_keys = pooled.most_tokens // pooled.group_keys, pooled.group_keys
+    splits = max(1, min(shares // out.rows, (most if pooled else most * group_keys) // tile.depth))
+    attend = kernel_call(
+        sparse_attention.sparse_attention,
+        (head_tiles, splits, tokens),
+        sequences,
+        **outputs,
+        **_inputs(op),
+        **tile.options,
+        lists=lists,
+        pooled=pooled and pooled.rows,
+        pooled_table=pooled and pooled.block_table,
+        GROUP_KEYS=group_keys,
+        SETS=selected.sets if selected else 0,
+        LIST_SIZE=lists.columns if lists else 0,
+        POOLED_BLOCK_SIZE=pooled.block_size if pooled else 0,
+        POOLED_TABLE_STRIDE=pooled.block_table.columns if pooled else 0,
+        BLOCK_ROWS=tile.rows,
+        BLOCK_KEYS=tile.columns,
+    )
+    return [*calls, attend, *[_merge(op, outputs)] * (splits > 1)]
 
 
 def rotate_segments(op: SegmentAttention, device: Resources) -> tuple[list[Call], Buffer]:
