@@ -42,7 +42,9 @@ HARMLESS_IN = {
     "qwen3_asr": "max_position_embeddings output_dim scale_embedding",  # None is used.
     "mamba2": "head_dim intermediate_size num_attention_heads num_key_value_heads",
     # Starting values for training, sizes that follow from others, and settings for video and audio.
-    "internvl": "use_mask_token image_seq_length layer_scale_init_value",
+    **dict.fromkeys(
+        ("internvl", "internvl_chat"), "use_mask_token image_seq_length layer_scale_init_value"
+    ),
     "step3p7": "layer_scale_init_value",
     **dict.fromkeys(
         ("nemotron_h_omni", PUBLISHED_OMNI),

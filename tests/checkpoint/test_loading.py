@@ -11,9 +11,10 @@ from ritorno import SamplingParams
 from ritorno.checkpoint import safetensors
 from ritorno.checkpoint.locate import Hub, locate
 from ritorno.core.errors import CheckpointError
-from tests.support.checkpoints import edited_copy, hub_headers, hub_listing
+from tests.support.checkpoints import edited_copy, hub_headers, hub_listing, save_tiny_checkpoint
 from tests.support.command import ritorno
 from tests.support.models import exact, fingerprints, small_llm
+from tests.support.shapes import WRAPPERS
 from tests.support.vision import asking, picture
 
 MESSAGES = [{"role": "user", "content": "the fox"}]
@@ -81,6 +82,29 @@ def test_nemotron_omni_is_read_under_the_names_of_both_its_releases(tiny_family,
     assert fingerprints(ours) == fingerprints(theirs)
 
 
+def test_internvl_is_read_as_its_authors_publish_it(tiny_family, tmp_path):
+    vision = WRAPPERS["internvl"]["vision_config"] | {"use_mean_pooling": True}
+    source = save_tiny_checkpoint(tmp_path, "internvl", outer={"vision_config": vision})
+    colours = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    (source / "preprocessor_config.json").write_text(json.dumps(colours))
+
+    ours, theirs = (
+        small_llm(one).chat(asking(picture(70, 50)), exact())
+        for one in (tiny_family("internvl_chat"), source)
+    )
+
+    assert ours[0].prompt_token_ids == theirs[0].prompt_token_ids
+    assert fingerprints(ours) == fingerprints(theirs)
+
+
+def test_dynamic_rope_is_refused_past_the_length_at_which_it_starts(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    settings = {"rope_type": "dynamic", "factor": 2}
+    edited_copy(tiny, tmp_path, rope_parameters=settings, max_position_embeddings=99)
+    with pytest.raises(CheckpointError, match="up to 99 tokens"):
+        small_llm(tmp_path, max_model_len=100)
+
+
 def test_dummy_weights_need_no_weight_file(tiny, tmp_path):
     (edited_copy(tiny, tmp_path) / "model.safetensors").unlink()
     (result,) = small_llm(tmp_path, load_format="dummy").generate("the", exact())
@@ -146,8 +170,8 @@ def remove(name):
         ({"architectures": ["LlamaForSequenceClassification"]}, "classifier.weight is missing"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "QuestionAnswering"),
         (
-            {"rope_parameters": {"rope_type": "dynamic"}},
-            "rope_type in the rope settings of config.json cannot be 'dynamic'",
+            {"rope_parameters": {"rope_type": "novel"}},
+            "rope_type in the rope settings of config.json cannot be 'novel'",
         ),
         ({"hidden_act": "relu"}, "hidden_act in config.json cannot be 'relu'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),

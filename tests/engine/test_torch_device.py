@@ -11,7 +11,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.encoders import TEXTS, save_tiny_embedder, vectors
 from tests.support.models import exact, logprob_errors, small_llm
-from tests.support.shapes import ALIASES, PUBLISHED_OMNI
+from tests.support.shapes import ALIASES, AUTHORS_LAYOUTS
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 23, 45)]
 SMALL = {"device": "torch:cpu", "threads": None, "max_model_len": 128, "max_num_seqs": 3}
@@ -33,7 +33,7 @@ def assert_like_the_cpu(ours, theirs):
         assert one.cumulative_logprob == pytest.approx(other.cumulative_logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {*ALIASES, PUBLISHED_OMNI}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {*ALIASES, *AUTHORS_LAYOUTS}))
 def test_every_family_is_within_1e_3_of_transformers(tiny_family, family):
     llm = on_torch(folder := tiny_family(family), enforce_eager=True, max_num_batched_tokens=80)
     results = llm.generate(PROMPTS, exact(4, prompt_logprobs=1))

@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
     save_tiny_checkpoint,
 )
 from tests.support.models import NO_IMAGES, exact, fingerprints, logprob_errors, small_llm
-from tests.support.shapes import ALIASES, BUILT_APART, PUBLISHED_OMNI, SETTINGS
+from tests.support.shapes import ALIASES, AUTHORS_LAYOUTS, BUILT_APART, SETTINGS
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -45,13 +45,14 @@ CASES = {
     **{
         name: (name, {})
         for name in FAMILIES
-        if name not in (*BUILT_APART, *ALIASES, PUBLISHED_OMNI)
+        if name not in (*BUILT_APART, *ALIASES, *AUTHORS_LAYOUTS)
     },
     "llama, tied and biased": (
         "llama",
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     ),
     "llama3 rope": ("llama", rope(**LLAMA3)),
+    "dynamic rope": ("llama", rope(rope_type="dynamic", factor=2.0)),
     "linear rope": ("llama", rope(rope_type="linear", factor=3.0)),
     "yarn rope": ("llama", rope(**YARN)),
     "yarn rope, tuned": (

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from tests.support import reference
+from tests.support.internvl import as_original_internvl
 from tests.support.mtp_heads import add_mtp_head
 from tests.support.shapes import (
     ALIASES,
@@ -53,6 +54,10 @@ def save_tiny_checkpoint(folder, model_type, /, seed=0, outer=(), **overrides):
         return _with_published_keys(
             save_tiny_checkpoint(folder, "nemotron_h_omni", seed, outer, **overrides)
         )
+    if model_type == "internvl_chat":
+        vision = WRAPPERS["internvl"]["vision_config"] | {"use_mean_pooling": True}
+        save_tiny_checkpoint(folder, "internvl", seed, {"vision_config": vision}, **overrides)
+        return as_original_internvl(folder)
     torch.manual_seed(seed)
     text = settings = copy.deepcopy(USUAL | SETTINGS.get(model_type, {}) | overrides)
     if model_type in WRAPPERS:

@@ -2,14 +2,14 @@
 
 from ritorno import LLM, SamplingParams
 from ritorno.models.registry import FAMILIES
-from tests.support.shapes import PUBLISHED_OMNI
+from tests.support.shapes import AUTHORS_LAYOUTS
 
 # The others are wrappers or spellings of these, with nothing of their own to compute.
 DISTINCT_FAMILIES = sorted(
     FAMILIES.keys()
     - {"gemma3_text", "gemma4_unified_text", "ministral3", "qwen3_5_text", "qwen3_5_moe_text"}
     - {"qwen4_text", "qwen4_moe_text", "qwen4_exp", "qwen4_exp_text", "smolvlm"}
-    - {"kimi_k2", PUBLISHED_OMNI}
+    - {"kimi_k2", *AUTHORS_LAYOUTS}
 )
 NO_IMAGES = {"limit_mm_per_prompt": {"image": 0}}
 

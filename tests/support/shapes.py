@@ -188,6 +188,8 @@ _STEP = {
 # transformers runs these only under the second name, or within its wrapper.
 ALIASES = {"kimi_k2": "deepseek_v3", "minimax_m3": "minimax_m3_vl", "step3p5": "step3p7"}
 PUBLISHED_OMNI = "NemotronH_Nano_Omni_Reasoning_V3"
+# The types of the authors' own layouts, which transformers does not save.
+AUTHORS_LAYOUTS = PUBLISHED_OMNI, "internvl_chat"
 
 BUILT_APART = "idefics3", "qwen2_5_vl", "smolvlm"  # In vision.py.
 

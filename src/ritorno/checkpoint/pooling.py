@@ -4,6 +4,7 @@ sentence-transformers keeps this in modules.json and the files that it names. A 
 them is pooled as its architecture implies.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
@@ -89,7 +90,7 @@ def read_pooling(config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool)
     has_classifier = any(name.endswith(_CLASSIFIERS) for name in architectures)
     if config.runner == "generate" and (is_encoder or has_classifier):
         raise ConfigError(f"--runner is generate, and {checkpoint.name} can only pool")
-    is_bare = any(name.endswith("Model") and "LMHead" not in name for name in architectures)
+    is_bare = any(re.fullmatch("(?!.*LMHead|.*ChatModel).*Model", name) for name in architectures)
     is_asked = config.runner == "pooling" or config.convert == "embed"
     if config.runner == "generate" or not (
         is_encoder or has_classifier or is_bare or modules or is_asked

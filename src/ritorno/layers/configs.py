@@ -36,7 +36,7 @@ _OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 class RopeConfig(Config):
     rope_type: Literal[
-        "default", "linear", "llama3", "longrope", "mrope", "proportional", "yarn"
+        "default", "dynamic", "linear", "llama3", "longrope", "mrope", "proportional", "yarn"
     ] = "default"
     rope_theta: Positive | None = None
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None

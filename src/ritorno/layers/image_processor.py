@@ -23,8 +23,8 @@ TileCount = Annotated[int, Meta(ge=1, le=100)]
 
 @dataclass(frozen=True)
 class ImageTokens:
-    image: int
-    """The token that fills an image's positions in the prompt."""
+    image: int | str
+    """The token that fills an image's positions in the prompt, or its text."""
     marker: int | str
     """The token that the chat template writes where an image goes, or its text."""
     fences: tuple[int, ...] = ()

@@ -43,7 +43,11 @@ class Rope:
         long_frequencies: list[float] = []
         if kind in ("linear", "llama3", "yarn"):
             factor = rope.factor or self.max_positions / trained
-        if kind == "linear":
+        if kind == "dynamic":
+            # Past that length, every frequency would change with each token that a sequence gains.
+            is_within = (blueprint.max_model_len or 0) <= self.max_positions
+            rope.require(is_within, "rope_type", f"it runs up to {self.max_positions:,} tokens")
+        elif kind == "linear":
             self.max_positions = int(self.max_positions * factor)
         elif kind == "llama3":
             low, high = rope.low_freq_factor or 0, rope.high_freq_factor or 0

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ritorno.core.errors import RequestError
+from ritorno.core.errors import CheckpointError, RequestError
 from ritorno.core.messages import MediaItem
 from ritorno.layers.image_processor import ImageProcessor
 from ritorno.media.image.decoding import ImageFile
@@ -20,8 +20,10 @@ QWEN_FENCES = "<|vision_start|>", "<|vision_end|>"
 class ImagePrompts(KindPrompts):
     def __init__(self, processor: ImageProcessor, tokenizer: Tokenizer) -> None:
         self.processor, self.option_types = processor, processor.option_types
-        tokens, self.token = processor.tokens, processor.tokens.image
-        self.placeholder = special_text(tokens.image, "image_token_id", tokenizer)
+        tokens, image = processor.tokens, processor.tokens.image
+        if (token := tokenizer.token_id(image) if isinstance(image, str) else image) is None:
+            raise CheckpointError(f"the tokenizer has no token {image}")
+        self.token, self.placeholder = token, special_text(token, "image_token_id", tokenizer)
         opening, closing = "", ""
         if tokens.fences:
             opening = special_text(tokens.fences[0], "boi_token_id", tokenizer)
@@ -29,7 +31,11 @@ class ImagePrompts(KindPrompts):
         self.fences = tokens.margin + opening, closing + tokens.margin
         marker = tokens.marker
         self.marker = marker if isinstance(marker, str) else tokenizer.decode([marker])
-        self.marker_in_text = self.marker_between(tokenizer, *QWEN_FENCES)
+        # Other families have Qwen's tokenizer too, and do not use its fences.
+        is_qwen = self.marker == "<|image_pad|>"
+        self.marker_in_text = (
+            self.marker_between(tokenizer, *QWEN_FENCES) if is_qwen else self.marker
+        )
 
     def expand(self, source: object, options: Mapping[str, Any], room: Room) -> Expansion:
         if not isinstance(source, bytes | Image.Image):

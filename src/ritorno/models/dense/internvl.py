@@ -1,4 +1,4 @@
-"""InternVL as transformers saves it: Qwen or Llama, and an encoder over square tiles."""
+"""InternVL: Qwen or Llama, and an encoder over square tiles."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -14,7 +16,14 @@ from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
 from ritorno.layers.class_tokens import ClassTokens
-from ritorno.layers.configs import ACTIVATIONS, ActivationName, Layers, text_settings
+from ritorno.layers.configs import (
+    ACTIVATIONS,
+    ActivationName,
+    Layers,
+    respelled,
+    text_settings,
+    with_defaults,
+)
 from ritorno.layers.image_processor import (
     BICUBIC,
     ImageProcessor,
@@ -47,7 +56,7 @@ from ritorno.layers.vision import (
 )
 from ritorno.models.dense.llama import LlamaCloneConfig, LlamaConfig, llama_with
 from ritorno.models.family import Family
-from ritorno.models.gemma.gemma3 import WITH_TOWER
+from ritorno.models.gemma.gemma3 import LLAVA_NAMES, WITH_TOWER
 from ritorno.models.qwen.qwen2 import Qwen2Config
 from ritorno.models.qwen.qwen3 import Qwen3Config
 from ritorno.models.qwen.qwen3_moe import Qwen3MoeConfig
@@ -62,6 +71,8 @@ _LANGUAGE_MODELS: dict[str, type[LlamaCloneConfig]] = {
     "qwen3_moe": Qwen3MoeConfig,
 }
 _QK_EPSILON, _PROJECTOR_EPSILON = 1e-6, 1e-5
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_ORIGINAL_TOKENS = ImageTokens("<IMG_CONTEXT>", "<image>")
 
 
 class _VisionConfig(Config):
@@ -79,9 +90,11 @@ class _VisionConfig(Config):
     use_absolute_position_embeddings: Literal[True] = True
     use_mean_pooling: bool = True
     """If not, a norm follows the last block."""
+    use_moe: Literal[False] = False
 
     @classmethod
     def respell(cls, given: ModelConfig) -> ModelConfig:
+        given = respelled(given, attention_bias="qkv_bias", use_qk_norm="qk_normalization")
         for key in ("image_size", "patch_size"):
             if (
                 isinstance(sides := given.unchecked(key), list)
@@ -113,19 +126,60 @@ class _Wrapping(Config):
         vision.require(vision.image_size % side == 0, "image_size", f"a token's side is {side}")
 
 
+class _OriginalWrapping(_Wrapping):
+    """The authors' own layout has no processor, and so its config says how to make tiles."""
+
+    select_layer: Literal[-1] = -1
+    ps_version: Literal["v2"]
+    dynamic_image_size: bool = False
+    use_thumbnail: bool = False
+    min_dynamic_patch: TileCount = 1
+    max_dynamic_patch: TileCount = 6
+    force_image_size: Size | None = None
+    pad2square: Literal[False] = False
+    use_backbone_lora: Literal[0] = 0
+    use_llm_lora: Literal[0] = 0
+
+    @classmethod
+    def respell(cls, given: ModelConfig) -> ModelConfig:
+        vision = with_defaults(
+            given.section("vision_config"), qkv_bias=False, qk_normalization=True
+        )
+        return given.replace(vision_config=with_defaults(vision, norm_type="rms_norm"))
+
+    def check(self) -> None:
+        super().check()
+        side = self.vision_config.image_size
+        self.require(
+            self.force_image_size in (None, side), "force_image_size", f"a tile's is {side}"
+        )
+        self.require(
+            self.use_thumbnail or not self.dynamic_image_size, "use_thumbnail", "tiles need it"
+        )
+
+
 class InternVlConfig(Config):
     text_config: LlamaCloneConfig
     wrapping: _Wrapping
 
     @classmethod
     def parse(cls, given: ModelConfig) -> Self:
-        text = text_settings(given, is_tied=True)
+        is_original = given.get("model_type", str) == "internvl_chat"
+        text = text_settings(given, is_tied=not is_original)
         if (name := text.get("model_type", str, "qwen2")) not in _LANGUAGE_MODELS:
             raise CheckpointError(
                 f"InternVL's language model cannot be {name[:100]!r}, "
                 f"only {', '.join(_LANGUAGE_MODELS)}"
             )
-        return cls(text_config=_LANGUAGE_MODELS[name].parse(text), wrapping=_Wrapping.parse(given))
+        wrapping = (_OriginalWrapping if is_original else _Wrapping).parse(given)
+        return cls(text_config=_LANGUAGE_MODELS[name].parse(text), wrapping=wrapping)
+
+    def image_settings(self, saved: ModelConfig) -> ModelConfig:
+        if not isinstance(own := self.wrapping, _OriginalWrapping):
+            return saved
+        tiles = (own.min_dynamic_patch, own.max_dynamic_patch) if own.dynamic_image_size else (1, 1)
+        colours = {"image_mean": _IMAGENET_MEAN, "image_std": _IMAGENET_DEVIATION}
+        return ModelConfig(colours | {"min_patches": tiles[0], "max_patches": tiles[1]})
 
 
 @dataclass(frozen=True)
@@ -162,9 +216,10 @@ class _Tiles(ImageProcessor):
 def _images(config: InternVlConfig, settings: ModelConfig) -> _Tiles:
     """Its processor makes tiles whatever the image processor's crop_to_patches says."""
     vision, token = config.wrapping.vision_config, config.wrapping.image_token_id
-    require_side(settings, vision.image_size)
+    require_side(settings := config.image_settings(settings), vision.image_size)
+    is_original = isinstance(config.wrapping, _OriginalWrapping)
     return _Tiles(
-        ImageTokens(token, token),
+        _ORIGINAL_TOKENS if is_original else ImageTokens(token, token),
         patch=vision.patch_size,
         merge=config.wrapping.merge,
         resampling=resampling(settings, BICUBIC),
@@ -191,6 +246,8 @@ def _block(config: _VisionConfig, weights: Weights, name: str) -> EncoderBlock:
     kind = RmsNorm if config.norm_type == "rms_norm" else LayerNorm
     norm = partial(kind, weights, size=hidden, epsilon=config.layer_norm_eps)
     parts = {f"{attention}.{part}_proj": hidden for part in "qkv"}
+    if not weights.has(f"{attention}.q_proj.weight"):
+        parts = {f"{attention}.qkv": 3 * hidden}
     output = linear(weights, {f"{attention}.projection_layer": hidden}, hidden, bias=True)
     sizes = hidden, config.intermediate_size, ACTIVATIONS[config.hidden_act]
     mlp = plain_mlp(weights, f"{name}.mlp.fc1", f"{name}.mlp.fc2", *sizes, bias=True)
@@ -228,7 +285,7 @@ def _encoder(config: InternVlConfig, weights: Weights, settings: ModelConfig) ->
         norm = LayerNorm(weights, f"{tower}.layernorm", hidden, vision.layer_norm_eps)
     embedding, scaling = (
         f"{tower}.embeddings.patch_embeddings.projection",
-        PixelScaling.read(settings, CLIP_MEAN, CLIP_DEVIATION),
+        PixelScaling.read(config.image_settings(settings), CLIP_MEAN, CLIP_DEVIATION),
     )
     layers = range(vision.num_hidden_layers)
     return VisionTransformer(
@@ -243,4 +300,57 @@ def _encoder(config: InternVlConfig, weights: Weights, settings: ModelConfig) ->
     )
 
 
+_ORIGINAL_NAMES = [
+    ("vision_tower.encoder.layer.", "vision_model.encoder.layers."),
+    (".attention.projection_layer", ".attn.proj"),
+    (".attention.", ".attn."),
+    (".layernorm_before", ".norm1"),
+    (".layernorm_after", ".norm2"),
+    (".lambda_", ".ls"),
+    *(
+        (f"vision_tower.embeddings.{ours}", f"vision_model.embeddings.{theirs}_embedding")
+        for ours, theirs in {
+            "cls_token": "class",
+            "patch_embeddings.projection": "patch",
+            "position_embeddings": "position",
+        }.items()
+    ),
+    *(
+        (f"multi_modal_projector.{name}", f"mlp1.{number}")
+        for number, name in {0: "layer_norm", 1: "linear_1", 3: "linear_2"}.items()
+    ),
+]
 FAMILY = Family(InternVlConfig, llama_with(_encoder), images=_images, renames=WITH_TOWER)
+ORIGINAL = replace(FAMILY, renames=[*LLAVA_NAMES, *_ORIGINAL_NAMES])
+
+
+def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+    has = vision.file.has
+    own = vision.encoder() | {
+        "qkv_bias": has(r"attn_q\.bias"),
+        "qk_normalization": has("attn_q_norm"),
+        "norm_type": "layer_norm" if has(r"ln1\.bias") else "rms_norm",
+        "hidden_act": "silu" if vision.file.metadata.flag("clip.use_silu") else "gelu",
+    }
+    return {
+        "vision_config": own,
+        "downsample_ratio": 1 / vision.keys.size("projector.scale_factor"),
+        "min_dynamic_patch": vision.keys.size("preproc_min_tiles", 1),
+        "max_dynamic_patch": vision.keys.size("preproc_max_tiles", 12),
+        "ps_version": "v2",
+        **dict.fromkeys(("dynamic_image_size", "use_thumbnail"), True),
+    }
+
+
+GGUF = Projector(
+    "internvl_chat",
+    _gguf_vision,
+    {},
+    needed_token="<IMG_CONTEXT>",
+    names={
+        r"(ls\d)": r"\1",
+        r"attn\.([qk]_norm)": r"attn_\1",
+        r".*class_embedding": "v.class_embd",
+        r"mlp1\.(\d)": r"mm.model.mlp.\1",
+    },
+)
