@@ -49,10 +49,11 @@ def convert(source, path, family, tensors, **changes):
     )
 
 
-def with_row_end(source):
-    """Pixtral's token tells its files from those of a plain Llama."""
+def with_telling_tokens(source):
+    """These tell Pixtral's and InternVL's files from those of their language models."""
     keys = vocabulary(source)
-    keys["tokenizer.ggml.tokens"][-1], keys["tokenizer.ggml.token_type"][-1] = "[IMG_BREAK]", 3
+    keys["tokenizer.ggml.tokens"][-2:] = "[IMG_BREAK]", "<IMG_CONTEXT>"
+    keys["tokenizer.ggml.token_type"][-2:] = 3, 3
     return keys
 
 
@@ -68,7 +69,7 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
                 for name, shape in gguf_files.shapes_in(header).items()
             }
             tensors |= {key: one.astype(np.int32) for key, one in tensors.items() if "tid2" in key}
-            convert(source, tmp_path / file, name, tensors, **with_row_end(source))
+            convert(source, tmp_path / file, name, tensors, **with_telling_tokens(source))
             written |= tensors.keys()
     mapped = Stored.mapped
     monkeypatch.setattr(Stored, "mapped", lambda self: used.add(self.name) or mapped(self))

@@ -194,6 +194,28 @@ def test_transposed_stacks_stay_in_fp8(tmp_path, monkeypatch, caplog):
     assert prompt_scores(fp8, tensor_parallel_size=2) == prompt_scores(fp8)
 
 
+def test_mistral_4s_stacks_have_a_scale_for_each_expert(tmp_path, monkeypatch):
+    def quantize(tensors, keeps_codes):
+        torch.manual_seed(0)
+        for name in [name for name in tensors if ".experts." in name]:
+            scales = (torch.rand(len(tensors[name]), 1, 1) / 50 + 0.003).bfloat16()
+            codes = (tensors[name] / scales).to(torch.float8_e4m3fn)
+            tensors[name] = codes if keeps_codes else codes.float() * scales
+            if keeps_codes:
+                tensors[f"{name}_scale_inv"] = scales
+                tensors[f"{name}_activation_scale"] = scales.flatten().clone()
+
+    source = save_tiny_checkpoint(tmp_path / "source", "mistral4")
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    fp8 = rewritten(
+        source, tmp_path / "fp8", lambda all_: quantize(all_, True), quantization_config=scheme
+    )
+    plain = rewritten(source, tmp_path / "plain", lambda all_: quantize(all_, False))
+    monkeypatch.setenv("RITORNO_ISA", "portable")
+    assert load_file(fp8 / "model.safetensors")["model.layers.1.mlp.experts.down_proj"].dim() == 3
+    assert worst_error(small_llm(fp8), plain, 30) < 1e-3
+
+
 def test_deepseek_v4s_scales_are_exponents_and_its_experts_are_in_4_bits(tmp_path):
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
