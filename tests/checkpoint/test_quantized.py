@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from ritorno.checkpoint.folder import FolderCheckpoint
 from ritorno.core.errors import CheckpointError
-from tests.support import ALL_CASES
+from tests.support import sampled
 from tests.support.checkpoints import (
     SMOLLM2,
     edited_copy,
@@ -66,7 +66,7 @@ def test_a_matrix_with_an_expert_that_does_not_pack_stays_plain(tiny_family, tmp
     assert "packed bfloat16 and bfloat16" in caplog.text
 
 
-@pytest.mark.parametrize("family", DISTINCT_FAMILIES[:: 1 if ALL_CASES else 3])
+@pytest.mark.parametrize("family", sampled(DISTINCT_FAMILIES, 3))
 def test_every_family_quantizes_and_fewer_bits_err_more(tiny_family, family):
     def scores(quantization):
         llm, params = (

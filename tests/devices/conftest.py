@@ -12,7 +12,7 @@ from tests.support.device import CUDA, FORMATS, INSTRUCTION_SETS, PRODUCT_SETS, 
 CPU_ONLY = ["test_binding.py", "test_host.py", "test_instruction_sets.py"]
 OF_PRODUCTS = ["test_linear", "test_weight_formats", "test_coded_formats", "test_experts"]
 OF_NARROW_FORMATS = ["test_weight_formats", "test_coded_formats", "test_byte_cache"]
-MOST_INTERPRETED_CASES = 10
+SLOW_DEVICES, MOST_SLOW_CASES = ("interpreter", "reference"), 8
 REFERENCE = ["reference"] if find_spec("torch") else []
 
 collect_ignore = [] if INSTRUCTION_SETS else CPU_ONLY
@@ -40,14 +40,16 @@ def pytest_collection_modifyitems(items):
 
 
 def thinned(items):
-    """The interpreter takes about a second for a case, so a long list of them is sampled."""
+    """These devices may take a second for a case, so a long list of them is sampled."""
     cases = defaultdict(list)
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("device") == "interpreter":
-            cases[item.function].append(item)
-    kept = MOST_INTERPRETED_CASES
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if device in SLOW_DEVICES:
+            cases[item.function, device].append(item)
     dropped = {
-        item for own in cases.values() for item in random.Random(0).sample(own, len(own))[kept:]
+        item
+        for own in cases.values()
+        for item in random.Random(0).sample(own, len(own))[MOST_SLOW_CASES:]
     }
     return [item for item in items if item not in dropped]
 

@@ -6,7 +6,7 @@ from ritorno import SamplingParams
 from ritorno.core.messages import EngineRequest
 from ritorno.ir import sampling
 from ritorno.ir.buffers import DType
-from tests.support import reference
+from tests.support import ALL_CASES, reference
 
 
 def sample(
@@ -114,7 +114,7 @@ def test_biases_stops_and_penalties_reach_every_part_of_a_large_vocabulary(devic
 
 @SETTINGS
 def test_samples_follow_the_distribution(device, normal, fields):
-    if device.is_interpreted:
+    if device.is_interpreted or (device.is_reference and not ALL_CASES and len(fields) < 4):
         pytest.skip("too slow")
     logits, params = 2 * normal(77), SamplingParams(**fields)
     rows = sample(device, logits, params, keys=range(200), indices=range(1, 201))

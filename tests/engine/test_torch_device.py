@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ritorno.devices.base.buckets import Buckets
 from ritorno.devices.torch.backend import TorchBackend
 from ritorno.models.registry import FAMILIES
-from tests.support import vision
+from tests.support import sampled, vision
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import oracle_logprobs, random_prompt
 from tests.support.encoders import TEXTS, save_tiny_embedder, vectors
@@ -33,7 +33,9 @@ def assert_like_the_cpu(ours, theirs):
         assert one.cumulative_logprob == pytest.approx(other.cumulative_logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {*ALIASES, *AUTHORS_LAYOUTS}))
+@pytest.mark.parametrize(
+    "family", sampled(sorted(FAMILIES.keys() - {*ALIASES, *AUTHORS_LAYOUTS}), 3)
+)
 def test_every_family_is_within_1e_3_of_transformers(tiny_family, family):
     llm = on_torch(folder := tiny_family(family), enforce_eager=True, max_num_batched_tokens=80)
     results = llm.generate(PROMPTS, exact(4, prompt_logprobs=1))
@@ -44,7 +46,7 @@ def test_every_family_is_within_1e_3_of_transformers(tiny_family, family):
 
 @pytest.mark.parametrize(
     ("family", "method"),
-    [("gpt_oss", "ngram"), ("granitemoehybrid", "ngram"), ("qwen3_5_text", "mtp")],
+    sampled([("qwen3_5_text", "mtp"), ("gpt_oss", "ngram"), ("granitemoehybrid", "ngram")], 3),
 )
 def test_a_mixed_load_with_drafts_compiles_nothing_after_start_up(tiny_family, family, method):
     drafting = {

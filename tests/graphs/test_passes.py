@@ -12,6 +12,7 @@ from ritorno.graphs.plan import GraphKey, Kind
 from ritorno.ir.buffers import DType
 from ritorno.ir.launch import Activation
 from ritorno.ir.ops.rope import Rotation
+from tests.support import sampled
 from tests.support.checkpoints import random_prompt
 from tests.support.device import Device
 from tests.support.models import DISTINCT_FAMILIES, exact, fingerprints, small_llm
@@ -24,7 +25,7 @@ def launches(llm, size=64):
     return llm._engine.runner.executor.graphs[GraphKey(Kind.MIXED, size)].launches
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", sampled(["bfloat16", "float32"], 2))
 @pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_a_family_gives_the_same_bits_with_passes_on_and_off(tiny_family, family, dtype):
     fused, plain = (

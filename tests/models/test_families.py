@@ -373,3 +373,10 @@ def test_a_saved_head_wins_over_tied_embeddings(tiny, tmp_path):
     folders = tiny, edited_copy(tiny, tmp_path, tie_word_embeddings=True)
     results = [small_llm(folder).generate(random_prompt(60), exact()) for folder in folders]
     assert fingerprints(results[0]) == fingerprints(results[1])
+
+
+def test_hunyuan_needs_no_head_dim(tmp_path):
+    source = save_tiny_checkpoint(tmp_path / "source", "hunyuan_v1_moe", head_dim=16)
+    folders = source, edited_copy(source, tmp_path / "published", ["head_dim"])
+    results = [small_llm(folder).generate(random_prompt(60), exact()) for folder in folders]
+    assert fingerprints(results[0]) == fingerprints(results[1])

@@ -17,3 +17,8 @@ if STAND_IN:
     import_module("tests.gpu.stand_in").install(INTERPRETS)
 
 ALL_CASES = bool(os.environ.get("RITORNO_ALL_CASES"))  # As in `make test-all`.
+
+
+def sampled(cases, stride):
+    """Every so many of a sweep's cases, or all of them in `make test-all`."""
+    return [*cases][:: 1 if ALL_CASES else stride]

@@ -34,7 +34,9 @@ class HunyuanConfig(LlamaCloneConfig):
         given = super().respell(given)
         rope = given.section("rope")
         if rope.unchecked("rope_type") == "dynamic" and rope.has("alpha"):
-            size = given.size("head_dim")
+            size = given.size(
+                "head_dim", given.size("hidden_size") // given.size("num_attention_heads")
+            )
             stretch = rope.get("alpha", Positive) ** (size / max(size - 2, 1))
             rope = ModelConfig({"rope_theta": rope.get("rope_theta", Positive, 1e4) * stretch})
         return given.replace(rope=rope)
