@@ -14,6 +14,7 @@ from ritorno import RitornoError
 from ritorno.checkpoint.gguf.blocks import FORMATS
 from ritorno.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ritorno.checkpoint.gguf.file import GgufFile, Stored
+from ritorno.checkpoint.gguf.source import GgufSource
 from ritorno.checkpoint.gguf.vision import VisionFile
 from ritorno.checkpoint.model_config import recording_reads
 from ritorno.models.registry import GGUF_FILES, family_of, gguf_catalog
@@ -77,7 +78,7 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
     with recording_reads() as read, suppress(RitornoError):  # It may lack an image's token.
         config = GgufCheckpoint(tmp_path / "model.gguf", gguf_catalog()).config
         family_of(config).config.parse(config)
-    tokens = {key: IMAGE_TOKEN for key in read if re.match("(boi|eoi|image)_token_", key)}
+    tokens = {key: IMAGE_TOKEN for key in read if re.match("([be]o[ia]|image|audio)_token_", key)}
 
     logprobs = scores(
         tmp_path / "model.gguf",
@@ -93,7 +94,7 @@ def test_every_tensor_that_the_converter_writes_is_used(tiny_family, tmp_path, m
         }
     if family == "nemotron_h_omni":
         written.remove("v.patch_embd.weight.1")  # It is for video.
-    assert written - used - {"v.token_embd.img_break"} == set()
+    assert written - used - {"v.token_embd.img_break", "a.position_embd.weight"} == set()
 
 
 def test_a_layer_past_the_block_count_is_refused(tiny, tmp_path):
@@ -345,3 +346,13 @@ def test_pixtrals_queries_and_keys_are_put_back_in_order(tiny_family, tmp_path):
             view = vision.find(name)
             rows = slice(None) if view.rows is None else view.rows
             assert_array_equal(tensors[name][rows], tensor)
+
+
+def test_gemma_4s_audio_gates_lose_their_softplus(tiny, tmp_path):
+    gates = np.float32([-3, 0, 0.5, 9])
+    tensors = {"a.blk.1.per_dim_scale.weight": np.logaddexp(gates, np.float32(0))}
+    file = convert(tiny, tmp_path / "mmproj.gguf", "gemma4_audio vision", tensors)
+    vision = VisionFile(GgufFile(file), "gemma4", gguf_catalog())
+    source = GgufSource([vision.file], vision.find, {})
+    ((values, _),) = source.read("model.audio_tower.layers.1.self_attn.per_dim_scale", (4,))
+    assert values.ravel() == pytest.approx(gates, abs=1e-5)

@@ -54,7 +54,7 @@ _HARMLESS_TENSORS = re.compile(
             # What an image encoder has for pooling, masked training, packing and video, and its
             # copy of the processor's scaling.
             r"vision_model\.head\.|\.(summary_idxs|mask_token)$|\.packing_position_embedding\.",
-            r"^v\.(patch_embd\.weight\.1|token_embd\.img_break)$",
+            r"^v\.(patch_embd\.weight\.1|token_embd\.img_break)$|^a\.position_embd\.",
             r"\.(video_embedder|video_patch_projection|input_conditioner)\.",
             # What a drafter is trained with, or judges its own drafts by.
             r"^t2d$|^verifier_|^confidence_head\.",

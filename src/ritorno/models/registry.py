@@ -198,6 +198,7 @@ GGUF_FILES = {
     "qwen3moe+internvl": "dense.internvl:GGUF",
     "qwen3next": "qwen.qwen3_next:GGUF",
     "qwen3vl": "qwen.qwen3:GGUF",
+    "qwen3vl+qwen3a": "speech.qwen3_asr:GGUF",
     "qwen3vl+qwen3vl_merger": "qwen.qwen3_vl:GGUF",
     "qwen3vlmoe": "qwen.qwen3_moe:GGUF",
     "qwen3vlmoe+qwen3vl_merger": "qwen.qwen3_vl:GGUF_MOE",

@@ -166,7 +166,10 @@ class VisionHeader:
 
     def __init__(self, file: "GgufFile") -> None:
         self.file, self.keys = file, file.section("clip.vision.")
+        self.audio_keys = file.section("clip.audio.")
         shared = file.metadata.get("clip.projector_type", str, "")
+        if not self.keys.values:  # It has only an audio encoder.
+            self.keys = self.audio_keys
         self.projector_type = self.keys.get("projector_type", str, shared)
 
     def encoder(

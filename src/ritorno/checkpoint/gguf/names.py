@@ -76,7 +76,7 @@ _MERGED = {
 }
 
 _NAME = re.compile(
-    r"(?:(?P<mtp>(?:model\.)?mtp\.)|(?:model\.text_model|model|backbone|transformer)\.)?"
+    r"(?:(?P<mtp>(?:model\.)?mtp\.)|(?:model\.(?:text|language)_model|model|backbone|transformer)\.)?"
     r"(?:(?:layers|h|encoder\.layer)\.(?P<layer>\d+)\.)?(?P<stem>.+?)(?P<suffix>\.weight|\.bias)?"
 )
 _EXPERT = re.compile(r"(?:\w+\.)?experts\.(\d+)\.(gate|up|down)_proj")

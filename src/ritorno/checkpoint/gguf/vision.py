@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 
 from ritorno.checkpoint.gguf.architecture import Catalog, Projector, Rules
+from ritorno.checkpoint.gguf.audio import find_audio
 from ritorno.checkpoint.gguf.file import GgufFile
 from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.gguf.names import translated
@@ -50,7 +51,8 @@ _NAME = re.compile(
 _IN_BLOCK = re.compile(r".*\.(?:layers|blocks|resblocks)\.(\d+)\.(.+)")
 _DEEPSTACK = re.compile(r".*deepstack_merger_list\.(\d+)\.(?:linear_)?(\w+)")
 _ENCODER_NAMES = re.compile(
-    r"(model\.)?(vis(ual|ion_)|vit_|multi_modal_|embed_vision|connector|merger|mm_|mlp[1_]|patch_)"
+    r"(model\.)?(vis(ual|ion_)|vit_|multi_modal_|embed_(vision|audio)|audio_|connector|merger|mm_|"
+    r"mlp[1_]|patch_)"
 )
 
 
@@ -97,6 +99,8 @@ class VisionFile(VisionHeader):
         match = _NAME.fullmatch(name.replace("in_proj_", "in_proj."))
         assert match and self._projector
         stem, suffix = match["stem"], match["suffix"] or ""
+        if "audio" in stem:
+            return find_audio(self.file, stem, suffix)
         if block := _IN_BLOCK.fullmatch(stem):
             return self._in_block(f"v.blk.{block[1]}.", block[2], suffix)
         if side := _DEEPSTACK.fullmatch(stem):

@@ -342,7 +342,7 @@ class _Embedder:
         return self._project(ops, inputs.by_token(hidden))
 
 
-def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
+def _gguf_vision(vision: VisionHeader) -> Settings:
     keys, file = vision.keys, vision.file
     side = file.tensor("v.position_embd.weight").rows // 2
     if not keys.get("block_count", Count, 0):
@@ -360,10 +360,33 @@ def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
     return {"vision_config": own}
 
 
+def _gguf_audio(header: VisionHeader) -> Settings:
+    keys, file = header.audio_keys, header.file
+    if not keys.get("block_count", Count, 0):
+        return {"audio_embed_dim": keys.size("embedding_length")}
+    return {
+        "hidden_size": keys.size("embedding_length"),
+        "num_hidden_layers": keys.size("block_count"),
+        "num_attention_heads": keys.size("attention.head_count"),
+        "subsampling_conv_channels": [header.rows(f"a.conv1d.{at}.norm") for at in (0, 1)],
+        "conv_kernel_size": file.tensor("a.blk.0.conv_dw.weight").columns,
+        "output_proj_dims": header.rows("a.pre_encode.out"),
+        "use_clipped_linears": file.has(r"^a\..*input_min"),
+    }
+
+
+def _gguf_encoders(header: VisionHeader, text: Settings) -> Settings:
+    has_audio = header.file.has(r"^mm\.a\.input_projection")
+    return _gguf_vision(header) | {"audio_config": _gguf_audio(header) if has_audio else None}
+
+
 _GGUF_TOKENS = {
+    "audio_token_id": "<|audio|>",
+    "boa_token_id": "<|audio>",
+    "eoa_token_index": "<audio|>",
     "boi_token_id": "<|image>",
     "eoi_token_id": "<image|>",
     "image_token_id": "<|image|>",
 }
-GGUF = Projector("gemma4", _gguf_vision, _GGUF_TOKENS, is_colour_last=True)
-GGUF_UNIFIED = Projector("gemma4_unified", _gguf_vision, _GGUF_TOKENS, is_colour_last=True)
+GGUF = Projector("gemma4", _gguf_encoders, _GGUF_TOKENS, is_colour_last=True)
+GGUF_UNIFIED = Projector("gemma4_unified", _gguf_encoders, _GGUF_TOKENS, is_colour_last=True)

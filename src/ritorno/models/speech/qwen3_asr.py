@@ -1,5 +1,7 @@
 """Qwen3-ASR: Qwen3, and an encoder that hears each few seconds of audio alone."""
 
+from ritorno.checkpoint.gguf.architecture import Projector
+from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
@@ -124,3 +126,29 @@ def _audio(config: Qwen3AsrConfig, settings: ModelConfig) -> AudioProcessor:
 
 
 FAMILY = Family(Qwen3AsrConfig, _model, audio=_audio)
+
+
+def _gguf_audio(header: VisionHeader, text: Settings) -> Settings:
+    size = header.audio_keys.size
+    own = {
+        "num_mel_bins": size("num_mel_bins"),
+        "d_model": size("embedding_length"),
+        "encoder_layers": size("block_count"),
+        "encoder_attention_heads": size("attention.head_count"),
+        "encoder_ffn_dim": size("feed_forward_length"),
+        "downsample_hidden_size": header.file.tensor("a.conv2d.1.weight").shape[0],
+    }
+    return {"audio_config": own, "text_config": text | {"rope_parameters": _plain_rope(text)}}
+
+
+def _plain_rope(text: Settings) -> Settings:
+    """The file has Qwen3-VL's three axes, on all of which audio and text have the same position."""
+    return {"rope_theta": text["rope_parameters"].get("rope_theta")}
+
+
+GGUF = Projector(
+    "qwen3_asr",
+    _gguf_audio,
+    {"audio_token_id": "<|audio_pad|>"},
+    names={r".*\.linear_(\d)": r"mm.a.mlp.\1"},
+)
