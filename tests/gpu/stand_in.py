@@ -270,6 +270,19 @@ def _interpret_on_the_stream():
     InterpretedFunction.run = run
 
 
+def _launch_references_whole():
+    """A GPU would capture each of their torch calls, which cannot be put off one by one here."""
+    from ritorno.devices.cuda import calls
+
+    bind = calls.bound_reference
+
+    def bound(launch):
+        run = bind(launch)
+        return partial(driver.launch, launch.name, run.args[1], run if driver.interprets else None)
+
+    calls.bound_reference = bound
+
+
 def install(interprets):
     sys.modules.update(dict.fromkeys(ABSENT))
     driver.interprets, pools = interprets, itertools.count(1)
@@ -306,5 +319,6 @@ def install(interprets):
     from ritorno.devices.cuda import device as devices
     from ritorno.devices.cuda import toolchain
 
+    _launch_references_whole()
     toolchain.driver_cuda_release = lambda: 13
     devices._missing_gpu, devices._interprets = lambda: None, lambda: False

@@ -26,7 +26,7 @@ FAMILIES = [
 ]
 # The interpreter takes minutes over these, so only `make check-gpu-families` gives them to it.
 MORE = ["gemma4", "gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm3", "qwen4_moe"]
-MORE += ["ministral3", "minimax_m2", "gpt2"]
+MORE += ["ministral3", "minimax_m2", "gpt2", "deepseek_v32", "deepseek_v4", "minimax_m3_vl"]
 MORE_WITH_IMAGES = ["qwen3_vl", "gemma3", "gemma4", "gemma4_unified"]
 if INTERPRETS and not os.environ.get("RITORNO_ALL_FAMILIES"):
     MORE = MORE_WITH_IMAGES = []
