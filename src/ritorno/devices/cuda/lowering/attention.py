@@ -229,7 +229,8 @@ def _dense(op: PagedAttention, device: Resources) -> list[Call]:
         _tiles_for(name, shape.key_size, shape.value_size, out.dtype, device.gpu)
         for name in ("decode attention", "prefill attention")
     )
-    if op.cache.blocks.dtype.itemsize == 1 and not device.gpu.is_hopper:  # Widening would spill.
+    # Widening, or a chunk's mask, would spill.
+    if (op.cache.blocks.dtype.itemsize == 1 or op.visible.is_chunked) and not device.gpu.is_hopper:
         long = replace(long, columns=max(16, long.columns // 2))
     short_shares, long_shares = (
         max(1, tile.programs * device.gpu.multiprocessors // shape.heads) for tile in (short, long)
