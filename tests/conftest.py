@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -21,6 +22,12 @@ with contextlib.suppress(ImportError):  # The GPU tests do without it.
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (HAS_GPU or STAND_IN):
         pytest.skip("there is no GPU; `make check-gpu-dry` runs it on a stand-in")
+
+
+def pytest_runtest_teardown():
+    """The torch device sets the whole process's threads, which would spin in later tests."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ FAMILIES = {
     "hy_v3": "moe.hy_v3:FAMILY",
     "idefics3": "dense.idefics3:FAMILY",
     "internvl": "dense.internvl:FAMILY",
-    "internvl_chat": "dense.internvl:ORIGINAL",
+    "internvl_chat": "dense.internvl:FAMILY",
     "kimi_k2": "moe.deepseek_v3:FAMILY",
     "kimi_k25": "moe.kimi_k25:FAMILY",
     "kimi_linear": "hybrid.kimi_linear:FAMILY",

@@ -56,7 +56,7 @@ from ritorno.layers.vision import (
 )
 from ritorno.models.dense.llama import LlamaCloneConfig, LlamaConfig, llama_with
 from ritorno.models.family import Family
-from ritorno.models.gemma.gemma3 import LLAVA_NAMES, WITH_TOWER
+from ritorno.models.gemma.gemma3 import WITH_TOWER
 from ritorno.models.qwen.qwen2 import Qwen2Config
 from ritorno.models.qwen.qwen3 import Qwen3Config
 from ritorno.models.qwen.qwen3_moe import Qwen3MoeConfig
@@ -320,8 +320,8 @@ _ORIGINAL_NAMES = [
         for number, name in {0: "layer_norm", 1: "linear_1", 3: "linear_2"}.items()
     ),
 ]
-FAMILY = Family(InternVlConfig, llama_with(_encoder), images=_images, renames=WITH_TOWER)
-ORIGINAL = replace(FAMILY, renames=[*LLAVA_NAMES, *_ORIGINAL_NAMES])
+_RENAMES = WITH_TOWER + _ORIGINAL_NAMES
+FAMILY = Family(InternVlConfig, llama_with(_encoder), images=_images, renames=_RENAMES)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:
