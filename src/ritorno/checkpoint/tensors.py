@@ -92,6 +92,11 @@ class Tensor:
         return (places >= self.kept.start) & (places < self.kept.stop)
 
 
+def evens_first(count: int) -> tuple[int, ...]:
+    """Return the order that turns pairs of neighbours into two halves."""
+    return *range(0, count, 2), *range(1, count, 2)
+
+
 def row_runs(
     shape: Shape, spans: Spans = None, most_weights: int = _RUN_WEIGHTS
 ) -> Iterator[slice]:

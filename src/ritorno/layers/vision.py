@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive
 from ritorno.checkpoint.specs import MatrixSpec
-from ritorno.checkpoint.tensors import Tensor
+from ritorno.checkpoint.tensors import Tensor, evens_first
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
 from ritorno.ir.buffers import Buffer, Matrix
@@ -216,7 +216,7 @@ def scaled(layer: Layer, factors: Buffer) -> Layer:
 
 def turning_halves(qkv: Sequence[Tensor], head_size: int) -> list[Tensor]:
     """Reorder queries and keys whose neighbours turn together, since halves do so here."""
-    order = *range(0, head_size, 2), *range(1, head_size, 2)
+    order = evens_first(head_size)
     *turned, values = (one if one.kept else one.split(one.shape[0])[0] for one in qkv)
     return [*(replace(one, order=order) for one in turned), values]
 

@@ -57,8 +57,3 @@ class Projector:
 
 Catalog = Mapping[str, Callable[[], Architecture | Projector]]
 """Loads an architecture by its name, and a projector by `ARCHITECTURE+PROJECTOR_TYPE`."""
-
-
-def neighbours_paired(head_size: int) -> list[int]:
-    """The `head_order` of a converter that makes neighbours of the halves that turn together."""
-    return [*range(0, head_size, 2), *range(1, head_size, 2)]

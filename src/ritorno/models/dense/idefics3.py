@@ -33,7 +33,7 @@ from ritorno.layers.vision import (
     PatchSide,
     VisionEncoder,
 )
-from ritorno.models.dense.llama import Llama, LlamaConfig
+from ritorno.models.dense.llama import Llama, LlamaConfig, llama_with
 from ritorno.models.family import Family
 
 if TYPE_CHECKING:
@@ -74,12 +74,8 @@ class Idefics3Config(Config):
         vision.require(vision.image_size % token_side == 0, "image_size", rule)
 
 
-def _model(config: Idefics3Config, blueprint: Blueprint) -> Llama:
-    model = Llama(config.text_config, blueprint, "model.text_model")
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
+def _language_model(config: LlamaConfig, blueprint: Blueprint) -> Llama:
+    return Llama(config, blueprint, "model.text_model")
 
 
 def _encoder(config: Idefics3Config, weights: Weights, settings: ModelConfig) -> VisionEncoder:
@@ -204,7 +200,10 @@ def _in_words(number: int) -> str:
 
 
 FAMILY = Family(
-    Idefics3Config, _model, images=_images, video=lambda config, settings: ListedFrames(settings)
+    Idefics3Config,
+    llama_with(_encoder, _language_model),
+    images=_images,
+    video=lambda config, settings: ListedFrames(settings),
 )
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from ritorno.checkpoint.gguf.architecture import Projector, neighbours_paired
+from ritorno.checkpoint.gguf.architecture import Projector
 from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive, Size
-from ritorno.checkpoint.tensors import Tensor
+from ritorno.checkpoint.tensors import Tensor, evens_first
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import (
     ACTIVATIONS,
@@ -204,5 +204,5 @@ GGUF = Projector(
     _gguf_vision,
     {"image_token_id": "<|patch|>"},
     names={r".*adapter\.fc1": "mm.0", r".*adapter\.fc2": "mm.1", r".*vision_projection": "mm.2"},
-    head_order=neighbours_paired,
+    head_order=evens_first,
 )

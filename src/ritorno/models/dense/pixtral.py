@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from ritorno.checkpoint.gguf.architecture import Projector, neighbours_paired
+from ritorno.checkpoint.gguf.architecture import Projector
 from ritorno.checkpoint.gguf.header import Settings, VisionHeader
 from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Size
+from ritorno.checkpoint.tensors import evens_first
 from ritorno.checkpoint.weights import Weights
 from ritorno.layers.configs import (
     ACTIVATIONS,
@@ -130,7 +131,7 @@ class PixtralConfig(Config):
         )
         # Rows take the even frequencies, and columns the odd ones.
         count, theta = hidden // vision.num_attention_heads // 2, vision.rope.rope_theta or 1e4
-        order = [*range(0, count, 2), *range(1, count, 2)]
+        order = evens_first(count)
         frequencies = [theta ** (-at / count) for at in order]
         scaling, side = PixelScaling.read(settings, CLIP_MEAN, CLIP_DEVIATION), images.token_side
         edge = images.longest_edge + -images.longest_edge % side
@@ -180,5 +181,5 @@ GGUF = Projector(
         r".*merging_layer": "mm.patch_merger",
     },
     image_settings=_gguf_images,
-    head_order=neighbours_paired,
+    head_order=evens_first,
 )

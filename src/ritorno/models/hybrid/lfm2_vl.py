@@ -14,7 +14,6 @@ from ritorno.checkpoint.model_config import Config, Count, ModelConfig, Positive
 from ritorno.checkpoint.tensors import Tensor
 from ritorno.checkpoint.weights import Weights
 from ritorno.core.errors import CheckpointError
-from ritorno.layers.blueprint import Blueprint
 from ritorno.layers.configs import (
     ACTIVATIONS,
     ActivationName,
@@ -48,6 +47,7 @@ from ritorno.layers.vision import (
     VisionTransformer,
     in_turn,
 )
+from ritorno.models.dense.llama import llama_with
 from ritorno.models.family import Family
 from ritorno.models.hybrid.lfm2 import RENAMES, Lfm, Lfm2Config
 
@@ -170,14 +170,6 @@ def _images(config: Lfm2VlConfig, settings: ModelConfig) -> TilesIfLarge:
     return TilesIfLarge(tokens, patch, merge, resampling(settings, BILINEAR), tile, defaults)
 
 
-def _model(config: Lfm2VlConfig, blueprint: Blueprint) -> Lfm:
-    model = Lfm(config.text_config, blueprint)
-    if settings := blueprint.image_settings:
-        with blueprint.weights.at_least_8_bits():
-            model.encoder = _encoder(config, blueprint.weights, settings)
-    return model
-
-
 def _encoder(config: Lfm2VlConfig, weights: Weights, settings: ModelConfig) -> VisionEncoder:
     vision, images, outputs = (
         config.vision_config,
@@ -226,7 +218,7 @@ def _encoder(config: Lfm2VlConfig, weights: Weights, settings: ModelConfig) -> V
 
 
 _RENAMES = [*RENAMES, (".vision_model.", "."), ("model.", "model.language_model.")]
-FAMILY = Family(Lfm2VlConfig, _model, images=_images, renames=_RENAMES)
+FAMILY = Family(Lfm2VlConfig, llama_with(_encoder, Lfm), images=_images, renames=_RENAMES)
 
 
 def _gguf_vision(vision: VisionHeader, text: Settings) -> Settings:

@@ -4,7 +4,7 @@ from ritorno.checkpoint.gguf.architecture import Architecture
 from ritorno.checkpoint.gguf.header import Header, Settings
 from ritorno.checkpoint.model_config import Config, ModelConfig, Positive, Size
 from ritorno.checkpoint.specs import MatrixSpec
-from ritorno.checkpoint.tensors import Tensor
+from ritorno.checkpoint.tensors import Tensor, evens_first
 from ritorno.checkpoint.weights import Weights
 from ritorno.ir.buffers import Buffer
 from ritorno.ir.ops import Ops
@@ -85,7 +85,7 @@ class _Experts:
         )
         self._router = Router(logits, RouterSpec(config.num_experts_per_tok))
         # As they are saved, the gate's outputs and up's take turns.
-        halves = (*range(0, 2 * inner, 2), *range(1, 2 * inner, 2))
+        halves = evens_first(2 * inner)
         up_name, down_name = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
         up = Tensor(up_name, (count, hidden, 2 * inner), order=halves).transposed()
         down = Tensor(down_name, (count, inner, hidden)).transposed()
